@@ -1,0 +1,1 @@
+"""Kernels for epd's models: `ops` has the signatures, and `backends.load` picks who runs them."""

@@ -1,0 +1,153 @@
+"""Plain PyTorch: the oracle for the other backends, and the fallback. It is not bit-exact."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from epd_kernels.ops import Activation, Linear, Logprobs, Norm, PagedBatch, SamplingBatch
+
+_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class _Linear:
+    weight: Tensor
+    bias: Tensor | None
+    finish: Callable[[Tensor], Tensor]
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = self.finish(F.linear(x, self.weight, self.bias))
+        return y if residual is None else y + residual
+
+
+@dataclass(frozen=True)
+class ReferenceKernels:
+    device: torch.device
+    dtype: torch.dtype = torch.float32
+    name: str = "reference"
+    exact: bool = False
+    numerics_version: int = 1
+    device_class: str = "any"
+
+    def _own(self, weight: Tensor) -> Tensor:
+        return weight.to(self.device, self.dtype, copy=True)
+
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        *,
+        float32_output: bool = False,
+    ) -> Linear:
+        def finish(y: Tensor) -> Tensor:
+            y = _ACTIVATIONS[activation](y)
+            return y.float() if float32_output else y
+
+        return _Linear(self._own(weight), None if bias is None else self._own(bias), finish)
+
+    def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
+        def finish(y: Tensor) -> Tensor:
+            gate, value = y.chunk(2, dim=-1)
+            return _ACTIVATIONS[activation](gate) * value
+
+        return _Linear(self._own(weight), None if bias is None else self._own(bias), finish)
+
+    def rms_norm(self, weight: Tensor, eps: float) -> Norm:
+        weight = self._own(weight)
+        return lambda x: F.rms_norm(x, list(weight.shape), weight, eps)
+
+    def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
+        weight, bias = self._own(weight), self._own(bias)
+        return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def rope_write_kv(
+        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, pool: Tensor, slots: Tensor
+    ) -> Tensor:
+        block_size = pool.shape[3]
+        blocks, rows = slots.long() // block_size, slots.long() % block_size
+        pool[blocks, 0, :, rows] = _rotate(k, cos, sin)
+        pool[blocks, 1, :, rows] = v
+        return _rotate(q, cos, sin)
+
+    def paged_attention(self, q: Tensor, pool: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+        block_size = pool.shape[3]
+        out = q.new_empty(q.shape)
+        rows = itertools.pairwise(batch.query_starts.tolist())
+        for (start, end), length, table in zip(
+            rows, batch.context_lens.tolist(), batch.block_tables, strict=True
+        ):
+            positions = torch.arange(length, device=q.device)
+            kv = pool[table[positions // block_size].long(), :, :, positions % block_size]
+            visible = positions[None, :] <= positions[length - (end - start) :, None]
+            out[start:end] = _attend(q[start:end], kv[:, 0], kv[:, 1], visible, scale)
+        return out
+
+    def varlen_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, max_len: int, scale: float
+    ) -> Tensor:
+        segments = itertools.pairwise(starts.tolist())
+        return torch.cat([_attend(q[a:b], k[a:b], v[a:b], None, scale) for a, b in segments])
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        settings = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.noise_keys)
+        rows = zip(logits, *(setting.tolist() for setting in settings), strict=True)
+        tokens = [_sample_row(*row) for row in rows]
+        return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
+        logprobs = logits.log_softmax(dim=-1)
+        order = logits.sort(dim=-1, descending=True, stable=True).indices[:, :top]
+        chosen = logprobs.gather(1, tokens.long()[:, None])[:, 0]
+        return Logprobs(chosen, order.int(), logprobs.gather(1, order))
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    a, b = x.float().chunk(2, dim=-1)
+    cos, sin = cos[:, None], sin[:, None]
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float) -> Tensor:
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))  # [1, heads, tokens, dim]
+    out = F.scaled_dot_product_attention(q, k, v, visible, scale=scale, enable_gqa=True)
+    return out[0].transpose(0, 1)
+
+
+def _sample_row(
+    logits: Tensor, temperature: float, top_k: int, top_p: float, min_p: float, noise_key: int
+) -> int:
+    if temperature == 0:
+        return int(logits.argmax())
+    scaled = (logits.double().cpu() - float(logits.max())) / temperature
+    ranked = scaled.sort(descending=True).values
+    if 0 < top_k < len(ranked):
+        ranked = ranked[~(ranked < ranked[top_k - 1])]
+    threshold = ranked[-1]
+    if top_p < 1:
+        mass = ranked.exp().cumsum(0)
+        threshold = ranked[int((mass < top_p * mass[-1]).sum())]
+    kept = (scaled >= threshold) & (scaled.exp() >= min_p)
+    scores = scaled - torch.log(-torch.log1p(-_uniform(noise_key, len(scaled))))
+    return int(scores.masked_fill(~kept, -torch.inf).argmax())
+
+
+def _uniform(noise_key: int, count: int) -> Tensor:
+    z = np.arange(1, count + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    z += np.uint64(noise_key % 2**64)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z ^= z >> np.uint64(31)
+    u = ((z >> np.uint64(1)).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-63)
+    return torch.from_numpy(np.minimum(u, np.float32(1 - 2.0**-24))).double()
