@@ -1,0 +1,116 @@
+"""Compiles the CPU kernels: as hatchling's build hook, or in place with `python hatch_build.py`.
+
+`CC` names the compiler, and `CFLAGS` adds to its flags.
+"""
+
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+PACKAGE = Path(__file__).parent / "kernels" / "epd_kernels" / "cpu"
+LIBRARY = "_native.abi3.so"
+
+PLAIN_SOURCES = ("module", "pack", "threads")
+VECTOR_SOURCES = ("linear", "attention", "sample", "logprobs", "norm", "rope", "table")
+
+FLAGS = ("-std=gnu11", "-O3", "-Wall", "-fPIC", "-fvisibility=hidden", "-pthread")
+# These follow CFLAGS, because the bits depend on them.
+EXACT_FLAGS = ("-fno-fast-math", "-ffp-contract=off", "-fno-math-errno")
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+_AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
+
+
+def instruction_sets(compiler: list[str]) -> dict[str, tuple[str, ...]]:
+    """The instruction sets of the compiler's target, and the flags that enable them."""
+    macros = _run([*compiler, "-dM", "-E", "-x", "c", os.devnull]).split()
+    if "__x86_64__" in macros:
+        return {"avx512": _AVX512, "avx2": _AVX2, "portable": ()}
+    if "__aarch64__" in macros:
+        return {"neon": (), "portable": ()}
+    return {"portable": ()}
+
+
+def build(library: Path) -> None:
+    """Compile to `library`, and replace it atomically: running processes may have it mapped."""
+    compiler = [
+        *shlex.split(os.environ.get("CC") or _default_compiler()),
+        *FLAGS,
+        *shlex.split(os.environ.get("CFLAGS", "")),
+    ]
+    if sys.platform == "darwin":
+        compiler.append("-mmacosx-version-min=11.0")
+    units = [
+        (source, [f"-DISA={name}", f"-DISA_{name.upper()}", *flags])
+        for name, flags in instruction_sets(compiler).items()
+        for source in VECTOR_SOURCES
+    ]
+    units += [(source, ["-I", sysconfig.get_path("include")]) for source in PLAIN_SOURCES]
+    with tempfile.TemporaryDirectory(dir=library.parent, prefix=".build-") as folder:
+        objects = [f"{folder}/{index}.o" for index in range(len(units))]
+        commands = [
+            [*compiler, *EXACT_FLAGS, *flags, "-c", f"{PACKAGE}/csrc/{source}.c", "-o", output]
+            for (source, flags), output in zip(units, objects, strict=True)
+        ]
+        with ThreadPoolExecutor(os.cpu_count()) as executor:
+            list(executor.map(_run, commands))
+        shared = ["-shared"]
+        if sys.platform == "darwin":
+            shared = ["-bundle", "-undefined", "dynamic_lookup"]
+        linked = Path(folder, LIBRARY)
+        _run([*compiler, *shared, *objects, "-lm", "-o", str(linked)])
+        linked.replace(library)
+
+
+def _default_compiler() -> str:
+    return next((name for name in ("cc", "gcc", "clang") if shutil.which(name)), "cc")
+
+
+def _run(command: list[str]) -> str:
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def _platform_tag() -> str:
+    if sys.platform == "darwin":  # Python may be a universal build, which the extension is not
+        return f"macosx_11_0_{platform.machine()}"
+    return sysconfig.get_platform().replace("-", "_").replace(".", "_")
+
+
+class CpuKernelsHook(BuildHookInterface):  # type: ignore[type-arg]
+    _staging: tempfile.TemporaryDirectory[str] | None = None
+
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        library = PACKAGE / LIBRARY
+        if version != "editable":
+            self._staging = tempfile.TemporaryDirectory()
+            library = Path(self._staging.name, LIBRARY)
+        try:
+            build(library)
+        except (OSError, subprocess.CalledProcessError) as error:
+            self.app.display_warning(
+                f"Building without the CPU kernels, so epd will be slow and not bit-exact on a "
+                f"CPU. They need gcc or clang, and Python's headers: {error}"
+            )
+            return
+        if version != "editable":
+            build_data["force_include"][str(library)] = f"epd_kernels/cpu/{LIBRARY}"
+            build_data["pure_python"] = False
+            build_data["tag"] = f"cp311-abi3-{_platform_tag()}"
+
+    def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
+        if self._staging:
+            self._staging.cleanup()
+
+
+if __name__ == "__main__":
+    build(PACKAGE / LIBRARY)

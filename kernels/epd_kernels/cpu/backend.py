@@ -1,0 +1,161 @@
+"""`ops.Kernels` on the C extension."""
+
+import torch
+from torch import Tensor
+
+from epd_kernels.cpu import _native, checks
+from epd_kernels.cpu.layers import PackedLinear, Resources, RowNorm
+from epd_kernels.cpu.memory import ResultCache, WeightArena
+from epd_kernels.ops import MAX_TOP_LOGPROBS, Activation, Logprobs, PagedBatch, SamplingBatch
+
+_RUN = 16  # positions that attention keeps side by side
+
+
+class CpuKernels:
+    """`threads` counts the calling thread. `instruction_set` changes speed, and never bits."""
+
+    name = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    exact = True
+    numerics_version = 1
+    device_class = "cpu"
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_set or _native.instruction_sets()[0]
+        self._runtime = _native.create_runtime(threads, self.instruction_set)
+        self._resources = Resources(self._runtime, WeightArena(), ResultCache())
+        self._empty = self._resources.results.empty
+
+    def linear(
+        self,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        activation: Activation | None = None,
+        *,
+        float32_output: bool = False,
+    ) -> PackedLinear:
+        return PackedLinear(self._resources, weight, bias, activation, gated=False)
+
+    def gated_linear(
+        self, weight: Tensor, bias: Tensor | None, activation: Activation
+    ) -> PackedLinear:
+        return PackedLinear(self._resources, weight, bias, activation, gated=True)
+
+    def rms_norm(self, weight: Tensor, eps: float) -> RowNorm:
+        return RowNorm(self._resources, weight, None, eps)
+
+    def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> RowNorm:
+        return RowNorm(self._resources, weight, bias, eps)
+
+    def rope_write_kv(
+        self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, pool: Tensor, slots: Tensor
+    ) -> Tensor:
+        tokens, heads, dim = checks.sizes("q", q, 3)
+        pages = checks.pool(pool, heads, dim)
+        kv_heads = pages[3]
+        out = self._empty(tokens, heads, dim)
+        _native.rope_write_kv(
+            self._runtime,
+            tokens,
+            heads,
+            *checks.heads("q", q, tokens, heads, dim),
+            *checks.heads("k", k, tokens, kv_heads, dim),
+            *checks.heads("v", v, tokens, kv_heads, dim),
+            *checks.matrix("cos", cos, tokens, dim // 2),
+            *checks.matrix("sin", sin, tokens, dim // 2),
+            *pages,
+            checks.vector("slots", slots, tokens, torch.int32),
+            out.data_ptr(),
+        )
+        return out
+
+    def paged_attention(self, q: Tensor, pool: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+        tokens, heads, dim = checks.sizes("q", q, 3)
+        sequences, width = checks.sizes("block_tables", batch.block_tables, 2)
+        out = self._empty(tokens, heads, dim)
+        _native.paged_attention(
+            self._runtime,
+            tokens,
+            heads,
+            *checks.heads("q", q, tokens, heads, dim),
+            *checks.pool(pool, heads, dim),
+            sequences,
+            checks.vector("query_starts", batch.query_starts, sequences + 1, torch.int32),
+            checks.vector("context_lens", batch.context_lens, sequences, torch.int32),
+            *checks.matrix("block_tables", batch.block_tables, sequences, width, torch.int32),
+            width,
+            scale,
+            out.data_ptr(),
+        )
+        return out
+
+    def varlen_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, max_len: int, scale: float
+    ) -> Tensor:
+        tokens, heads, dim = checks.sizes("q", q, 3)
+        checks.head_dim(dim)
+        if heads == 0:
+            raise ValueError("q must have at least one head")
+        segments = max(starts.numel() - 1, 0)
+        workspace = self._empty(heads, tokens // _RUN + segments, 2, _RUN * dim)
+        out = self._empty(tokens, heads, dim)
+        _native.varlen_attention(
+            self._runtime,
+            tokens,
+            heads,
+            dim,
+            *checks.heads("q", q, tokens, heads, dim),
+            *checks.heads("k", k, tokens, heads, dim),
+            *checks.heads("v", v, tokens, heads, dim),
+            segments,
+            checks.vector("starts", starts, segments + 1, torch.int32),
+            scale,
+            workspace.data_ptr(),
+            out.data_ptr(),
+        )
+        return out
+
+    def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
+        rows, vocabulary = _logits_shape(logits)
+        out = logits.new_empty(rows, dtype=torch.int32)
+        _native.sample(
+            self._runtime,
+            rows,
+            vocabulary,
+            *checks.matrix("logits", logits, rows, vocabulary),
+            checks.vector("temperature", batch.temperature, rows, torch.float32),
+            checks.vector("top_k", batch.top_k, rows, torch.int32),
+            checks.vector("top_p", batch.top_p, rows, torch.float32),
+            checks.vector("min_p", batch.min_p, rows, torch.float32),
+            checks.vector("noise_keys", batch.noise_keys, rows, torch.int64),
+            out.data_ptr(),
+        )
+        return out
+
+    def logprobs(self, logits: Tensor, tokens: Tensor, top: int) -> Logprobs:
+        rows, vocabulary = _logits_shape(logits)
+        if not 0 <= top <= MAX_TOP_LOGPROBS:
+            raise ValueError(f"top must be from 0 to {MAX_TOP_LOGPROBS}, not {top}")
+        top = min(top, vocabulary)
+        ids = logits.new_empty(rows, top, dtype=torch.int32)
+        out = Logprobs(self._empty(rows), ids, self._empty(rows, top))
+        _native.logprobs(
+            self._runtime,
+            rows,
+            vocabulary,
+            *checks.matrix("logits", logits, rows, vocabulary),
+            checks.vector("tokens", tokens, rows, torch.int32),
+            top,
+            out.chosen.data_ptr(),
+            out.top_ids.data_ptr(),
+            out.top.data_ptr(),
+        )
+        return out
+
+
+def _logits_shape(logits: Tensor) -> tuple[int, int]:
+    rows, vocabulary = checks.sizes("logits", logits, 2)
+    if vocabulary == 0:
+        raise ValueError("logits must have at least one column")
+    return rows, vocabulary

@@ -1,0 +1,249 @@
+// Cuts a batch's attention into tasks. The vision tower's keys and values are first copied into
+// pages, so that both kinds of attention run the same code.
+#include <stdlib.h>
+
+#include "attention_piece.h"
+#include "pages.h"
+
+// A sequence with no more rows than this has a task for every piece, to spread a long context.
+#define SPLIT_UP_TO_ROWS 16
+
+// A row is one query head of one token. The rows that share a KV head are numbered token by
+// token, and are computed together.
+typedef struct {
+    int64_t sequence, kv_head, first_row, rows;
+    int64_t first_piece, end_piece;
+    int64_t partial_offset;  // where a split sequence's piece leaves its result, or else -1
+} attention_task;
+
+typedef struct {
+    paged_args a;
+    bool causal;
+    int64_t group;  // query heads per KV head
+    attention_task *tasks;
+    int64_t task_count, partial_floats;
+    float *partials;
+    int64_t *splits;  // the first task of each head that was split
+    int64_t split_count;
+} attention_job;
+
+typedef struct {
+    float queries[MAX_ROWS * MAX_HEAD_DIM];
+    float scores[MAX_ROWS * SCORE_STRIDE];
+    float merged[MAX_ROWS * (MAX_HEAD_DIM + 2)], latest[MAX_ROWS * (MAX_HEAD_DIM + 2)];
+} attention_scratch;
+
+static int64_t query_count(const paged_args *a, int64_t sequence) {
+    return a->starts[sequence + 1] - a->starts[sequence];
+}
+
+static int64_t visible_positions(const attention_job *job, int64_t sequence, int64_t row) {
+    int64_t length = job->a.context_lens[sequence];
+    return job->causal ? length - query_count(&job->a, sequence) + row / job->group + 1 : length;
+}
+
+static void load_queries(const attention_job *job, const attention_task *t, float *queries) {
+    const int64_t dim = job->a.pool.dim;
+    const float scale = job->a.scale;
+    for (int64_t i = 0; i < t->rows; i++) {
+        int64_t row = t->first_row + i, token = job->a.starts[t->sequence] + row / job->group;
+        const float *q = head_row(job->a.q, token, t->kv_head * job->group + row % job->group);
+        for (int64_t d = 0; d < dim; d++) queries[i * dim + d] = q[d] * scale;
+    }
+}
+
+static void write_rows(const attention_job *job, const attention_task *t, partial merged) {
+    const int64_t dim = job->a.pool.dim;
+    for (int64_t i = 0; i < t->rows; i++) {
+        int64_t row = t->first_row + i, token = job->a.starts[t->sequence] + row / job->group;
+        int64_t head = t->kv_head * job->group + row % job->group;
+        write_row(merged, i, dim, job->a.out + (token * job->a.heads + head) * dim);
+    }
+}
+
+static void locate_piece(const attention_job *job, const attention_task *t, const int64_t *limits,
+                         int64_t index, piece *p) {
+    const kv_pool *pool = &job->a.pool;
+    const int32_t *table = job->a.tables + t->sequence * job->a.table_stride;
+    const int64_t start = index * PIECE;
+    const int shift = __builtin_ctzll((uint64_t)pool->block_size);
+    for (int64_t i = 0; i < t->rows; i++) {
+        p->visible[i] = (int)max64(0, min64(PIECE, limits[i] - start));
+    }
+    for (int run = 0; run < PIECE_RUNS + TILE_VECS; run++) {
+        int64_t position = min64(start + run * LANES, limits[t->rows - 1] - 1);
+        int64_t row = position & (pool->block_size - 1);
+        p->runs[run] = key_run(pool, table[position >> shift], t->kv_head, row);
+    }
+}
+
+static void attend_task(const void *context, int64_t index, void *memory) {
+    const attention_job *job = context;
+    const attention_task *t = &job->tasks[index];
+    attention_scratch *scratch = memory;
+    const bool split = t->partial_offset >= 0;
+    piece p = {
+        .rows = t->rows,
+        .dim = job->a.pool.dim,
+        .value_offset = job->a.pool.value_offset,
+        .queries = scratch->queries,
+        .scores = scratch->scores,
+        .cold = t->first_row == 0,
+    };
+    int64_t limits[MAX_ROWS];
+    for (int64_t i = 0; i < t->rows; i++) {
+        limits[i] = visible_positions(job, t->sequence, t->first_row + i);
+    }
+    load_queries(job, t, scratch->queries);
+    partial merged = partial_at(split ? job->partials + t->partial_offset : scratch->merged, p.rows);
+    partial latest = partial_at(scratch->latest, p.rows);
+    for (int64_t i = t->first_piece; i < t->end_piece; i++) {
+        locate_piece(job, t, limits, i, &p);
+        attend_piece(&p, i == t->first_piece ? merged : latest);
+        if (i > t->first_piece) merge(merged, latest, p.rows, p.dim);
+    }
+    if (!split) write_rows(job, t, merged);
+}
+
+static void merge_task(const void *context, int64_t index, void *scratch) {
+    const attention_job *job = context;
+    const attention_task *t = &job->tasks[job->splits[index]];
+    int64_t pieces = ceil_div(job->a.context_lens[t->sequence], PIECE);
+    partial merged = partial_at(job->partials + t->partial_offset, t->rows);
+    for (int64_t i = 1; i < pieces; i++) {
+        partial next = partial_at(job->partials + t[i].partial_offset, t->rows);
+        merge(merged, next, t->rows, job->a.pool.dim);
+    }
+    write_rows(job, t, merged);
+}
+
+// Until the job has its arrays, planning only counts.
+static void add_task(attention_job *job, attention_task task) {
+    if (job->tasks) job->tasks[job->task_count] = task;
+    job->task_count++;
+}
+
+static void plan_head(attention_job *job, int64_t sequence, int64_t head, bool may_split) {
+    int64_t rows = query_count(&job->a, sequence) * job->group;
+    int64_t pieces = ceil_div(job->a.context_lens[sequence], PIECE);
+    if (may_split && rows <= SPLIT_UP_TO_ROWS && pieces > 1) {
+        if (job->splits) job->splits[job->split_count] = job->task_count;
+        job->split_count++;
+        for (int64_t i = 0; i < pieces; i++) {
+            add_task(job, (attention_task){sequence, head, 0, rows, i, i + 1, job->partial_floats});
+            job->partial_floats += partial_floats(rows, job->a.pool.dim);
+        }
+        return;
+    }
+    for (int64_t row = 0; row < rows; row += MAX_ROWS) {
+        int64_t count = min64(MAX_ROWS, rows - row);
+        int64_t end = ceil_div(visible_positions(job, sequence, row + count - 1), PIECE);
+        add_task(job, (attention_task){sequence, head, row, count, 0, end, -1});
+    }
+}
+
+static void plan(attention_job *job, bool may_split) {
+    job->task_count = job->split_count = job->partial_floats = 0;
+    for (int64_t sequence = 0; sequence < job->a.sequences; sequence++) {
+        for (int64_t head = 0; head < job->a.pool.heads; head++) {
+            plan_head(job, sequence, head, may_split);
+        }
+    }
+}
+
+static status attend(thread_pool *pool, const paged_args *a, bool causal) {
+    attention_job job = {.a = *a, .causal = causal, .group = a->heads / a->pool.heads};
+    bool may_split = pool_threads(pool) > 1;
+    plan(&job, may_split);
+    if (job.task_count == 0) return OK;
+    size_t partial_bytes = (size_t)job.partial_floats * sizeof(float);
+    size_t task_bytes = (size_t)job.task_count * sizeof(attention_task);
+    size_t split_bytes = (size_t)job.split_count * sizeof(int64_t);
+    void *memory;
+    if (posix_memalign(&memory, 64, partial_bytes + task_bytes + split_bytes)) return NO_MEMORY;
+    job.partials = memory;
+    job.tasks = (attention_task *)((char *)memory + partial_bytes);
+    job.splits = (int64_t *)((char *)memory + partial_bytes + task_bytes);
+    plan(&job, may_split);
+    bool ok = pool_run(pool, attend_task, &job, job.task_count, sizeof(attention_scratch));
+    if (ok && job.split_count) pool_run(pool, merge_task, &job, job.split_count, 0);
+    free(memory);
+    return ok ? OK : NO_MEMORY;
+}
+
+// Whether the parts, of at least `shortest` rows each, cover every row.
+static bool starts_are_valid(const int32_t *starts, int64_t parts, int64_t rows, int shortest) {
+    for (int64_t i = 0; i < parts; i++) {
+        if ((int64_t)starts[i + 1] - starts[i] < shortest) return false;
+    }
+    return starts[0] == 0 && starts[parts] == rows;
+}
+
+status PER_ISA(paged_attention)(thread_pool *pool, const paged_args *a) {
+    if (!starts_are_valid(a->starts, a->sequences, a->tokens, 1)) return BAD_STARTS;
+    for (int64_t sequence = 0; sequence < a->sequences; sequence++) {
+        int64_t length = a->context_lens[sequence], blocks = ceil_div(length, a->pool.block_size);
+        if (length < query_count(a, sequence) || blocks > a->table_width) return BAD_CONTEXT;
+        const int32_t *table = a->tables + sequence * a->table_stride;
+        for (int64_t i = 0; i < blocks; i++) {
+            if (table[i] < 0 || table[i] >= a->pool.blocks) return BAD_BLOCK;
+        }
+    }
+    return attend(pool, a, true);
+}
+
+typedef struct {
+    const varlen_args *source;
+    const paged_args *paged;
+} paging_job;
+
+static void page_task(const void *context, int64_t task, void *scratch) {
+    const paging_job *job = context;
+    const varlen_args *a = job->source;
+    const kv_pool *pool = &job->paged->pool;
+    const int64_t segment = task / a->heads, head = task % a->heads;
+    const int64_t start = a->starts[segment], length = job->paged->context_lens[segment];
+    const int32_t *table = job->paged->tables + segment * job->paged->table_stride;
+    static const float zeros[MAX_HEAD_DIM];
+    for (int64_t i = 0; i < round_up(length, LANES); i++) {
+        const float *key = i < length ? head_row(a->k, start + i, head) : zeros;
+        const float *value = i < length ? head_row(a->v, start + i, head) : zeros;
+        store_kv(pool, table[i / LANES], head, i % LANES, key, value);
+    }
+}
+
+status PER_ISA(varlen_attention)(thread_pool *pool, const varlen_args *a) {
+    if (!starts_are_valid(a->starts, a->segments, a->tokens, 0)) return BAD_STARTS;
+    if (a->tokens == 0) return OK;
+    int64_t width = 0;
+    for (int64_t i = 0; i < a->segments; i++) {
+        width = max64(width, ceil_div(a->starts[i + 1] - a->starts[i], LANES));
+    }
+    int32_t *lengths = malloc((size_t)(a->segments * (width + 1)) * sizeof(int32_t));
+    if (!lengths) return NO_MEMORY;
+    int32_t *tables = lengths + a->segments, blocks = 0;
+    for (int64_t i = 0; i < a->segments; i++) {
+        lengths[i] = a->starts[i + 1] - a->starts[i];
+        for (int64_t j = 0; j * LANES < lengths[i]; j++) tables[i * width + j] = blocks++;
+    }
+    const int64_t page = LANES * a->dim;
+    paged_args paged = {
+        .tokens = a->tokens,
+        .heads = a->heads,
+        .q = a->q,
+        .pool = {.data = a->workspace, .block_stride = 2 * page, .head_stride = 2 * page * blocks,
+                 .value_offset = page, .blocks = blocks, .heads = a->heads, .block_size = LANES,
+                 .dim = a->dim},
+        .sequences = a->segments,
+        .starts = a->starts,
+        .context_lens = lengths,
+        .tables = tables,
+        .table_stride = width,
+        .scale = a->scale,
+        .out = a->out,
+    };
+    pool_run(pool, page_task, &(paging_job){a, &paged}, a->segments * a->heads, 0);
+    status result = attend(pool, &paged, false);
+    free(lengths);
+    return result;
+}

@@ -1,0 +1,194 @@
+// The arithmetic of attention: some query rows against one piece of their context.
+//
+// A piece is 256 positions, counted from position 0. It yields each row's largest score, sum of
+// weights and weighted sum of values, and these are merged in position order. Nothing here
+// depends on which rows are computed together, on the block size, or on who merges.
+#pragma once
+
+#include "tile.h"
+#include "vec_math.h"
+
+#define PIECE 256
+#define PIECE_RUNS (PIECE / LANES)
+#define MAX_ROWS 48
+#define SCORE_STRIDE (PIECE + LANES)  // spreads the rows over the cache's sets
+
+// What the rows have seen of one piece, or of all the pieces merged so far.
+typedef struct {
+    float *largest, *total;  // [rows, rounded up to 16]
+    float *values;           // [rows][dim, rounded up to 16]
+} partial;
+
+INLINE int64_t partial_floats(int64_t rows, int64_t dim) {
+    return 2 * round_up(rows, LANES) + rows * round_up(dim, LANES);
+}
+
+INLINE partial partial_at(float *memory, int64_t rows) {
+    int64_t padded = round_up(rows, LANES);
+    return (partial){memory, memory + padded, memory + 2 * padded};
+}
+
+typedef struct {
+    int64_t rows, dim, value_offset;
+    const float *queries;  // [rows][dim], scaled
+    float *scores;         // [rows][SCORE_STRIDE]
+    int visible[MAX_ROWS];  // how many of the positions each row sees; never descends
+    // Each run's keys, and the start of the next piece. Runs past the context repeat the last.
+    const float *runs[PIECE_RUNS + TILE_VECS];
+    bool cold;  // the pages come from memory and are used once
+} piece;
+
+// The first column of a row's vector `index`. Where 16 does not divide `dim`, the last vector
+// ends with the row and so starts early: at worst in a K page, and always inside the pool.
+INLINE int64_t vector_column(int64_t index, int64_t dim) {
+    return min64(index * LANES, dim - LANES);
+}
+
+INLINE void score_tile(int rows, bool cold, const piece *p, int64_t row, int run) {
+    const int vecs = tile_vecs(rows);
+    const int64_t dim = p->dim;
+    const float *queries = p->queries + row * dim;
+    const float *const *keys = p->runs + run;
+    tile t;
+    vec b[TILE_VECS];
+    tile_begin(&t, rows, vecs, NULL, 0, false);
+    for (int64_t d = 0; d < dim; d++) {
+        if (cold) {
+            EACH_VEC prefetch((uintptr_t)(keys[v + TILE_VECS] + d * LANES));
+            EACH_VEC prefetch((uintptr_t)(keys[v] + p->value_offset + d * LANES));
+        }
+        EACH_VEC b[v] = vec_load(keys[v] + d * LANES);
+        tile_step(&t, rows, vecs, queries + d, dim, b);
+    }
+    tile_store(&t, rows, vecs, p->scores + row * SCORE_STRIDE + run * LANES, SCORE_STRIDE);
+}
+
+INLINE void score_tiles(int rows, const piece *p, int64_t row, int first_run) {
+    int end = (int)min64(first_run + TILE_VECS, ceil_div(p->visible[row + rows - 1], LANES));
+    for (int run = first_run; run < end; run += tile_vecs(rows)) {
+        if (p->cold && row == 0) score_tile(rows, true, p, row, run);
+        else score_tile(rows, false, p, row, run);
+    }
+}
+
+static __attribute__((noinline)) void score(const piece *p) {
+    for (int run = 0; run * LANES < p->visible[p->rows - 1]; run += TILE_VECS) {
+        for (int64_t row = 0, height; row < p->rows; row += height) {
+            height = tile_rows(p->rows - row);
+            WITH_CONSTANT_ROWS(height, score_tiles(ROWS, p, row, run));
+        }
+    }
+}
+
+// Turns scores into weights. Scores that a row must not see are overwritten, never multiplied.
+static void exponentiate(const piece *p, partial out) {
+    for (int64_t row = 0; row < p->rows; row++) {
+        float *scores = p->scores + row * SCORE_STRIDE;
+        int visible = p->visible[row];
+        vec_store(scores + visible, vec_splat(-INFINITY));
+        vec largest = vec_splat(-INFINITY);
+        for (int i = 0; i < visible; i += LANES) largest = vec_max(vec_load(scores + i), largest);
+        out.largest[row] = vec_largest(largest);
+    }
+    for (int64_t row = 0; row < p->rows; row++) {
+        float *scores = p->scores + row * SCORE_STRIDE;
+        vec largest = vec_splat(out.largest[row]), total = vec_splat(0);
+        for (int i = 0, visible = p->visible[row]; i < visible; i += LANES) {
+            vec weights = vec_exp(vec_sub(vec_load(scores + i), largest));
+            vec_store(scores + i, weights);
+            total = vec_add(total, weights);
+        }
+        out.total[row] = vec_sum(total);
+    }
+    for (int64_t row = p->rows; row % LANES; row++) out.largest[row] = out.total[row] = 0;
+}
+
+// Adds positions `from` to `to`, for `vecs` vectors of columns from vector `index` on.
+INLINE void weigh_tile(int rows, int vecs, const piece *p, int64_t row, int64_t index, int from,
+                       int to, float *values) {
+    const int64_t dim = p->dim, stride = round_up(dim, LANES);
+    const int64_t column = p->value_offset + vector_column(index, dim);
+    const float *weights = p->scores + row * SCORE_STRIDE;
+    float *sums = values + row * stride + index * LANES;
+    tile t;
+    vec b[TILE_VECS];
+    tile_begin(&t, rows, vecs, sums, stride, from > 0);
+    for (int64_t i = from; i < to;) {
+        const float *value = p->runs[i / LANES] + column + i % LANES * dim;
+        for (int64_t end = min64(to, (i | (LANES - 1)) + 1); i < end; i++, value += dim) {
+            EACH_VEC b[v] = vec_load(value + v * LANES);
+            tile_step(&t, rows, vecs, weights + i, SCORE_STRIDE, b);
+        }
+    }
+    tile_store(&t, rows, vecs, sums, stride);
+}
+
+INLINE void weigh_tiles(int rows, const piece *p, int64_t row, int from, int to, float *values) {
+    const int vecs = tile_vecs(rows);
+    int64_t index = 0;
+    for (; vecs > 1 && (index + vecs) * LANES <= p->dim; index += vecs) {
+        weigh_tile(rows, vecs, p, row, index, from, to, values);
+    }
+    for (; index * LANES < p->dim; index++) weigh_tile(rows, 1, p, row, index, from, to, values);
+}
+
+static __attribute__((noinline)) void weigh_rows(int64_t rows, const piece *p, int64_t row,
+                                                 int from, int to, float *values) {
+    WITH_CONSTANT_ROWS(rows, weigh_tiles(ROWS, p, row, from, to, values));
+}
+
+// A tile goes as far as all its rows see, and then the later rows go on without the earlier.
+static void weigh(const piece *p, float *values) {
+    for (int64_t first = 0, end; first < p->rows; first = end) {
+        end = first + tile_rows(p->rows - first);
+        weigh_rows(end - first, p, first, 0, p->visible[first], values);
+        for (int64_t row = first + 1; row < end; row++) {
+            int from = p->visible[row - 1], to = p->visible[row];
+            if (to > from) weigh_rows(end - row, p, row, from, to, values);
+        }
+    }
+}
+
+static void attend_piece(const piece *p, partial out) {
+    score(p);
+    exponentiate(p, out);
+    weigh(p, out.values);
+}
+
+// A row that sees nothing of `next` is left as it was, but for the sign of a zero.
+static void merge(partial into, partial next, int64_t rows, int64_t dim) {
+    float keep[MAX_ROWS], add[MAX_ROWS];
+    for (int64_t row = 0; row < rows; row += LANES) {
+        vec old = vec_load(into.largest + row), new = vec_load(next.largest + row);
+        vec largest = vec_max(new, old);
+        vec a = vec_exp(vec_sub(old, largest)), b = vec_exp(vec_sub(new, largest));
+        vec kept = vec_mul(vec_load(into.total + row), a);
+        vec_store(into.total + row, vec_fma(vec_load(next.total + row), b, kept));
+        vec_store(into.largest + row, largest);
+        vec_store(keep + row, a);
+        vec_store(add + row, b);
+    }
+    const int64_t stride = round_up(dim, LANES);
+    for (int64_t row = 0; row < rows; row++) {
+        for (int64_t i = row * stride; i < (row + 1) * stride; i += LANES) {
+            vec kept = vec_scale(vec_load(into.values + i), keep[row]);
+            vec_store(into.values + i, vec_fma(vec_load(next.values + i), vec_splat(add[row]), kept));
+        }
+    }
+}
+
+static void write_row(partial merged, int64_t row, int64_t dim, float *out) {
+    const float *values = merged.values + row * round_up(dim, LANES);
+    for (int64_t index = 0; index * LANES < dim; index++) {
+        vec y = vec_div(vec_load(values + index * LANES), vec_splat(merged.total[row]));
+        y = vec_add(y, vec_splat(0));  // makes every zero positive
+        int64_t column = vector_column(index, dim);
+        if (column >= 0) {
+            vec_store(out + column, y);
+        } else {
+            float lanes[LANES];
+            vec_store(lanes, y);
+            memcpy(out, lanes - column, (size_t)dim * sizeof(float));
+        }
+    }
+}

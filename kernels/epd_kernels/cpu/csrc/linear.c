@@ -1,0 +1,177 @@
+// x @ weight.T, with bias, activation, gating and residual applied while the sums are in cache.
+//
+// A task is one group of columns for a block of rows. It walks the inputs in slices, and while it
+// multiplies one slice it prefetches the next, so that memory and arithmetic overlap.
+#include "tile.h"
+#include "vec_math.h"
+
+#define BLOCK_ROWS 192
+#define STREAM_SLICE 64  // inputs per slice for a few rows, where memory is the limit
+#define WIDE_SLICE 384   // and for many, where it pays to widen a slice to float32 once
+#define WIDEN_FROM_ROWS 48
+
+typedef struct {
+    const linear_args *args;
+    int64_t groups, block_rows;
+} linear_job;
+
+typedef struct {
+    float sums[BLOCK_ROWS][GROUP_COLUMNS];
+    float widened[GROUP_PANELS][WIDE_SLICE][LANES];
+} linear_scratch;
+
+// Some inputs of a group's panels.
+typedef struct {
+    const char *data;
+    int64_t panel_bytes, format, inputs;
+    bool resume;  // earlier slices have left their sums
+    // A tile prefetches from `ahead` in each of its panels, moving `ahead_step` per two inputs.
+    uintptr_t ahead;
+    int64_t ahead_panel_bytes, ahead_step;
+} slice;
+
+// `pair` points at two consecutive inputs of a panel.
+INLINE vec load_input(const char *pair, int64_t format, int second) {
+    if (format == F32) return vec_load((const float *)pair + second * LANES);
+    if (format == F16) return vec_load_f16((const uint16_t *)pair + second * LANES);
+    return second ? vec_bits_and(vec_load(pair), 0xffff0000) : vec_bits_left(vec_load(pair), 16);
+}
+
+INLINE void multiply_tile(int rows, int format, const slice *s, int panel, matrix x, float *sums) {
+    const int vecs = tile_vecs(rows);
+    const int64_t stride = s->panel_bytes, ahead_stride = s->ahead_panel_bytes;
+    const char *pair = s->data + panel * stride;
+    uintptr_t ahead = s->ahead + panel * ahead_stride;
+    const float *a = x.data;
+    tile t;
+    vec b[TILE_VECS];
+    tile_begin(&t, rows, vecs, sums, GROUP_COLUMNS, s->resume);
+    for (const float *end = a + (s->inputs & ~1); a < end; a += 2) {
+        EACH_VEC prefetch(ahead + v * ahead_stride);
+        EACH_VEC b[v] = load_input(pair + v * stride, format, 0);
+        tile_step(&t, rows, vecs, a, x.stride, b);
+        // Makes the compiler load the pair again: holding it would push sums out of registers.
+        __asm__("" : "+r"(pair));
+        EACH_VEC b[v] = load_input(pair + v * stride, format, 1);
+        tile_step(&t, rows, vecs, a + 1, x.stride, b);
+        pair += 2 * input_bytes(format);
+        ahead += s->ahead_step;
+    }
+    if (s->inputs & 1) {
+        EACH_VEC b[v] = load_input(pair + v * stride, format, 0);
+        tile_step(&t, rows, vecs, a, x.stride, b);
+    }
+    tile_store(&t, rows, vecs, sums, GROUP_COLUMNS);
+}
+
+INLINE void multiply_tiles(int rows, const slice *s, matrix x, float *sums) {
+    for (int panel = 0; panel < GROUP_PANELS; panel += tile_vecs(rows)) {
+        float *c = sums + panel * LANES;
+        if (s->format == BF16) multiply_tile(rows, BF16, s, panel, x, c);
+        else if (s->format == F16) multiply_tile(rows, F16, s, panel, x, c);
+        else multiply_tile(rows, F32, s, panel, x, c);
+    }
+}
+
+static __attribute__((noinline)) void multiply_rows(int rows, const slice *s, matrix x,
+                                                    float *sums) {
+    WITH_CONSTANT_ROWS(rows, multiply_tiles(ROWS, s, x, sums));
+}
+
+static void widen(slice *s, linear_scratch *scratch) {
+    for (int panel = 0; panel < GROUP_PANELS; panel++) {
+        for (int64_t k = 0; k < s->inputs; k += 2) {
+            const char *pair = s->data + panel * s->panel_bytes + k * input_bytes(s->format);
+            vec_store(scratch->widened[panel][k], load_input(pair, s->format, 0));
+            vec_store(scratch->widened[panel][k + 1], load_input(pair, s->format, 1));
+        }
+    }
+    s->data = (const char *)scratch->widened;
+    s->panel_bytes = sizeof scratch->widened[0];
+    s->format = F32;
+}
+
+static void multiply(const packed_weight *w, int64_t group, matrix x, int64_t rows,
+                     linear_scratch *scratch) {
+    const bool many = rows >= WIDEN_FROM_ROWS;
+    const int64_t step = many ? WIDE_SLICE : STREAM_SLICE;
+    const int64_t stride = panel_bytes(w), bytes = input_bytes(w->format);
+    const char *panels = w->panels + group * GROUP_PANELS * stride;
+    const int64_t ahead_step = ceil_div(2 * bytes, ceil_div(rows, TILE_ROWS));
+    for (int64_t k = 0; k < w->inputs; k += step) {
+        // After a group's last slice comes the first of the next group.
+        int64_t next = k + step < w->inputs ? (k + step) * bytes : GROUP_PANELS * stride;
+        slice s = {
+            .data = panels + k * bytes,
+            .panel_bytes = stride,
+            .format = w->format,
+            .inputs = min64(step, w->inputs - k),
+            .resume = k > 0,
+            .ahead = (uintptr_t)panels + next,
+            .ahead_panel_bytes = stride,
+            .ahead_step = ahead_step,
+        };
+        if (many && w->format != F32) widen(&s, scratch);
+        for (int64_t row = 0, height; row < rows; row += height) {
+            height = tile_rows(rows - row);
+            matrix a = {x.data + row * x.stride + k, x.stride};
+            multiply_rows((int)height, &s, a, scratch->sums[row]);
+            s.ahead += s.inputs / 2 * ahead_step;
+        }
+    }
+}
+
+INLINE vec activate(vec x, int64_t kind) {
+    switch (kind) {
+        case SILU: return vec_silu(x);
+        case GELU: return vec_gelu(x);
+        case GELU_TANH: return vec_gelu_tanh(x);
+        default: return x;
+    }
+}
+
+static void finish(const linear_args *args, int64_t group, int64_t first_row, int64_t rows,
+                   const linear_scratch *scratch) {
+    const linear_args a = *args;
+    const int64_t outputs = a.weight.outputs, span = a.weight.gated ? 2 : 1;
+    const int64_t first = group * GROUP_COLUMNS / span;
+    const int64_t end = min64(outputs, first + GROUP_COLUMNS / span);
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+        const float *sums = scratch->sums[row - first_row];
+        for (int64_t column = first; column < end; column += LANES, sums += span * LANES) {
+            int64_t count = end - column;
+            vec y = vec_load(sums);
+            if (a.bias) y = vec_add(y, vec_load_first(a.bias + column, count, 0));
+            y = activate(y, a.activation);
+            if (a.weight.gated) {
+                vec value = vec_load(sums + LANES);
+                if (a.bias) {
+                    value = vec_add(value, vec_load_first(a.bias + outputs + column, count, 0));
+                }
+                y = vec_mul(y, value);
+            }
+            if (a.residual.data) {
+                const float *residual = a.residual.data + row * a.residual.stride + column;
+                y = vec_add(y, vec_load_first(residual, count, 0));
+            }
+            vec_store_first(a.out + row * outputs + column, count, y);
+        }
+    }
+}
+
+static void linear_task(const void *context, int64_t task, void *scratch) {
+    const linear_job *job = context;
+    const linear_args *a = job->args;
+    int64_t group = task % job->groups, row = task / job->groups * job->block_rows;
+    int64_t rows = min64(job->block_rows, a->rows - row);
+    multiply(&a->weight, group, (matrix){a->x.data + row * a->x.stride, a->x.stride}, rows, scratch);
+    finish(a, group, row, rows, scratch);
+}
+
+status PER_ISA(linear)(thread_pool *pool, const linear_args *a) {
+    if (a->rows == 0) return OK;
+    int64_t block_rows = round_up(ceil_div(a->rows, ceil_div(a->rows, BLOCK_ROWS)), TILE_ROWS);
+    linear_job job = {a, weight_groups(&a->weight), block_rows};
+    int64_t tasks = job.groups * ceil_div(a->rows, block_rows);
+    return pool_run(pool, linear_task, &job, tasks, sizeof(linear_scratch)) ? OK : NO_MEMORY;
+}

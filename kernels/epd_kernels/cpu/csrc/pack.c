@@ -1,0 +1,70 @@
+// Lays a weight out in the panels that kernels.h describes.
+#include <string.h>
+
+#include "kernels.h"
+
+typedef struct {
+    const packed_weight *weight;
+    const char *source;
+    int64_t source_format;
+} packing;
+
+bool fits_bf16(const uint32_t *float_bits, int64_t count) {
+    const int64_t chunk = 4096;
+    for (int64_t start = 0; start < count; start += chunk) {
+        uint32_t seen = 0;
+        for (int64_t i = start, end = min64(count, start + chunk); i < end; i++) {
+            seen |= float_bits[i];
+        }
+        if (seen & 0xffff) return false;
+    }
+    return true;
+}
+
+// Writes inputs `first` to `end` of one output; `first` is even.
+static void pack_column(const packing *p, char *panel, int lane, const char *row, int64_t first,
+                        int64_t end) {
+    uint32_t *words = (uint32_t *)panel;
+    uint16_t *halves = (uint16_t *)panel;
+    const uint32_t *row_words = (const uint32_t *)row;
+    const uint16_t *row_halves = (const uint16_t *)row;
+    if (p->weight->format == F32) {
+        for (int64_t k = first; k < end; k++) words[k * LANES + lane] = row_words[k];
+    } else if (p->weight->format == F16) {
+        for (int64_t k = first; k < end; k++) halves[k * LANES + lane] = row_halves[k];
+    } else if (p->source_format == BF16) {
+        for (int64_t k = first; k < end; k += 2) {
+            uint32_t second = k + 1 < end ? row_halves[k + 1] : 0;
+            words[k / 2 * LANES + lane] = row_halves[k] | second << 16;
+        }
+    } else {
+        for (int64_t k = first; k < end; k += 2) {
+            uint32_t second = k + 1 < end ? row_words[k + 1] : 0;
+            words[k / 2 * LANES + lane] = row_words[k] >> 16 | second;
+        }
+    }
+}
+
+static void pack_panel(const void *context, int64_t index, void *scratch) {
+    const packing *p = context;
+    const packed_weight *w = p->weight;
+    const int64_t chunk = 256;  // inputs whose part of the panel stays in the first-level cache
+    char *panel = w->panels + index * panel_bytes(w);
+    int64_t output = (w->gated ? index / 2 : index) * LANES;
+    int64_t row = output + (w->gated && index % 2 ? w->outputs : 0);
+    int64_t row_bytes = w->inputs * (p->source_format == F32 ? 4 : 2);
+    int64_t lanes = min64(LANES, w->outputs - output);
+    if (lanes < LANES) memset(panel, 0, (size_t)panel_bytes(w));
+    for (int64_t k = 0; k < w->inputs; k += chunk) {
+        for (int lane = 0; lane < lanes; lane++) {
+            const char *source = p->source + (row + lane) * row_bytes;
+            pack_column(p, panel, lane, source, k, min64(w->inputs, k + chunk));
+        }
+    }
+}
+
+void pack_weight(thread_pool *pool, const packed_weight *w, const void *source,
+                 int64_t source_format) {
+    packing p = {w, source, source_format};
+    pool_run(pool, pack_panel, &p, weight_groups(w) * GROUP_PANELS, 0);
+}

@@ -1,0 +1,39 @@
+// Rotates queries and keys, and writes keys and values to their slots.
+#include "pages.h"
+
+#define TASK_TOKENS 32
+
+static void rotate(const float *x, const float *cos, const float *sin, int64_t half,
+                   float *restrict out) {
+    for (int64_t i = 0; i < half; i++) out[i] = x[i] * cos[i] - x[half + i] * sin[i];
+    for (int64_t i = 0; i < half; i++) out[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
+}
+
+static void rope_task(const void *context, int64_t task, void *scratch) {
+    const rope_args *a = context;
+    const int64_t dim = a->pool.dim, end = min64(a->tokens, (task + 1) * TASK_TOKENS);
+    for (int64_t token = task * TASK_TOKENS; token < end; token++) {
+        const float *cos = a->cos.data + token * a->cos.stride;
+        const float *sin = a->sin.data + token * a->sin.stride;
+        for (int64_t head = 0; head < a->heads; head++) {
+            float *out = a->out + (token * a->heads + head) * dim;
+            rotate(head_row(a->q, token, head), cos, sin, dim / 2, out);
+        }
+        int64_t block = a->slots[token] / a->pool.block_size;
+        int64_t row = a->slots[token] % a->pool.block_size;
+        for (int64_t head = 0; head < a->pool.heads; head++) {
+            float key[MAX_HEAD_DIM];
+            rotate(head_row(a->k, token, head), cos, sin, dim / 2, key);
+            store_kv(&a->pool, block, head, row, key, head_row(a->v, token, head));
+        }
+    }
+}
+
+status PER_ISA(rope_write_kv)(thread_pool *pool, const rope_args *a) {
+    for (int64_t token = 0; token < a->tokens; token++) {
+        int64_t slot = a->slots[token];
+        if (slot < 0 || slot >= a->pool.blocks * a->pool.block_size) return BAD_SLOT;
+    }
+    pool_run(pool, rope_task, a, ceil_div(a->tokens, TASK_TOKENS), 0);
+    return OK;
+}

@@ -1,0 +1,68 @@
+// Elementary functions from IEEE operations alone, since a C library's differ between systems.
+#pragma once
+
+#include "vec.h"
+
+#define LN2_HIGH 0.693359375f  // has few bits, so that its product with an exponent is exact
+#define LN2_LOW -2.12194440e-4f
+#define ONE_BITS 0x3f800000u
+
+// Coefficients run from the highest power down.
+INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
+    vec y = vec_splat(coefficients[0]);
+    UNROLL for (int i = 1; i < count; i++) y = vec_fma(y, x, vec_splat(coefficients[i]));
+    return y;
+}
+
+// For x up to 88. Gives exactly 1 at 0, and 0 below -86, which keeps slow subnormals out of sums.
+INLINE vec vec_exp(vec x) {
+    static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
+    const vec rounder = vec_splat(0x1.8p23f + 127);
+    vec rounded = vec_fma(x, vec_splat(1.44269504f), rounder);
+    vec n = vec_sub(rounded, rounder);
+    vec r = vec_fma(n, vec_splat(-LN2_LOW), vec_fma(n, vec_splat(-LN2_HIGH), x));
+    vec y = vec_mul(vec_polynomial(r, taylor, 7), vec_bits_left(rounded, 23));
+    return vec_select(vec_lt(x, vec_splat(-86)), vec_splat(0), y);
+}
+
+// For positive, normal x. With x = m * 2^n and m near 1, log m = 2 atanh((m - 1) / (m + 1)).
+INLINE vec vec_log(vec x) {
+    static const float atanh_series[] = {2.f / 9, 2.f / 7, 2.f / 5, 2.f / 3, 2};
+    const uint32_t root_half_bits = 0x3f3504f3;
+    const vec one = vec_splat(1);
+    vec shifted = vec_bits_add(x, ONE_BITS - root_half_bits);
+    vec n = vec_sub(vec_from_int(vec_bits_right(shifted, 23)), vec_splat(127));
+    vec m = vec_bits_add(vec_bits_and(shifted, 0x007fffff), root_half_bits);
+    vec s = vec_div(vec_sub(m, one), vec_add(m, one));
+    vec log_m = vec_mul(s, vec_polynomial(vec_mul(s, s), atanh_series, 5));
+    return vec_fma(n, vec_splat(LN2_HIGH), vec_fma(n, vec_splat(LN2_LOW), log_m));
+}
+
+INLINE float scalar_log(float x) { return vec_first(vec_log(vec_splat(x))); }
+
+// x / (1 + exp(t))
+INLINE vec vec_logistic_gate(vec x, vec t) {
+    return vec_div(x, vec_add(vec_splat(1), vec_exp(vec_min(vec_splat(80), t))));
+}
+
+INLINE vec vec_silu(vec x) { return vec_logistic_gate(x, vec_scale(x, -1)); }
+
+// (1 + tanh u) / 2 is 1 / (1 + exp(-2u)).
+INLINE vec vec_gelu_tanh(vec x) {
+    const float slope = -2 * 0.7978845608f;
+    vec factor = vec_fma(vec_mul(x, x), vec_splat(slope * 0.044715f), vec_splat(slope));
+    return vec_logistic_gate(x, vec_mul(x, factor));
+}
+
+// erfc is formula 7.1.26 of Abramowitz and Stegun.
+INLINE vec vec_gelu(vec x) {
+    static const float erfc[] = {1.061405429f, -1.453152027f, 1.421413741f,
+                                 -0.284496736f, 0.254829592f, 0};
+    const vec one = vec_splat(1);
+    vec z = vec_scale(vec_bits_and(x, 0x7fffffff), 0.70710678f);
+    vec t = vec_div(one, vec_fma(z, vec_splat(0.3275911f), one));
+    vec gaussian = vec_exp(vec_scale(vec_mul(x, x), -0.5f));
+    vec tail = vec_scale(vec_mul(vec_polynomial(t, erfc, 6), gaussian), 0.5f);
+    return vec_mul(x, vec_select(vec_lt(x, vec_splat(0)), tail, vec_sub(one, tail)));
+}
