@@ -19,8 +19,8 @@ ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
 
 @examples(80)
 @given(
-    rows=st.integers(1, 20) | st.sampled_from([47, 48, 49, 192, 193]),
-    inputs=st.integers(1, 70) | st.sampled_from([127, 128, 129, 383, 384, 385]),
+    rows=st.integers(1, 20) | st.sampled_from([127, 128, 192, 193]),
+    inputs=st.integers(1, 70) | st.sampled_from([127, 128, 129, 767, 768, 769]),
     outputs=st.integers(1, 70) | st.just(129),
     dtype=st.sampled_from(DTYPES),
     activation=st.sampled_from([None, *ACTIVATIONS]),

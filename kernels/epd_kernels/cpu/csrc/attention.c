@@ -95,7 +95,8 @@ static void attend_task(const void *context, int64_t index, void *memory) {
         limits[i] = visible_positions(job, t->sequence, t->first_row + i);
     }
     load_queries(job, t, scratch->queries);
-    partial merged = partial_at(split ? job->partials + t->partial_offset : scratch->merged, p.rows);
+    float *result = split ? job->partials + t->partial_offset : scratch->merged;
+    partial merged = partial_at(result, p.rows);
     partial latest = partial_at(scratch->latest, p.rows);
     for (int64_t i = t->first_piece; i < t->end_piece; i++) {
         locate_piece(job, t, limits, i, &p);

@@ -35,8 +35,26 @@ typedef struct {
     int visible[MAX_ROWS];  // how many of the positions each row sees; never descends
     // Each run's keys, and the start of the next piece. Runs past the context repeat the last.
     const float *runs[PIECE_RUNS + TILE_VECS];
-    bool cold;  // the pages come from memory and are used once
+    // Where the pages come from memory, the first tile prefetches as it reads: for each run of
+    // keys and of values, the run that will be read a few runs later.
+    bool cold;
+    const float *after_keys[PIECE_RUNS], *after_values[PIECE_RUNS];
 } piece;
+
+// A piece reads its keys, then its values, and the next piece's keys follow.
+static void plan_prefetches(piece *p) {
+    const float *order[2 * PIECE_RUNS + TILE_VECS];
+    const int64_t runs = ceil_div(p->visible[p->rows - 1], LANES);
+    for (int64_t i = 0; i < runs; i++) {
+        order[i] = p->runs[i];
+        order[runs + i] = p->runs[i] + p->value_offset;
+    }
+    for (int64_t i = 0; i < TILE_VECS; i++) order[2 * runs + i] = p->runs[runs + i];
+    for (int64_t i = 0; i < PIECE_RUNS; i++) {
+        p->after_keys[i] = order[min64(i, runs) + TILE_VECS];
+        p->after_values[i] = order[runs + min64(i, runs - 1) + TILE_VECS];
+    }
+}
 
 // The first column of a row's vector `index`. Where 16 does not divide `dim`, the last vector
 // ends with the row and so starts early: at worst in a K page, and always inside the pool.
@@ -53,10 +71,7 @@ INLINE void score_tile(int rows, bool cold, const piece *p, int64_t row, int run
     vec b[TILE_VECS];
     tile_begin(&t, rows, vecs, NULL, 0, false);
     for (int64_t d = 0; d < dim; d++) {
-        if (cold) {
-            EACH_VEC prefetch((uintptr_t)(keys[v + TILE_VECS] + d * LANES));
-            EACH_VEC prefetch((uintptr_t)(keys[v] + p->value_offset + d * LANES));
-        }
+        if (cold) EACH_VEC prefetch((uintptr_t)(p->after_keys[run + v] + d * LANES));
         EACH_VEC b[v] = vec_load(keys[v] + d * LANES);
         tile_step(&t, rows, vecs, queries + d, dim, b);
     }
@@ -104,8 +119,8 @@ static void exponentiate(const piece *p, partial out) {
 }
 
 // Adds positions `from` to `to`, for `vecs` vectors of columns from vector `index` on.
-INLINE void weigh_tile(int rows, int vecs, const piece *p, int64_t row, int64_t index, int from,
-                       int to, float *values) {
+INLINE void weigh_tile(int rows, int vecs, bool cold, const piece *p, int64_t row, int64_t index,
+                       int from, int to, float *values) {
     const int64_t dim = p->dim, stride = round_up(dim, LANES);
     const int64_t column = p->value_offset + vector_column(index, dim);
     const float *weights = p->scores + row * SCORE_STRIDE;
@@ -115,7 +130,10 @@ INLINE void weigh_tile(int rows, int vecs, const piece *p, int64_t row, int64_t 
     tile_begin(&t, rows, vecs, sums, stride, from > 0);
     for (int64_t i = from; i < to;) {
         const float *value = p->runs[i / LANES] + column + i % LANES * dim;
+        uintptr_t ahead = cold ? (uintptr_t)(p->after_values[i / LANES] + index * LANES) : 0;
         for (int64_t end = min64(to, (i | (LANES - 1)) + 1); i < end; i++, value += dim) {
+            if (cold) EACH_VEC prefetch(ahead + v * sizeof(vec));
+            ahead += dim * sizeof(float);
             EACH_VEC b[v] = vec_load(value + v * LANES);
             tile_step(&t, rows, vecs, weights + i, SCORE_STRIDE, b);
         }
@@ -123,18 +141,25 @@ INLINE void weigh_tile(int rows, int vecs, const piece *p, int64_t row, int64_t 
     tile_store(&t, rows, vecs, sums, stride);
 }
 
-INLINE void weigh_tiles(int rows, const piece *p, int64_t row, int from, int to, float *values) {
+INLINE void weigh_tiles(int rows, bool cold, const piece *p, int64_t row, int from, int to,
+                        float *values) {
     const int vecs = tile_vecs(rows);
     int64_t index = 0;
     for (; vecs > 1 && (index + vecs) * LANES <= p->dim; index += vecs) {
-        weigh_tile(rows, vecs, p, row, index, from, to, values);
+        weigh_tile(rows, vecs, cold, p, row, index, from, to, values);
     }
-    for (; index * LANES < p->dim; index++) weigh_tile(rows, 1, p, row, index, from, to, values);
+    for (; index * LANES < p->dim; index++) {
+        weigh_tile(rows, 1, cold, p, row, index, from, to, values);
+    }
 }
 
 static __attribute__((noinline)) void weigh_rows(int64_t rows, const piece *p, int64_t row,
                                                  int from, int to, float *values) {
-    WITH_CONSTANT_ROWS(rows, weigh_tiles(ROWS, p, row, from, to, values));
+    if (p->cold && row == 0) {
+        WITH_CONSTANT_ROWS(rows, weigh_tiles(ROWS, true, p, row, from, to, values));
+    } else {
+        WITH_CONSTANT_ROWS(rows, weigh_tiles(ROWS, false, p, row, from, to, values));
+    }
 }
 
 // A tile goes as far as all its rows see, and then the later rows go on without the earlier.
@@ -149,7 +174,8 @@ static void weigh(const piece *p, float *values) {
     }
 }
 
-static void attend_piece(const piece *p, partial out) {
+static void attend_piece(piece *p, partial out) {
+    if (p->cold) plan_prefetches(p);
     score(p);
     exponentiate(p, out);
     weigh(p, out.values);
@@ -172,7 +198,8 @@ static void merge(partial into, partial next, int64_t rows, int64_t dim) {
     for (int64_t row = 0; row < rows; row++) {
         for (int64_t i = row * stride; i < (row + 1) * stride; i += LANES) {
             vec kept = vec_scale(vec_load(into.values + i), keep[row]);
-            vec_store(into.values + i, vec_fma(vec_load(next.values + i), vec_splat(add[row]), kept));
+            vec sum = vec_fma(vec_load(next.values + i), vec_splat(add[row]), kept);
+            vec_store(into.values + i, sum);
         }
     }
 }

@@ -6,9 +6,10 @@
 #include "vec_math.h"
 
 #define BLOCK_ROWS 192
-#define STREAM_SLICE 64  // inputs per slice for a few rows, where memory is the limit
-#define WIDE_SLICE 384   // and for many, where it pays to widen a slice to float32 once
-#define WIDEN_FROM_ROWS 48
+#define MEMORY_BOUND_ROWS 16  // up to here short slices win, which prefetch close ahead
+#define SHORT_SLICE 64
+#define LONG_SLICE 768
+#define WIDEN_FROM_ROWS 128  // with this many, a slice is widened to float32 once for all tiles
 
 typedef struct {
     const linear_args *args;
@@ -17,7 +18,7 @@ typedef struct {
 
 typedef struct {
     float sums[BLOCK_ROWS][GROUP_COLUMNS];
-    float widened[GROUP_PANELS][WIDE_SLICE][LANES];
+    float widened[GROUP_PANELS][LONG_SLICE][LANES];
 } linear_scratch;
 
 // Some inputs of a group's panels.
@@ -93,8 +94,7 @@ static void widen(slice *s, linear_scratch *scratch) {
 
 static void multiply(const packed_weight *w, int64_t group, matrix x, int64_t rows,
                      linear_scratch *scratch) {
-    const bool many = rows >= WIDEN_FROM_ROWS;
-    const int64_t step = many ? WIDE_SLICE : STREAM_SLICE;
+    const int64_t step = rows <= MEMORY_BOUND_ROWS ? SHORT_SLICE : LONG_SLICE;
     const int64_t stride = panel_bytes(w), bytes = input_bytes(w->format);
     const char *panels = w->panels + group * GROUP_PANELS * stride;
     const int64_t ahead_step = ceil_div(2 * bytes, ceil_div(rows, TILE_ROWS));
@@ -111,7 +111,7 @@ static void multiply(const packed_weight *w, int64_t group, matrix x, int64_t ro
             .ahead_panel_bytes = stride,
             .ahead_step = ahead_step,
         };
-        if (many && w->format != F32) widen(&s, scratch);
+        if (rows >= WIDEN_FROM_ROWS && w->format != F32) widen(&s, scratch);
         for (int64_t row = 0, height; row < rows; row += height) {
             height = tile_rows(rows - row);
             matrix a = {x.data + row * x.stride + k, x.stride};
@@ -164,7 +164,8 @@ static void linear_task(const void *context, int64_t task, void *scratch) {
     const linear_args *a = job->args;
     int64_t group = task % job->groups, row = task / job->groups * job->block_rows;
     int64_t rows = min64(job->block_rows, a->rows - row);
-    multiply(&a->weight, group, (matrix){a->x.data + row * a->x.stride, a->x.stride}, rows, scratch);
+    matrix x = {a->x.data + row * a->x.stride, a->x.stride};
+    multiply(&a->weight, group, x, rows, scratch);
     finish(a, group, row, rows, scratch);
 }
 

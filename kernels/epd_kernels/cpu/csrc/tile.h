@@ -56,4 +56,4 @@ INLINE void tile_store(const tile *t, int rows, int vecs, float *c, int64_t stri
 }
 
 // Takes an integer, because the address may lie past the end of an array.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 2); }
+INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }

@@ -8,7 +8,15 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+
+// For loops whose count is constant after inlining. Given a number, clang unrolls before that,
+// and then keeps a tile's sums in memory.
+#ifdef __clang__
+#pragma clang diagnostic ignored "-Wpass-failed"
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 #if defined(ISA_AVX512)
 #include <immintrin.h>
