@@ -35,7 +35,7 @@ def best_ms(call: Call, repeats: int = 12) -> float:
 
 
 def weight(outputs: int, inputs: int) -> Tensor:
-    return (torch.randn(outputs, inputs) / inputs**0.5).bfloat16()
+    return torch.randn(outputs, inputs).div(inputs**0.5).bfloat16()
 
 
 class LanguageModel:
@@ -122,7 +122,8 @@ def vision(kernels: CpuKernels) -> None:
     q, k, v = torch.randn(1024, 3, 12, 64).unbind(1)
     starts = torch.tensor([0, 1024], dtype=torch.int32)
     ours = partial(kernels.varlen_attention, q, k, v, starts, 1024, 0.125)
-    theirs = partial(F.scaled_dot_product_attention, *(x.transpose(0, 1)[None] for x in (q, k, v)))
+    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
+    theirs = partial(F.scaled_dot_product_attention, q, k, v)
     compare("vision attention", 4 * 1024 * 1024 * 768, ours, theirs)
     print(f"vision tile: {best_ms(vision_tile(kernels), 3):.0f} ms")
 

@@ -3,6 +3,7 @@
 #include "threads.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
@@ -107,8 +108,10 @@ static void wake_workers(thread_pool *pool, int64_t count) {
     while (count-- > 0 && remove_sleeper(pool)) semaphore_give(&pool->wake);
 }
 
+// A worker yields as it polls. On a shared core it then loses its turn between tasks, where
+// nobody waits for it, and it never keeps the caller off the core.
 static void wait_for_work(thread_pool *pool) {
-    for (int64_t deadline = clock_ns() + SPIN_NS; clock_ns() < deadline; spin_pause()) {
+    for (int64_t deadline = clock_ns() + SPIN_NS; clock_ns() < deadline; sched_yield()) {
         if (has_work(pool)) return;
     }
     atomic_fetch_add(&pool->sleepers, 1);
