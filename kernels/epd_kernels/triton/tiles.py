@@ -1,0 +1,91 @@
+"""Tile shapes. They are fixed tables, because a tuner would let timing choose the bits.
+
+The tiles that one operation chooses among differ only in how many rows and columns a program
+takes. They share the step along the summed dimension and the kind of tensor-core instruction:
+on Hopper every tile is at least 64 rows of four warps, below which Triton would leave `wgmma`
+for `mma.sync`. The other cards' tiles fit in 99 KiB of shared memory.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+
+@dataclass(frozen=True)
+class MatmulTile:
+    features: int
+    tokens: int
+    steps: int  # steps along K in one pipeline stage
+    warps: int
+    stages: int
+    lean: bool = False  # has no registers left for GELU, float32 results or narrow loads
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    rows: int  # (token, query head) pairs
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Tiles:
+    matmul_step: int  # inputs in one dot; part of the bits
+    matmul: tuple[MatmulTile, ...]
+    attention_step: int  # keys in one softmax update; part of the bits
+    decode: AttentionTile
+    prefill: AttentionTile
+    varlen: AttentionTile
+
+
+_WARPGROUP_MMA = Tiles(
+    matmul_step=64,
+    matmul=(
+        MatmulTile(features=128, tokens=256, steps=1, warps=8, stages=4, lean=True),
+        MatmulTile(features=128, tokens=128, steps=1, warps=8, stages=3),
+        MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=7),
+        MatmulTile(features=64, tokens=16, steps=2, warps=4, stages=6),
+    ),
+    attention_step=64,
+    decode=AttentionTile(rows=64, warps=4, stages=5),
+    prefill=AttentionTile(rows=128, warps=8, stages=5),
+    varlen=AttentionTile(rows=128, warps=8, stages=3),
+)
+
+_WARP_MMA = Tiles(
+    matmul_step=64,
+    matmul=(
+        MatmulTile(features=128, tokens=256, steps=1, warps=8, stages=3, lean=True),
+        MatmulTile(features=128, tokens=128, steps=1, warps=8, stages=3),
+        MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=4),
+        MatmulTile(features=32, tokens=16, steps=2, warps=4, stages=5),
+    ),
+    attention_step=64,
+    decode=AttentionTile(rows=16, warps=4, stages=5),
+    prefill=AttentionTile(rows=128, warps=8, stages=5),
+    varlen=AttentionTile(rows=128, warps=8, stages=3),
+)
+
+# Compiled for cards other than the A100, the widest tile spills.
+_WARP_MMA_NARROW = replace(_WARP_MMA, matmul=_WARP_MMA.matmul[1:])
+
+# Float32 has no IEEE tensor-core instruction, and plain multiply-adds need more registers.
+_FLOAT32 = Tiles(
+    matmul_step=32,
+    matmul=(
+        MatmulTile(features=64, tokens=64, steps=1, warps=8, stages=3),
+        MatmulTile(features=64, tokens=16, steps=1, warps=4, stages=4),
+    ),
+    attention_step=32,
+    decode=AttentionTile(rows=16, warps=8, stages=2),
+    prefill=AttentionTile(rows=32, warps=8, stages=2),
+    varlen=AttentionTile(rows=32, warps=8, stages=2),
+)
+
+
+def tiles_for(capability: int, dtype: torch.dtype) -> Tiles:
+    if dtype == torch.float32:
+        return _FLOAT32
+    if capability // 10 in (9, 10):
+        return _WARPGROUP_MMA
+    return _WARP_MMA if capability == 80 else _WARP_MMA_NARROW
