@@ -1,0 +1,216 @@
+"""Compiles the Triton kernels for a card that need not be here, and describes the binaries.
+
+The real launchers run on tensors without storage, so each binary has the very constants and
+specialisations that serving would give it. Run it without TRITON_INTERPRET:
+
+    python -m tests.kernels.gpu.cross_compile 90
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+
+from epd_kernels.ops import PagedBatch, SamplingBatch
+from epd_kernels.triton import TritonKernels
+from epd_kernels.triton.launch import Launcher
+
+META = torch.device("meta")
+MULTIPROCESSORS = {80: 108, 89: 142, 90: 132}
+
+
+@dataclass(frozen=True)
+class AbsentCard:
+    """All that Triton asks of a driver when it only compiles."""
+
+    capability: int
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self.capability, 32)
+
+    def get_current_device(self):
+        return self.capability
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class Compiler(Launcher):
+    def __init__(self, capability):
+        super().__init__(META, capability, MULTIPROCESSORS[capability])
+        triton.runtime.driver.set_active(AbsentCard(capability))
+        self.stage = ""
+        self.binaries = {}
+
+    def run(self, kernel, grid, *args, **options):
+        binary = kernel.warmup(*args, grid=grid, **options)
+        if binary.hash not in self.binaries:
+            self.binaries[binary.hash] = {
+                "stage": self.stage,
+                "options": options,
+                **describe(binary),
+            }
+
+
+def describe(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx, layouts = binary.asm["ptx"], binary.asm["ttgir"]
+    # A wgmma's N is the tile's width, which only says how many sums run side by side.
+    mma = re.findall(r"\b((?:wg)?mma)\.\S*?m\d+n\d+(k\d+)(\S*)", ptx)
+    return {
+        "name": binary.name,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
+        "shared_bytes": binary.metadata.shared,
+        "mma": sorted({f"{kind}.{depth}{types}" for kind, depth, types in mma}),
+        "k_widths": sorted(set(re.findall(r"kWidth = (\d+)", layouts))),
+        "async_loads": "cp.async" in ptx,
+        "fuses_multiply_add": binary.metadata.enable_fp_fusion,
+    }
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device=META)
+
+
+def integers(*shape, skip=0):
+    """A slice of a packed buffer, `skip` elements off alignment."""
+    return empty(*shape[:-1], shape[-1] + skip, dtype=torch.int32)[..., skip:]
+
+
+class LanguageLayer:
+    """One layer and the head of a decoder."""
+
+    def __init__(self, kernels, hidden, heads, kv_heads, mlp, vocabulary, layers):
+        self.kernels, self.hidden, self.heads = kernels, hidden, (heads, kv_heads, kv_heads)
+        self.norm = kernels.rms_norm(empty(hidden), 1e-6)
+        self.qkv = kernels.linear(empty(sum(self.heads) * 128, hidden))
+        self.out = kernels.linear(empty(hidden, hidden))
+        self.up = kernels.gated_linear(empty(2 * mlp, hidden), None, "silu")
+        self.down = kernels.linear(empty(hidden, mlp))
+        self.head = kernels.linear(empty(vocabulary, hidden), float32_output=True)
+        self.pool = empty(50_000, layers, 2, kv_heads, 16, 128, dtype=kernels.dtype)[:, 1]
+
+    def step(self, sequences, query_len, context_len, top=5, skip=0):
+        kernels, tokens = self.kernels, sequences * query_len
+        x = empty(tokens, self.hidden, dtype=kernels.dtype)
+        q, k, v = self.qkv(self.norm(x)).unflatten(1, (-1, 128)).split(self.heads, dim=1)
+        angles = empty(tokens, 64, dtype=torch.float32)
+        q = kernels.rope_write_kv(q, k, v, angles, angles, self.pool, integers(tokens, skip=skip))
+        lengths = integers(sequences + 1, skip=skip), integers(sequences, skip=skip)
+        tables = integers(sequences, -(-context_len // 16), skip=skip)
+        batch = PagedBatch(*lengths, tables, query_len, context_len)
+        x = self.out(kernels.paged_attention(q, self.pool, batch, 0.1).flatten(1), x)
+        logits = self.head(self.down(self.up(x), x)[::query_len])
+        floats = empty(sequences + skip, dtype=torch.float32)[skip:]
+        keys = empty(sequences + skip, dtype=torch.int64)[skip:]
+        settings = SamplingBatch(floats, integers(sequences, skip=skip), floats, floats, keys)
+        kernels.logprobs(logits, kernels.sample(logits, settings), top)
+
+
+class VisionLayer:
+    def __init__(self, kernels, hidden, mlp, gated):
+        self.kernels, self.hidden = kernels, hidden
+        self.qkv = kernels.linear(empty(3 * hidden, hidden))
+        if gated:
+            self.norm = kernels.rms_norm(empty(hidden), 1e-6)
+            self.up = kernels.gated_linear(empty(2 * mlp, hidden), empty(2 * mlp), "silu")
+        else:
+            self.norm = kernels.layer_norm(empty(hidden), empty(hidden), 1e-6)
+            self.up = kernels.linear(empty(mlp, hidden), empty(mlp), "gelu_tanh")
+        self.down = kernels.linear(empty(hidden, mlp), empty(hidden))
+
+    def step(self, segments, length, skip=0):
+        x = empty(segments * length, self.hidden, dtype=self.kernels.dtype)
+        q, k, v = self.qkv(self.norm(x)).unflatten(1, (3, 16, -1)).unbind(1)
+        self.kernels.varlen_attention(q, k, v, integers(segments + 1, skip=skip), length, 0.1)
+        self.down(self.up(x), x)
+
+
+@triton.jit
+def one_dot(a, b, out, DEPTH: tl.constexpr, SIDE: tl.constexpr):
+    """A small matmul, which `faults` compiles badly in three ways."""
+    square = tl.arange(0, SIDE)[:, None] * SIDE + tl.arange(0, SIDE)[None, :]
+    acc = tl.zeros((SIDE, SIDE), tl.float32)
+    for step in range(DEPTH):
+        offsets = step * SIDE * SIDE + square
+        acc = tl.dot(tl.load(a + offsets), tl.load(b + offsets), acc, input_precision="ieee")
+    tl.store(out + square, acc)
+
+
+def faults(compiler):
+    half, single = empty(1), empty(1, dtype=torch.float32)
+    for stage, operand, side, options in [
+        ("sound", half, 64, {}),
+        ("spills", half, 64, {"maxnreg": 32}),
+        ("too much shared memory", half, 64, {"num_stages": 8}),
+        ("no tensor cores", single, 16, {}),
+    ]:
+        compiler.stage = stage
+        compiler(one_dot, (1,), operand, operand, single, DEPTH=64, SIDE=side, **options)
+
+
+def serve(compiler):
+    kernels = TritonKernels(META, torch.bfloat16, exact=True, launcher=compiler)
+    vendor = TritonKernels(META, torch.bfloat16, exact=False, launcher=compiler)
+    compiler.stage = "warm-up"
+    decoders = [
+        LanguageLayer(kernels, 3584, 28, 4, 18944, 152064, 28),  # Qwen2.5-VL-7B
+        LanguageLayer(kernels, 4096, 32, 8, 14336, 128256, 32),  # Llama-3-8B
+        LanguageLayer(vendor, 3584, 28, 4, 18944, 152064, 28),
+    ]
+    towers = [
+        VisionLayer(kernels, 1280, 3420, gated=True),  # Qwen2.5-VL, heads of 80
+        VisionLayer(kernels, 1152, 4304, gated=False),  # SigLIP so400m, heads of 72
+    ]
+    kernels.linear(empty(5120, 5120), empty(5120), "gelu")  # Qwen2.5-VL's merger
+    for decoder in decoders:
+        decoder.step(sequences=1, query_len=1, context_len=1)
+        decoder.step(sequences=1, query_len=16, context_len=16)
+    for tower in towers:
+        tower.step(segments=1, length=4)
+
+    compiler.stage = "serving"
+    for skip, (sequences, query_len, context_len) in enumerate(
+        [
+            (1, 1, 131072),
+            (3, 1, 700),
+            (256, 1, 32768),
+            (17, 5, 513),
+            (2, 999, 9001),
+            (1, 8192, 8192),
+        ]
+    ):
+        for decoder in decoders:
+            decoder.step(sequences, query_len, context_len, top=[0, 1, 16, 20][skip % 4], skip=skip)
+        for tower in towers:
+            tower.step(sequences, query_len, skip)
+
+
+def float32(compiler):
+    compiler.stage = "float32"
+    kernels = TritonKernels(META, torch.float32, exact=True, launcher=compiler)
+    kernels.linear(empty(4096, 4096))
+    pool, q = (empty(*shape, 128, dtype=torch.float32) for shape in [(9, 2, 8, 16), (99, 32)])
+    batch = PagedBatch(integers(2), integers(1), integers(1, 9), 99, 99)
+    kernels.paged_attention(q, pool, batch, 0.1)
+
+
+if __name__ == "__main__":
+    compiler = Compiler(int(sys.argv[1]))
+    serve(compiler)
+    if compiler.capability == 89:  # the card with the least shared memory
+        float32(compiler)
+        faults(compiler)
+    json.dump(list(compiler.binaries.values()), sys.stdout, indent=1)
