@@ -1,0 +1,1 @@
+"""Generated from protos/epd/v1 by `make protos`."""
