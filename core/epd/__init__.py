@@ -1,0 +1,1 @@
+"""What epd's services share."""

@@ -1,0 +1,85 @@
+"""Gives sequences their blocks, reusing the longest cached prefix, and publishes what they fill."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from epd.engine.pool import BlockPool
+from epd.engine.sequence import Sequence
+from epd.keys import is_checkpoint
+
+
+@dataclass(frozen=True)
+class PrefixCache:
+    """When not `enabled`, blocks have keys only while pinned, which is all a transfer needs."""
+
+    pool: BlockPool
+    block_size: int
+    enabled: bool
+    copy_block: Callable[[int, int], None]
+    announce: Callable[[bytes], None]
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+    def reserve(self, sequence: Sequence, headroom: int) -> bool:
+        """Give `sequence` all of its blocks or none, leaving `headroom` blocks free."""
+        length, found = self._longest_prefix(sequence)
+        shared = found[: length // self.block_size]
+        fresh = self.blocks_for(sequence.target) - len(shared)
+        revived = sum(not self.pool.is_pinned(block) for block in shared)
+        if fresh + revived + headroom > self.pool.free:
+            return False
+
+        partial = found[len(shared) :]
+        for block in found:
+            self.pool.pin(block)
+        self.pool.release(partial)  # now the last to be evicted, and intact even if it is
+        sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
+        if partial and partial[0] != sequence.blocks[len(shared)]:
+            self.copy_block(partial[0], sequence.blocks[len(shared)])
+        self.advance(sequence, length)
+        self.publish(sequence, length)
+        return True
+
+    def advance(self, sequence: Sequence, length: int) -> None:
+        """The first `length` tokens of `sequence` now have KV."""
+        start, sequence.computed = sequence.computed, length
+        size = self.block_size
+        last_prompt_block = sequence.prefill_len // size
+        for blocks in range(start // size + 1, length // size + 1):
+            indexed = is_checkpoint(blocks) or blocks == last_prompt_block
+            self.publish(sequence, blocks * size, indexed=indexed)
+        for span in sequence.plan.spans_within(start, length):
+            if span.end <= length:
+                self.publish(sequence, span.end, indexed=True)
+        if start < sequence.prefill_len <= length:
+            self.publish(sequence, sequence.prefill_len)
+
+    def release(self, sequence: Sequence) -> None:
+        length = sequence.computed
+        self.publish(sequence, length - length % self.block_size, indexed=True)
+        self.publish(sequence, length)
+        self.pool.release(reversed(sequence.blocks), keep=self.enabled)
+        sequence.blocks = []
+
+    def publish(self, sequence: Sequence, length: int, *, indexed: bool = False) -> None:
+        if length > 0:
+            key = sequence.keys.at(length)
+            self.pool.publish(sequence.blocks[(length - 1) // self.block_size], key)
+            if indexed and self.enabled:
+                self.announce(key)
+
+    def _longest_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
+        """Its length, and its blocks, of which the last may be partly filled."""
+        limit = sequence.prefill_len if self.enabled else 0
+        length = 0
+        blocks: list[int] = []
+        while length < limit and length % self.block_size == 0:
+            for end in range(min(length + self.block_size, limit), length, -1):
+                if (block := self.pool.find(sequence.keys.at(end))) is not None:
+                    break
+            else:
+                break
+            blocks.append(block)
+            length = end
+        return length, blocks

@@ -1,0 +1,78 @@
+"""Turns logits into tokens on the device. It keeps no state but a sequence's own tokens."""
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from epd.engine.device import Device
+from epd.engine.sequence import Sample, Sequence
+from epd.keys import noise_key
+from epd.plan import Sampling
+from epd_kernels.ops import SamplingBatch
+
+_LEAST_TEMPERATURE = 1e-5
+"""Below this, dividing by the temperature may overflow, and the choice is greedy anyway."""
+
+
+class Sampler:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
+        """One sample per row, at the cost of one wait for the device."""
+        kernels = self._device.kernels
+        rows = [(s, s.sampling) for s in sequences if s.sampling is not None]
+        vocabulary = logits.shape[1]
+        tokens = kernels.sample(self._penalised(logits, rows), self._batch(rows, vocabulary))
+        wanted = [sampling.logprobs for _, sampling in rows]
+        if all(count is None for count in wanted):
+            return [Sample(token) for token in tokens.tolist()]
+
+        top = min(max(count or 0 for count in wanted), vocabulary)
+        logprobs = kernels.logprobs(logits, tokens, top)
+        floats = torch.cat([logprobs.chosen[:, None], logprobs.top], dim=1).view(torch.int32)
+        packed = torch.cat([tokens[:, None], logprobs.top_ids, floats], dim=1).cpu().numpy()
+        all_ids = packed[:, : top + 1].tolist()
+        all_values = packed[:, top + 1 :].view(np.float32).tolist()
+        return [
+            Sample(ids[0])
+            if count is None
+            else Sample(ids[0], values[0], tuple(zip(ids[1:], values[1:], strict=True))[:count])
+            for ids, values, count in zip(all_ids, all_values, wanted, strict=True)
+        ]
+
+    def _upload(self, values: ArrayLike, dtype: type[np.generic]) -> Tensor:
+        return self._device.upload(torch.from_numpy(np.asarray(values, dtype=dtype)))
+
+    def _batch(self, rows: list[tuple[Sequence, Sampling]], vocabulary: int) -> SamplingBatch:
+        settings = [sampling for _, sampling in rows]
+        temperature = [s.temperature * (s.temperature >= _LEAST_TEMPERATURE) for s in settings]
+        noise = [noise_key(s.seed, s.choice, sequence.output_len) for sequence, s in rows]
+        return SamplingBatch(
+            temperature=self._upload(temperature, np.float32),
+            top_k=self._upload([min(s.top_k, vocabulary) for s in settings], np.int32),
+            top_p=self._upload([s.top_p for s in settings], np.float32),
+            min_p=self._upload([s.min_p for s in settings], np.float32),
+            noise_keys=self._upload(noise, np.int64),
+        )
+
+    def _penalised(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:
+        """Each logit changes by one IEEE operation at a time, which is exact in any batch."""
+        cells, scales, offsets = [], [], []
+        for row, (sequence, s) in enumerate(rows):
+            if (s.presence_penalty, s.frequency_penalty, s.repetition_penalty) == (0, 0, 1):
+                continue
+            seen, index = np.unique(sequence.tokens, return_inverse=True)
+            counts = np.bincount(index[sequence.prompt_len :], minlength=len(seen))
+            cells.append(row * logits.shape[1] + seen)
+            scales.append(np.full(len(seen), s.repetition_penalty))
+            offsets.append(counts * s.frequency_penalty + (counts > 0) * s.presence_penalty)
+        if not cells:
+            return logits
+        cell = self._upload(np.concatenate(cells), np.int64)
+        scale = self._upload(np.concatenate(scales), np.float32)
+        offset = self._upload(np.concatenate(offsets), np.float32)
+        old = logits.flatten().index_select(0, cell)
+        new = torch.where(old > 0, old / scale, old * scale) - offset
+        return logits.flatten().index_copy(0, cell, new).view_as(logits)

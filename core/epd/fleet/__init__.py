@@ -1,0 +1,1 @@
+"""How processes find and reach each other: Redis, gRPC and tensor transfer."""

@@ -1,0 +1,130 @@
+"""A Hugging Face checkpoint on disk: finding it, reading its configs and digesting its bytes."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from blake3 import blake3
+
+from epd import host, keys
+from epd.atomic import write_atomically
+from epd.errors import StartupError
+
+_DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+
+    @staticmethod
+    def find(model: str, revision: str | None, *, weights: bool) -> "Checkpoint":
+        """`model` is a folder or a hub name. A download fetches `weights` only if asked to."""
+        folder = Path(model).expanduser()
+        if not folder.is_dir():
+            if model.startswith(("/", ".", "~")):
+                raise StartupError(f"the model folder {model} does not exist")
+            folder = _download(model, revision, weights)
+        if not (folder / "config.json").is_file():
+            raise StartupError(f"{model} has no config.json: it is not a Hugging Face model")
+        return Checkpoint(folder.absolute())
+
+    def read_json(self, name: str) -> dict[str, Any]:
+        """The file's content, or nothing if the checkpoint lacks it."""
+        path = self.folder / name
+        try:
+            return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        except (OSError, ValueError, TypeError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from error
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """config.json as transformers reads it: defaults filled in, keys in today's spelling."""
+
+        def resolve() -> str:
+            from transformers import AutoConfig
+
+            try:
+                config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            except Exception as error:
+                raise StartupError(f"cannot read {self.folder}/config.json: {error}") from error
+            return str(config.to_json_string(use_diff=False))
+
+        # Remembered because transformers' config classes import torch, which takes seconds.
+        key = keys.digest("config", self.config_digest, version("transformers"))
+        return dict(json.loads(_remembered(key, resolve)))
+
+    @cached_property
+    def image_processor(self) -> dict[str, Any]:
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested or self.read_json("preprocessor_config.json")
+
+    @cached_property
+    def config_digest(self) -> str:
+        configs = [self.read_json("config.json"), self.image_processor]
+        return keys.digest("configs", json.dumps(configs, sort_keys=True)).hex()
+
+    @cached_property
+    def weight_files(self) -> list[Path]:
+        index = self.read_json("model.safetensors.index.json").get("weight_map", {})
+        names = sorted(set(index.values())) or ["model.safetensors"]
+        for name in names:
+            if not (self.folder / name).is_file():
+                raise StartupError(f"{self.folder} lacks {name}; epd reads safetensors weights")
+        return [self.folder / name for name in names]
+
+    @cached_property
+    def weights_digest(self) -> str:
+        return keys.digest("weights", *(_file_digest(path) for path in self.weight_files)).hex()
+
+
+def _download(model: str, revision: str | None, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    hides_progress = not weights and not are_progress_bars_disabled()
+    if hides_progress:
+        disable_progress_bars()
+    try:
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            allow_patterns=_DESCRIPTION_FILES + (["model*.safetensors"] if weights else []),
+            ignore_patterns=["*/*"],
+        )
+    except Exception as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        raise StartupError(f"{model} is no folder, and downloading it failed: {reason}") from error
+    finally:
+        if hides_progress:
+            enable_progress_bars()
+    return Path(folder)
+
+
+def _file_digest(path: Path) -> str:
+    stat = path.stat()
+    # ctime cannot be set back, so new bytes under an old name and mtime are still noticed.
+    identity = (path.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return _remembered(
+        keys.digest("file", repr(identity)),
+        lambda: blake3(max_threads=host.cores()).update_mmap(path).hexdigest(),
+    )
+
+
+def _remembered(key: bytes, compute: Callable[[], str]) -> str:
+    path = host.cache_folder() / "checkpoints" / key.hex()
+    with contextlib.suppress(OSError, ValueError):
+        return str(json.loads(path.read_bytes()))
+    value = compute()
+    with contextlib.suppress(OSError):
+        write_atomically(path, json.dumps(value).encode())
+    return value

@@ -1,0 +1,1 @@
+"""One module per family: its config, tensor names and prompt layout. None imports torch."""

@@ -1,0 +1,135 @@
+"""Idefics3 and SmolVLM: a grid of square tiles and an overview, each a unit and a span."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+from PIL import Image
+
+from epd.errors import InvalidRequest, StartupError
+from epd.models.checkpoint import Checkpoint
+from epd.models.family import (
+    DecoderConfig,
+    Detail,
+    MediaLayout,
+    Model,
+    Pixels,
+    SpanLayout,
+    Tower,
+    UnitShape,
+    Vision,
+)
+
+if TYPE_CHECKING:
+    from epd.models.networks.weights import Weights
+    from epd_kernels.ops import Kernels
+
+_IMAGE = "<image>"
+_FENCE = "<fake_token_around_image>"
+_OVERVIEW = "<global-img>"
+_MAX_EDGE = 4096
+
+
+def describe(checkpoint: Checkpoint) -> Model:
+    config = checkpoint.config
+    text = config["text_config"]
+    if text["model_type"] != "llama":
+        raise StartupError(f"Idefics3 on a {text['model_type']} language model is not supported")
+    language = DecoderConfig.read(text, tied_embeddings=config["tie_word_embeddings"])
+    return Model(checkpoint, language, "model.text_model", Idefics3Vision(checkpoint))
+
+
+class Idefics3Vision(Vision):
+    placeholder = _IMAGE
+    markers = (
+        _IMAGE,
+        _FENCE,
+        _OVERVIEW,
+        *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+    )
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config, processor = checkpoint.config, checkpoint.image_processor
+        self._checkpoint = checkpoint
+        self.media_token_id = config["image_token_id"]
+        self.width = config["text_config"]["hidden_size"]
+        self._tile = config["vision_config"]["image_size"]
+        self._patches = (self._tile // config["vision_config"]["patch_size"]) ** 2
+        self._rows = self._patches // config["scale_factor"] ** 2
+        if processor.get("max_image_size", {}).get("longest_edge") != self._tile:
+            raise StartupError(f"the image processor's max_image_size must be {self._tile}")
+        self._edge = processor.get("size", {}).get("longest_edge", 4 * 364)
+        self._resizes = processor.get("do_resize", True)
+        self._splits = processor.get("do_image_splitting", True)
+        self._filter = Image.Resampling(processor.get("resample", Image.Resampling.LANCZOS))
+
+    def cut(self, image: Image.Image, detail: Detail) -> tuple[MediaLayout, list[Pixels]]:
+        tile = self._tile
+        # The processor resizes in up to three steps, and each one shows in the pixels.
+        if self._resizes:
+            image = image.resize(_fit_longest_edge(*image.size, self._edge), self._filter)
+        text = ""
+        tiles: list[Image.Image] = []
+        if self._splits and detail != "low":
+            image = image.resize(_fit_tiles(*image.size, tile), self._filter)
+            if image.size != (tile, tile):
+                text, tiles = self._grid(image)
+        tiles.append(image.resize((tile, tile), self._filter))
+        text += f"{_FENCE}{_OVERVIEW}{_IMAGE * self._rows}{_FENCE}"
+        spans = tuple(SpanLayout(self._rows, (index,)) for index in range(len(tiles)))
+        return MediaLayout(text, spans), [np.asarray(tile)[None] for tile in tiles]
+
+    def _grid(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
+        text, tiles = "", []
+        for row, top in enumerate(range(0, image.height, self._tile), start=1):
+            for column, left in enumerate(range(0, image.width, self._tile), start=1):
+                text += f"{_FENCE}<row_{row}_col_{column}>{_IMAGE * self._rows}"
+                tiles.append(image.crop((left, top, left + self._tile, top + self._tile)))
+            text += "\n"
+        return text + "\n", tiles
+
+    def rows(self, shape: UnitShape) -> int:
+        if shape != self.sample_shape():
+            raise InvalidRequest(f"a unit's shape must be {self.sample_shape()}, not {shape}")
+        return int(self._rows)
+
+    def patches(self, shape: UnitShape) -> int:
+        return int(self._patches)
+
+    def sample_shape(self) -> UnitShape:
+        return 1, self._tile, self._tile, 3
+
+    def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower:
+        from epd.models.networks.idefics3 import Idefics3Tower
+
+        return Idefics3Tower(self._checkpoint, weights, kernels)
+
+
+def _fit_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:
+    """Scale the longer side to `edge` and round the shorter up to an even number."""
+    ratio = width / height
+    if width >= height:
+        width, height = edge, int(edge / ratio)
+        height += height % 2
+    else:
+        width, height = int(edge * ratio), edge
+        width += width % 2
+    width, height = max(width, 1), max(height, 1)
+    if max(width, height) > _MAX_EDGE:
+        ratio = width / height
+        wide = width >= height
+        width = _MAX_EDGE if wide else max(int(_MAX_EDGE * ratio), 1)
+        height = max(int(_MAX_EDGE / ratio), 1) if wide else _MAX_EDGE
+    return width, height
+
+
+def _fit_tiles(width: int, height: int, tile: int) -> tuple[int, int]:
+    """Stretch both sides to whole tiles, the longer one first."""
+
+    def whole(length: int) -> int:
+        return max(math.ceil(length / tile), 1) * tile
+
+    ratio = width / height
+    if width >= height:
+        return whole(width), whole(int(whole(width) / ratio))
+    return whole(int(whole(height) * ratio)), whole(height)

@@ -1,0 +1,1 @@
+"""The networks, written once against `epd_kernels`."""

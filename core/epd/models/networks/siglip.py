@@ -1,0 +1,85 @@
+"""The SigLIP vision transformer, on square tiles of its native size."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from epd.models.networks.weights import Weights, activation
+from epd_kernels.ops import Kernels
+
+
+class Normaliser:
+    """Rescales and normalises 8-bit RGB by table, with the image processor's rounding."""
+
+    def __init__(self, processor: Mapping[str, Any], kernels: Kernels) -> None:
+        scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
+        table = (np.arange(256) * scale).astype(np.float32)[None].repeat(3, axis=0)
+        if processor.get("do_normalize", True):
+            mean, std = (
+                np.array(processor.get(name, 0.5), dtype=np.float32).reshape(-1, 1)
+                for name in ("image_mean", "image_std")
+            )
+            table = (table - mean) / std
+        self._table = torch.from_numpy(table).flatten().to(kernels.device, kernels.dtype)
+        self._channels = torch.tensor([0, 256, 512], dtype=torch.int32, device=kernels.device)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """uint8 [..., 3] -> [..., 3]"""
+        return self._table.index_select(0, (pixels + self._channels).flatten()).view(pixels.shape)
+
+
+class _Layer:
+    def __init__(self, c: Mapping[str, Any], weights: Weights, name: str, kernels: Kernels) -> None:
+        hidden, inner = c["hidden_size"], c["intermediate_size"]
+        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
+        self.attention_norm, self.mlp_norm = (
+            kernels.layer_norm(*weights.affine(f"{name}.{norm}", hidden), c["layer_norm_eps"])
+            for norm in ("layer_norm1", "layer_norm2")
+        )
+        self.qkv = kernels.linear(
+            *weights.fused(attention, hidden, q_proj=hidden, k_proj=hidden, v_proj=hidden)
+        )
+        self.out = kernels.linear(*weights.fused(attention, hidden, out_proj=hidden))
+        self.up = kernels.linear(
+            *weights.fused(mlp, hidden, fc1=inner), activation(c["hidden_act"])
+        )
+        self.down = kernels.linear(*weights.fused(mlp, inner, fc2=hidden))
+
+
+class Siglip:
+    def __init__(self, c: Mapping[str, Any], weights: Weights, name: str, kernels: Kernels) -> None:
+        hidden, patch = c["hidden_size"], c["patch_size"]
+        self._kernels = kernels
+        self._patch = patch
+        self._heads = c["num_attention_heads"]
+        self.side = c["image_size"] // patch
+        embed = f"{name}.embeddings"
+        self._embed = kernels.linear(
+            weights.tensor(f"{embed}.patch_embedding.weight", hidden, 3, patch, patch).flatten(1),
+            weights.tensor(f"{embed}.patch_embedding.bias", hidden),
+        )
+        positions = weights.tensor(f"{embed}.position_embedding.weight", self.side**2, hidden)
+        self._positions = positions.to(kernels.device, kernels.dtype, copy=True)
+        self._layers = [
+            _Layer(c, weights, f"{name}.encoder.layers.{index}", kernels)
+            for index in range(c["num_hidden_layers"])
+        ]
+
+    def __call__(self, tiles: Tensor, position_ids: Tensor) -> Tensor:
+        """Normalised [tiles, height, width, 3] -> [tiles * patches, hidden], before any norm."""
+        count, side, patch = len(tiles), self.side, self._patch
+        rows = count * side**2
+        patches = tiles[:, : side * patch, : side * patch].reshape(-1, side, patch, side, patch, 3)
+        patches = patches.permute(0, 1, 3, 5, 2, 4).reshape(rows, -1)
+        x = self._embed(patches, self._positions.index_select(0, position_ids.repeat(count)))
+        starts = torch.arange(0, rows + 1, side**2, dtype=torch.int32, device=x.device)
+
+        for layer in self._layers:
+            q, k, v = layer.qkv(layer.attention_norm(x)).view(rows, 3, self._heads, -1).unbind(1)
+            attended = self._kernels.varlen_attention(q, k, v, starts, side**2, q.shape[2] ** -0.5)
+            x = layer.out(attended.view(rows, -1), x)
+            x = layer.down(layer.up(layer.mlp_norm(x)), x)
+        return x

@@ -1,0 +1,64 @@
+"""Reads a checkpoint's tensors, one at a time and only those that are asked for."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from epd.errors import StartupError
+from epd_kernels.ops import Activation
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+}
+
+
+def activation(name: str) -> Activation:
+    """The kernels' name for a config's `hidden_act`."""
+    if name not in _ACTIVATIONS:
+        raise StartupError(f"the activation {name!r} is not supported")
+    return _ACTIVATIONS[name]
+
+
+class Weights:
+    def __init__(self, files: Sequence[Path]) -> None:
+        self._files: dict[str, Path] = {}
+        for path in files:
+            try:
+                with safe_open(path, "pt") as file:
+                    self._files |= dict.fromkeys(file.keys(), path)
+            except (OSError, SafetensorError) as error:
+                raise StartupError(f"cannot read {path}: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """The tensor as stored, which must have the `shape` that the config implies."""
+        if name not in self._files:
+            raise StartupError(f"the checkpoint lacks the tensor {name}")
+        # The file is mapped only while the tensor lives, so loading never holds two copies.
+        with safe_open(self._files[name], "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
+        if tensor.shape != shape:
+            raise StartupError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
+        return tensor
+
+    def fused(self, prefix: str, inputs: int, **outputs: int) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias of the named projections of one input, stacked as one."""
+        names = {f"{prefix}.{name}": size for name, size in outputs.items()}
+        weight = torch.cat([self.tensor(f"{n}.weight", size, inputs) for n, size in names.items()])
+        if not any(f"{name}.bias" in self for name in names):
+            return weight, None
+        return weight, torch.cat([self.tensor(f"{n}.bias", size) for n, size in names.items()])
+
+    def affine(self, name: str, width: int) -> tuple[Tensor, Tensor]:
+        """A layer norm's weight and bias."""
+        return self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width)

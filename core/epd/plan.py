@@ -1,0 +1,131 @@
+"""The immutable values that describe a sequence. protos/epd/v1/plan.proto explains the fields."""
+
+import bisect
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from epd.errors import InvalidRequest
+
+MAX_LOGPROBS = 20
+
+
+@dataclass(frozen=True)
+class Unit:
+    key: bytes
+    rows: int
+
+
+@dataclass(frozen=True)
+class Span:
+    start: int
+    length: int
+    units: tuple[Unit, ...]
+    recipe: tuple[int, ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    fingerprint: bytes
+    cache_salt: str
+    tokens: tuple[int, ...]
+    positions: NDArray[np.int32]  # [tokens, axes]
+    spans: tuple[Span, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.tokens:
+            raise InvalidRequest("the prompt is empty")
+        end = 0
+        for span in self.spans:
+            if span.start < end or span.length < 1 or not span.units:
+                raise InvalidRequest("spans must be in order, apart and not empty")
+            end = span.end
+        if end >= len(self.tokens):
+            raise InvalidRequest("the prompt must not end with a media token")
+
+    @cached_property
+    def next_position(self) -> int:
+        """The rotary position, on every axis, of the token after the last."""
+        return int(self.positions.max()) + 1
+
+    def positions_of(self, start: int, end: int) -> NDArray[np.int32]:
+        """Positions of the tokens `start` to `end`, which may reach into generated text."""
+        known = self.positions[start:end]
+        if end <= len(self.tokens):
+            return known
+        later = np.arange(max(start, len(self.tokens)), end, dtype=np.int32)
+        later += self.next_position - len(self.tokens)
+        return np.concatenate([known, later[:, None].repeat(self.positions.shape[1], axis=1)])
+
+    def extended(self, generated: Sequence[int]) -> "Plan":
+        tokens = (*self.tokens, *generated)
+        return replace(self, tokens=tokens, positions=self.positions_of(0, len(tokens)))
+
+    def spans_within(self, start: int, end: int) -> Iterator[Span]:
+        """The spans that overlap the tokens `start` to `end`."""
+        index = bisect.bisect_right(self.spans, start, key=lambda span: span.end)
+        while index < len(self.spans) and self.spans[index].start < end:
+            yield self.spans[index]
+            index += 1
+
+    def units_from(self, start: int) -> list[Unit]:
+        """The units that the tokens from `start` on read, in prompt order, each once."""
+        spans = self.spans_within(start, len(self.tokens))
+        return list(dict.fromkeys(unit for span in spans for unit in span.units))
+
+
+def text_positions(length: int, axes: int = 1) -> NDArray[np.int32]:
+    return np.arange(length, dtype=np.int32)[:, None].repeat(axes, axis=1)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    id: str = ""
+    priority: int = 0
+    arrival_ns: int = 0
+    resumed: bool = False
+    alone: bool = False
+
+    @property
+    def rank(self) -> tuple[int, int, str]:
+        """The lowest is served first, and the highest is preempted first."""
+        return self.priority, self.arrival_ns, self.id
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    choice: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        valid = {
+            "max_tokens": self.max_tokens >= 1,
+            "temperature": 0 <= self.temperature < math.inf,
+            "top_p": 0 < self.top_p <= 1,
+            "min_p": 0 <= self.min_p <= 1,
+            "presence_penalty": math.isfinite(self.presence_penalty),
+            "frequency_penalty": math.isfinite(self.frequency_penalty),
+            "repetition_penalty": 0 < self.repetition_penalty < math.inf,
+            "logprobs": (self.logprobs or 0) <= MAX_LOGPROBS,
+        }
+        for name, ok in valid.items():
+            if not ok:
+                raise InvalidRequest(f"{name} is out of range: {getattr(self, name)}", name)

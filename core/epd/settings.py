@@ -1,0 +1,136 @@
+"""The settings that several commands share. Each field is a flag and an `EPD_*` variable."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from epd.options import option
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@dataclass(frozen=True)
+class ModelSettings:
+    """Model"""
+
+    revision: str | None = option(None, "Branch, tag or commit of a hub model.")
+    served_model_name: str | None = option(
+        None, "The model's name in the API and among the workers. Default: MODEL."
+    )
+    max_model_len: int | None = option(
+        None, "Longest sequence, prompt and output together. Default: the model's.", min=2
+    )
+
+
+@dataclass(frozen=True)
+class FleetSettings:
+    """Fleet"""
+
+    redis: str | None = option(None, "URL of the Redis that holds membership and the cache index.")
+    cluster_token_file: Path | None = option(
+        None,
+        "File with the secret that workers demand of their callers; made if it is missing. "
+        "Default: epd/cluster-token in the user's config folder.",
+    )
+    tls_cert: Path | None = option(None, "PEM certificate; turns on TLS between the services.")
+    tls_key: Path | None = option(None, "PEM key of --tls-cert.")
+    tls_ca: Path | None = option(
+        None, "PEM authority that signed the peers' certificates. Default: --tls-cert."
+    )
+    tls_server_name: str | None = option(
+        None, "The name to expect in every worker's certificate. Default: the worker's host."
+    )
+    tls_mutual: bool = option(False, "Workers demand a certificate of their callers too.")
+    drain_timeout_s: float = option(
+        20.0, "How long running requests may go on after SIGTERM.", min=0
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = option("info", "Least level logged.")
+
+
+@dataclass(frozen=True)
+class DeviceSettings:
+    """Device"""
+
+    device: str = option("auto", "cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    kernels: Literal["auto", "cpu", "triton", "reference"] = option(
+        "auto", "Kernel backend. Default: triton on a GPU, cpu otherwise."
+    )
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
+        "auto", "Type of weights and KV on a GPU. Default: bfloat16. A CPU computes in float32."
+    )
+    exact: bool = option(True, "Keep results bit-exact. Off, a GPU uses the vendor's matmul.")
+    threads: int | None = option(None, "Compute threads on a CPU. Default: one per core.", min=1)
+    gpu_memory_utilization: float = option(
+        0.9,
+        "Share of a card's memory to use, or on a CPU of the machine's or container's. "
+        "`epd serve` divides it among the workers there.",
+        min=0,
+        max=1,
+    )
+    watchdog_timeout_s: float = option(
+        120.0, "A worker exits if a single step takes longer than this.", min=2
+    )
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    """Prefill and decode"""
+
+    enable_prefix_caching: bool = option(True, "Reuse the KV of prompts seen before.")
+    block_size: int = option(16, "Tokens per KV block: 16, 32, 64 or 128.")
+    kv_cache_memory_bytes: int | None = option(
+        None, "Size of each worker's KV pool. Default: from the free memory.", min=1
+    )
+    max_num_seqs: int | None = option(
+        None, "Sequences in one step. Default: 32 on a CPU, 256 on a GPU.", min=1
+    )
+    max_num_batched_tokens: int | None = option(
+        None,
+        "Tokens in one step, and so the size of a prefill chunk. Default: 512 on a CPU and 8192 "
+        "on a GPU, and a quarter of that in a worker that decodes.",
+        min=1,
+    )
+    max_queued_requests: int = option(
+        1024, "Sequences that may wait for blocks in one worker.", min=1
+    )
+    max_local_prefill_tokens: int = option(
+        64, "Decode computes up to this many uncached text tokens without prefill.", min=0
+    )
+    link_bytes_per_second: float = option(
+        1e9, "Speed of the link to peers, for weighing a KV pull against computing.", min=1
+    )
+    enforce_eager: bool | None = option(
+        None, "Run decode steps without CUDA graphs or their padding. Default: only on a CPU."
+    )
+
+
+@dataclass(frozen=True)
+class EmbeddingSettings:
+    """Embeddings"""
+
+    embedding_cache_bytes: int | None = option(
+        None,
+        "Memory for embeddings in each encoder and prefill worker. Default: 256 MiB, or four "
+        "prompts of the longest length if that is more.",
+        min=1,
+    )
+
+    def budget_bytes(self, longest_prompt_bytes: int) -> int:
+        return self.embedding_cache_bytes or max(256 << 20, 4 * longest_prompt_bytes)
+
+
+@dataclass(frozen=True)
+class EncoderSettings:
+    """Encoder"""
+
+    max_batched_patches: int | None = option(
+        None,
+        "Patches in one encoder step; a larger unit runs alone. "
+        "Default: 1024 on a CPU, 32768 on a GPU.",
+        min=1,
+    )
+    max_queued_units: int = option(16384, "Units that may wait in one encoder.", min=1)
+    cache_dir: Path | None = option(
+        None, "Folder that keeps embeddings across restarts and between encoders."
+    )
+    cache_dir_bytes: int = option(10 << 30, "Size limit of --cache-dir.", min=1)

@@ -1,0 +1,66 @@
+"""Converts between protobuf messages and the values in `epd.plan`."""
+
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import Message
+
+from epd.errors import InvalidRequest
+from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
+from epd.v1 import decode_pb2, plan_pb2
+
+CHUNK_BYTES = 1 << 20
+"""Bulk data crosses in pieces of this size, so that it never holds up a token for long."""
+
+
+def chunks(data: bytes) -> list[bytes]:
+    return [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
+
+
+def set_fields(message: Message) -> dict[str, Any]:
+    """The fields that `message` sets, with repeated ones as tuples."""
+    return {
+        field.name: tuple(value) if field.is_repeated else value
+        for field, value in message.ListFields()
+    }
+
+
+def plan_to_proto(plan: Plan) -> plan_pb2.Plan:
+    plain = np.array_equal(plan.positions, text_positions(len(plan.tokens)))
+    return plan_pb2.Plan(
+        fingerprint=plan.fingerprint,
+        cache_salt=plan.cache_salt,
+        tokens=plan.tokens,
+        positions=() if plain else plan.positions.ravel().tolist(),
+        spans=[plan_pb2.Span(**asdict(span)) for span in plan.spans],
+    )
+
+
+def plan_from_proto(message: plan_pb2.Plan, axes: int) -> Plan:
+    positions = text_positions(len(message.tokens), axes)
+    if message.positions:
+        if len(message.positions) != positions.size:
+            raise InvalidRequest(f"the plan needs {axes} position(s) for each token")
+        positions = np.array(message.positions, dtype=np.int32).reshape(positions.shape)
+    spans = tuple(
+        Span(s.start, s.length, tuple(Unit(u.key, u.rows) for u in s.units), tuple(s.recipe))
+        for s in message.spans
+    )
+    return Plan(message.fingerprint, message.cache_salt, tuple(message.tokens), positions, spans)
+
+
+def ticket_to_proto(ticket: Ticket) -> plan_pb2.Ticket:
+    return plan_pb2.Ticket(**asdict(ticket))
+
+
+def ticket_from_proto(message: plan_pb2.Ticket) -> Ticket:
+    return Ticket(**set_fields(message))
+
+
+def sampling_to_proto(sampling: Sampling) -> decode_pb2.Sampling:
+    return decode_pb2.Sampling(**asdict(sampling))
+
+
+def sampling_from_proto(message: decode_pb2.Sampling) -> Sampling:
+    return Sampling(**set_fields(message))
