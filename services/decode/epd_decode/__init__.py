@@ -1,0 +1,1 @@
+"""The decode service: KV import and continuous batching."""

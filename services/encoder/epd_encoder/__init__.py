@@ -1,0 +1,1 @@
+"""The encoder service: tile batching and the embedding caches."""

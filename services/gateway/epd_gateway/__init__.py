@@ -1,0 +1,1 @@
+"""The gateway: OpenAI's API, media, routing, recovery and detokenising."""

@@ -1,0 +1,1 @@
+"""The prefill service: embedding gathering and chunked prefill."""

@@ -8,12 +8,14 @@ from epd.options import option
 
 @dataclass(frozen=True)
 class MediaSettings:
+    """Media"""
+
     allowed_media_domains: tuple[str, ...] = option(
         (),
         "Fetch media only from these hosts, which may be private. '*.example.com' matches "
         "subdomains, and '*' adds every public host. By default, any public host.",
     )
-    allowed_local_media_path: Path | None = option(  # noqa: RUF009
+    allowed_local_media_path: Path | None = option(
         None, "Directory under which file:// URLs may be read. By default, none."
     )
     max_media_bytes: int = option(64 * 2**20, "Largest media file, in bytes.", min=1)

@@ -1,0 +1,87 @@
+"""DecodeService: gets a sequence's KV, and streams its tokens."""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from epd import wire
+from epd.engine.loop import Engine, Reservation
+from epd.engine.sequence import Sequence
+from epd.fleet.server import expect
+from epd.fleet.transfer import Puller
+from epd.tasks import race
+from epd.v1 import decode_pb2
+from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse
+
+SERVICE = decode_pb2.DESCRIPTOR.services_by_name["DecodeService"]
+
+
+class DecodeServicer:
+    def __init__(self, engine: Engine, puller: Puller, max_local_prefill_tokens: int) -> None:
+        self._engine = engine
+        self._puller = puller
+        self._max_local = max_local_prefill_tokens
+
+    async def Decode(self, requests: AsyncIterator[DecodeRequest], context: Any) -> None:
+        start = (await expect(requests, "start")).start
+        async with self._engine.reserve(
+            wire.ticket_from_proto(start.ticket),
+            wire.plan_from_proto(start.plan, self._engine.model.language.position_axes),
+            wire.sampling_from_proto(start.sampling),
+            start.generated_tokens,
+        ) as reservation:
+            sequence = reservation.sequence
+            await self._puller.prefix_if_cheaper(reservation, start.source)
+            reserved = DecodeResponse.Reserved(
+                cached_tokens=sequence.computed,
+                needs_prefill=sequence.prefill_len - sequence.computed > self._max_local
+                or bool(sequence.plan.units_from(sequence.computed)),
+            )
+            await context.write(DecodeResponse(reserved=reserved))
+            if reserved.needs_prefill:
+                # The KV comes by pulls, or from this worker's own prefill into the same blocks.
+                await race(
+                    self._pull(reservation, requests),
+                    reservation.until(lambda: sequence.computed >= sequence.prefill_len),
+                )
+            self._engine.allow(sequence, self._engine.scheduler.limits.max_len)
+            await context.write(DecodeResponse(running=DecodeResponse.Running()))
+            await _stream(reservation, context)
+
+    async def _pull(self, reservation: Reservation, requests: AsyncIterator[DecodeRequest]) -> None:
+        while reservation.sequence.computed < reservation.sequence.prefill_len:
+            await self._puller.prefix(reservation, (await expect(requests, "pull")).pull)
+
+
+async def _stream(reservation: Reservation, context: Any) -> None:
+    """Tokens wait in the sequence, so a slow reader holds up neither the engine nor its blocks."""
+    sequence = reservation.sequence
+    sent = 0
+
+    def has_unsent() -> bool:
+        return sent < len(sequence.samples)
+
+    while True:
+        await reservation.until(has_unsent)
+        token = _token(sequence, sent)
+        await context.write(DecodeResponse(token=token))
+        if token.finish_reason:
+            return
+        sent += 1
+
+
+def _token(sequence: Sequence, number: int) -> DecodeResponse.Token:
+    sample = sequence.samples[number]
+    finish_reason = decode_pb2.FINISH_REASON_UNSPECIFIED
+    if sequence.ended and sequence.error is None and number == len(sequence.samples) - 1:
+        assert sequence.sampling is not None
+        stopped = sample.token in sequence.sampling.stop_token_ids
+        finish_reason = (
+            decode_pb2.FINISH_REASON_STOP if stopped else decode_pb2.FINISH_REASON_LENGTH
+        )
+    return DecodeResponse.Token(
+        index=len(sequence.plan.tokens) - sequence.prompt_len + number,
+        token=sample.token,
+        logprob=sample.logprob,
+        top_logprobs=[decode_pb2.Logprob(token=t, logprob=p) for t, p in sample.top_logprobs],
+        finish_reason=finish_reason,
+    )

@@ -1,0 +1,103 @@
+"""Runs the gateway: HTTP and gRPC in front of one pipeline."""
+
+import asyncio
+import contextlib
+import math
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from epd.errors import StartupError
+from epd.fleet.channels import Channels, join_address
+from epd.fleet.directory import Directory
+from epd.fleet.server import Server
+from epd.models.family import Model
+from epd.settings import FleetSettings
+from epd.tasks import race
+from epd_gateway.api import servicer
+from epd_gateway.api.app import create_app
+from epd_gateway.cluster import Cluster
+from epd_gateway.media.settings import MediaSettings
+from epd_gateway.pipeline import Pipeline
+from epd_gateway.planner import Planner
+from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettings
+
+
+class _HttpServer(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the caller's, who stops both servers."""
+        yield
+
+
+async def serve_gateway(
+    model: Model,
+    name: str,
+    max_model_len: int,
+    settings: GatewaySettings,
+    limits: LimitSettings,
+    media: MediaSettings,
+    fleet: FleetSettings,
+    on_listening: Callable[[str], asyncio.Event],
+) -> None:
+    """`on_listening` gets the HTTP address, and returns the event that asks for a drain."""
+    if not fleet.redis and not settings.workers:
+        raise StartupError("the gateway finds its workers through --redis or --workers: give one")
+    listener = _listen(settings.host, settings.port)
+    rpc = Server(settings.api_key or None, limits.max_body_bytes)
+    grpc_address = join_address(settings.host, _bind_grpc(rpc, settings))
+
+    directory = Directory(fleet.redis, name) if fleet.redis else None
+    channels = Channels(fleet)
+    cluster = Cluster(
+        model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s
+    )
+    pipeline = Pipeline(model, Planner(model, media, limits), cluster, limits)
+    rpc.add(servicer.SERVICE, servicer.GatewayServicer(pipeline), drains=True)
+    http = _HttpServer(
+        uvicorn.Config(
+            create_app(pipeline, name, limits, settings.api_key, grpc_address),
+            log_config=None,
+            log_level="warning",
+            access_log=False,
+            lifespan="off",
+            timeout_keep_alive=75,  # longer than clients', who would hit a closing connection
+            timeout_graceful_shutdown=math.ceil(fleet.drain_timeout_s),
+        )
+    )
+    await rpc.start(serving=False)
+    stop = on_listening(join_address(settings.host, listener.getsockname()[1]))
+
+    async def report_health() -> None:
+        while True:
+            await rpc.set_serving(serving := cluster.problem() is None)
+            await asyncio.sleep(1 if serving else 0.1)
+
+    async def drain() -> None:
+        await stop.wait()
+        http.should_exit = True
+        await rpc.drain(fleet.drain_timeout_s)
+
+    async def serve() -> None:
+        await asyncio.gather(http.serve([listener]), drain())
+
+    await race(serve(), cluster.run(), report_health())
+    await pipeline.planner.close()
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise StartupError(f"cannot listen on {join_address(host, port)}: {error}") from error
+
+
+def _bind_grpc(server: Server, settings: GatewaySettings) -> int:
+    if settings.grpc_port is not None:
+        return server.bind(settings.host, settings.grpc_port)
+    try:
+        return server.bind(settings.host, DEFAULT_GRPC_PORT)
+    except StartupError:
+        return server.bind(settings.host, 0)

@@ -1,0 +1,59 @@
+"""The gateway's flags."""
+
+import json
+from dataclasses import dataclass
+
+from epd.errors import StartupError
+from epd.options import option
+
+DEFAULT_GRPC_PORT = 50051
+
+_MEDIA_LIMITS = {"image": 128}
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    """Gateway"""
+
+    host: str = option("127.0.0.1", "Address to listen on.")
+    port: int = option(8000, "HTTP port; 0 takes a free one.", min=0, max=65535)
+    grpc_port: int | None = option(
+        None,
+        f"Port of the public gRPC service. Default: {DEFAULT_GRPC_PORT}, or else a free one.",
+        min=0,
+        max=65535,
+    )
+    api_key: str | None = option(None, "Demand this bearer key on every route but /health.")
+    workers: tuple[str, ...] = option((), "HOST:PORT of a worker, for use without Redis.")
+    worker_wait_s: float = option(
+        60.0, "How long a request waits for a role that has no worker, before a 503.", min=0
+    )
+
+
+@dataclass(frozen=True)
+class LimitSettings:
+    """Limits"""
+
+    max_concurrent_requests: int = option(
+        512, "Requests in progress in one gateway; more get a 429.", min=1
+    )
+    max_body_bytes: int = option(
+        128 << 20, "Largest request, and the most media that one may fetch.", min=1
+    )
+    max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
+    max_n: int = option(128, "Most choices in one request.", min=1)
+    limit_mm_per_prompt: str = option(
+        json.dumps(_MEDIA_LIMITS), "Most media items of each kind in one request, as JSON."
+    )
+    pixel_cache_bytes: int = option(
+        256 << 20, "Memory for tiles that wait for an encoder; others are cut again.", min=0
+    )
+
+    def media_limits(self) -> dict[str, int]:
+        try:
+            limits = _MEDIA_LIMITS | json.loads(self.limit_mm_per_prompt)
+            if all(isinstance(limit, int) and limit >= 0 for limit in limits.values()):
+                return dict(limits)
+        except (ValueError, TypeError):
+            pass
+        raise StartupError(f"--limit-mm-per-prompt must be like '{json.dumps(_MEDIA_LIMITS)}'")

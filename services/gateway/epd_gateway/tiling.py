@@ -1,0 +1,88 @@
+"""Cuts pictures into units off the event loop, and remembers how, so that a repeat costs a hash."""
+
+import asyncio
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from cachetools import LRUCache
+
+from epd import host, keys
+from epd.models.family import Detail, MediaLayout, Pixels, UnitShape, Vision
+from epd.plan import Unit
+from epd_gateway.media.images import decode_image
+
+_MEMO_UNITS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Source:
+    """A media file, and all else that its units depend on."""
+
+    data: bytes
+    detail: Detail
+    cache_salt: str
+    fingerprint: bytes
+
+
+@dataclass(frozen=True)
+class Item:
+    key: bytes
+    layout: MediaLayout
+    units: tuple[Unit, ...]
+    shapes: tuple[UnitShape, ...]
+
+
+_Cut = tuple[Item, Sequence[Pixels]]
+
+
+class Tiler:
+    """Pixels are kept within a budget. Those that an encoder asks for later are cut again."""
+
+    def __init__(self, vision: Vision, max_pixels: int, pixel_cache_bytes: int) -> None:
+        self._vision = vision
+        self._max_pixels = max_pixels
+        self._threads = ThreadPoolExecutor(min(host.cores(), 16), "tiling")
+        self._items = LRUCache[bytes, Item](_MEMO_UNITS, lambda item: len(item.units))
+        # An item that is over the budget counts as all of it, so that it is kept while in use.
+        budget = max(pixel_cache_bytes, 1)
+        self._pixels = LRUCache[bytes, Sequence[Pixels]](
+            budget, lambda units: min(sum(unit.nbytes for unit in units), budget)
+        )
+        self._cutting: dict[bytes, asyncio.Future[_Cut]] = {}
+
+    async def describe(self, source: Source) -> Item:
+        fields = (source.data, source.detail, source.cache_salt, source.fingerprint)
+        key = await asyncio.to_thread(keys.digest, "media", *fields)
+        return self._items.get(key) or (await self._cut_once(key, source))[0]
+
+    async def pixels(self, source: Source, item: Item, index: int) -> Pixels:
+        return (self._pixels.get(item.key) or (await self._cut_once(item.key, source))[1])[index]
+
+    def clear(self) -> None:
+        self._items.clear()
+        self._pixels.clear()
+
+    async def _cut_once(self, key: bytes, source: Source) -> _Cut:
+        def remember(cutting: asyncio.Future[_Cut]) -> None:
+            del self._cutting[key]
+            if not cutting.cancelled() and cutting.exception() is None:
+                self._items[key], self._pixels[key] = cutting.result()
+
+        if key not in self._cutting:
+            loop = asyncio.get_running_loop()
+            self._cutting[key] = loop.run_in_executor(self._threads, self._cut, key, source)
+            self._cutting[key].add_done_callback(remember)
+        return await asyncio.shield(self._cutting[key])
+
+    def _cut(self, key: bytes, source: Source) -> _Cut:
+        image = decode_image(source.data, self._max_pixels)
+        layout, pixels = self._vision.cut(image, source.detail)
+        units = tuple(
+            Unit(
+                keys.unit_key(source.fingerprint, source.cache_salt, p.shape, p.reshape(-1).data),
+                self._vision.rows(p.shape),
+            )
+            for p in pixels
+        )
+        return Item(key, layout, units, tuple(p.shape for p in pixels)), pixels
