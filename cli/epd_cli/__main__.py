@@ -1,0 +1,3 @@
+from epd_cli.main import main
+
+main()

@@ -1,0 +1,174 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from epd.settings import (
+    DEFAULT_MODEL,
+    DeviceSettings,
+    EmbeddingSettings,
+    EncoderSettings,
+    EngineSettings,
+    FleetSettings,
+    ModelSettings,
+)
+from epd_cli import process
+from epd_cli.flags import with_settings
+from epd_cli.settings import Compute, ListenSettings, ServeSettings, role_name
+from epd_gateway.media.settings import MediaSettings
+from epd_gateway.settings import GatewaySettings, LimitSettings
+
+app = typer.Typer(
+    help="Serve a vision-language model as encoder, prefill and decode services.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+_ENVIRONMENT = "Every flag is also a variable: --max-model-len is EPD_MAX_MODEL_LEN."
+
+ModelName = Annotated[
+    str, typer.Argument(envvar="EPD_MODEL", help="A Hugging Face model's name, or its folder.")
+]
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def serve(
+    *,
+    model: ModelName = DEFAULT_MODEL,
+    gateway: GatewaySettings,
+    layout: ServeSettings,
+    naming: ModelSettings,
+    devices: DeviceSettings,
+    engine: EngineSettings,
+    embeddings: EmbeddingSettings,
+    encoding: EncoderSettings,
+    media: MediaSettings,
+    limits: LimitSettings,
+    fleet: FleetSettings,
+) -> None:
+    """Start the gateway and all workers on this machine, and keep them running."""
+    from epd_cli.serve import serve_all
+
+    compute = Compute(devices, engine, embeddings, encoding)
+    with process.reporting("serve", fleet.log_level):
+        serve_all(model, naming, layout, compute, gateway, limits, media, fleet)
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def gateway(
+    *,
+    model: ModelName,
+    gateway: GatewaySettings,
+    naming: ModelSettings,
+    media: MediaSettings,
+    limits: LimitSettings,
+    fleet: FleetSettings,
+) -> None:
+    """Run one gateway: OpenAI's API in front of the workers."""
+    from epd.models.registry import open_model
+    from epd_gateway.service import serve_gateway
+
+    with process.reporting("gateway", fleet.log_level):
+        opened = open_model(model, naming.revision, weights=False)
+        name, length = (
+            naming.served_model_name or model,
+            opened.context_length(naming.max_model_len),
+        )
+        process.run(
+            serve_gateway(opened, name, length, gateway, limits, media, fleet, process.listening)
+        )
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def encoder(
+    *,
+    model: ModelName,
+    listen: ListenSettings,
+    naming: ModelSettings,
+    devices: DeviceSettings,
+    embeddings: EmbeddingSettings,
+    encoding: EncoderSettings,
+    fleet: FleetSettings,
+) -> None:
+    """Run one encoder: pixels to embeddings."""
+    compute = Compute(devices, EngineSettings(), embeddings, encoding)
+    _work("e", model, naming, listen, compute, fleet)
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def prefill(
+    *,
+    model: ModelName,
+    listen: ListenSettings,
+    naming: ModelSettings,
+    devices: DeviceSettings,
+    engine: EngineSettings,
+    embeddings: EmbeddingSettings,
+    fleet: FleetSettings,
+) -> None:
+    """Run one prefill worker: prompts to KV blocks."""
+    _work(
+        "p", model, naming, listen, Compute(devices, engine, embeddings, EncoderSettings()), fleet
+    )
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def decode(
+    *,
+    model: ModelName,
+    listen: ListenSettings,
+    naming: ModelSettings,
+    devices: DeviceSettings,
+    engine: EngineSettings,
+    fleet: FleetSettings,
+) -> None:
+    """Run one decode worker: KV blocks to tokens."""
+    compute = Compute(devices, engine, EmbeddingSettings(), EncoderSettings())
+    _work("d", model, naming, listen, compute, fleet)
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def worker(
+    *,
+    model: ModelName,
+    roles: Annotated[
+        Literal["ep", "pd", "epd"],
+        typer.Option(envvar="EPD_ROLES", show_envvar=False, help="The roles, by their initials."),
+    ],
+    listen: ListenSettings,
+    naming: ModelSettings,
+    devices: DeviceSettings,
+    engine: EngineSettings,
+    embeddings: EmbeddingSettings,
+    encoding: EncoderSettings,
+    fleet: FleetSettings,
+) -> None:
+    """Run one worker that holds several roles and one copy of the weights."""
+    _work(roles, model, naming, listen, Compute(devices, engine, embeddings, encoding), fleet)
+
+
+def _work(
+    roles: str,
+    model: str,
+    naming: ModelSettings,
+    listen: ListenSettings,
+    compute: Compute,
+    fleet: FleetSettings,
+) -> None:
+    with process.reporting(role_name(roles), fleet.log_level):
+        from epd_cli.worker import serve_worker
+
+        process.run(serve_worker(roles, model, naming, listen, compute, fleet))
+
+
+def main() -> None:
+    process.quieten_libraries()
+    app(prog_name="epd")

@@ -1,0 +1,70 @@
+"""What every epd process does: logging, signals, saying that it is up, and failing."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Coroutine, Iterator
+from typing import Any
+
+from epd.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+LISTENING = "Listening on "
+"""Starts the one line that a service writes to standard output."""
+
+
+def quieten_libraries() -> None:
+    """These are read when the libraries load."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # spinning starves a worker next door
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+
+
+@contextlib.contextmanager
+def reporting(name: str, level: str) -> Iterator[None]:
+    """Log as `name`, and end a failed start-up with its reason and no traceback."""
+    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s")
+    for package in ("epd", "epd_kernels", "epd_cli", "epd_gateway", "epd_encoder"):
+        logging.getLogger(package).setLevel(level.upper())
+    try:
+        yield
+    except StartupError as error:
+        print(f"epd {name}: {error}", file=sys.stderr)
+        raise SystemExit(1) from None
+
+
+def run(service: Coroutine[Any, Any, None]) -> None:
+    import uvloop
+
+    # The device thread takes the GIL back between kernels, and should not wait 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    try:
+        uvloop.run(service)
+    except StartupError:
+        raise
+    except Exception:
+        log.exception("Exiting")
+        os._exit(1)  # a normal exit would wait for a device thread that may never return
+
+
+def listening(address: str) -> asyncio.Event:
+    """Say that the service is up. The event is set by SIGTERM or SIGINT; a second one kills."""
+    gc.freeze()  # or every full collection would walk the libraries' objects, and pause streams
+    stop = asyncio.Event()
+
+    def on_signal(number: int) -> None:
+        if stop.is_set():
+            os._exit(128 + number)
+        stop.set()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    print(LISTENING + address, flush=True)
+    return stop

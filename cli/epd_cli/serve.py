@@ -1,0 +1,174 @@
+"""`epd serve`: a whole stack on one machine."""
+
+import asyncio
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+
+import httpx
+
+from epd.errors import StartupError
+from epd.fleet.channels import join_address
+from epd.fleet.credentials import cluster_token
+from epd.models.registry import open_model
+from epd.settings import FleetSettings, ModelSettings
+from epd.tasks import race, task_group
+from epd_cli import console, survey
+from epd_cli.flags import ENV_PREFIX, environment
+from epd_cli.placement import Seat, place
+from epd_cli.process import LISTENING
+from epd_cli.settings import Compute, ListenSettings, ServeSettings, role_name
+from epd_cli.supervisor import Child, Family, family
+from epd_gateway.media.settings import MediaSettings
+from epd_gateway.settings import GatewaySettings, LimitSettings
+
+_LOOPBACK = "127.0.0.1"
+_HEALTHY_TIMEOUT_S = 30.0
+
+
+def serve_all(
+    name: str,
+    naming: ModelSettings,
+    layout: ServeSettings,
+    compute: Compute,
+    gateway: GatewaySettings,
+    limits: LimitSettings,
+    media: MediaSettings,
+    fleet: FleetSettings,
+) -> None:
+    with contextlib.ExitStack() as stack:
+        gateway = replace(gateway, port=_reserve_port(stack, gateway.host, gateway.port))
+        limits.media_limits()
+        cluster_token(fleet)
+        console.say(f"Fetching {name}")
+        model = open_model(name, naming.revision)
+        cards = survey.cards(compute.device)
+        pool_bytes, on_gpu = compute.engine.kv_cache_memory_bytes, cards[0].device != "cpu"
+        placement = place(
+            layout,
+            survey.footprint(model, compute.device, pool_bytes, on_gpu=on_gpu),
+            cards,
+            model.context_length(naming.max_model_len),
+            may_shorten=naming.max_model_len is None,
+        )
+        if placement.note:
+            console.say(placement.note)
+        naming = ModelSettings(None, naming.served_model_name or name, placement.max_len)
+
+        children = stack.enter_context(family())
+        redis: list[Child] = []
+        if not fleet.redis:
+            url, redis = _private_redis(children)
+            fleet = replace(fleet, redis=url)
+        shared = {f"{ENV_PREFIX}MODEL": str(model.checkpoint.folder), **environment(naming, fleet)}
+        ports = [_reserve_port(stack, _LOOPBACK, 0) for _ in placement.seats]
+        workers = [
+            _worker(seat, port, compute, shared)
+            for seat, port in zip(placement.seats, ports, strict=True)
+        ]
+        addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
+        settings = environment(replace(gateway, workers=addresses), limits, media)
+        front = _service("gateway", ["gateway"], shared | settings)
+
+        host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
+        url = f"http://{join_address(host, gateway.port)}"
+        greeting = console.greeting(url, model.vision is not None, bool(gateway.api_key))
+        stages = [redis, [*workers, front]]
+        asyncio.run(_supervise(children, stages, url, greeting, fleet.drain_timeout_s))
+
+
+def _reserve_port(stack: contextlib.ExitStack, host: str, port: int) -> int:
+    """On Linux the port stays bound, though not listened on, so it is free for each restart."""
+    holder = stack.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        holder.bind((host, port))
+    except OSError as error:
+        address = join_address(host, port)
+        raise StartupError(f"cannot listen on {address}: {error.strerror} (--port)") from error
+    port = int(holder.getsockname()[1])
+    if sys.platform != "linux":
+        holder.close()
+    return port
+
+
+def _private_redis(children: Family) -> tuple[str | None, list[Child]]:
+    if (program := shutil.which("redis-server")) is None:
+        console.say("redis-server is not on PATH: serving from a fixed list of workers, no index")
+        return None, []
+    path = children.folder / "redis.sock"
+    command = [program, "--port", "0", "--unixsocket", str(path), "--dir", str(children.folder)]
+    return f"unix://{path}", [
+        Child("redis", [*command, "--save", ""], os.environ, "ready to accept")
+    ]
+
+
+def _worker(seat: Seat, port: int, compute: Compute, shared: dict[str, str]) -> Child:
+    device = replace(compute.device, device=seat.device, gpu_memory_utilization=seat.memory_share)
+    listen = ListenSettings(_LOOPBACK, port)
+    settings = environment(listen, device, compute.engine, compute.embeddings, compute.encoder)
+    name = role_name(seat.roles)
+    command = [name] if len(seat.roles) == 1 else ["worker", "--roles", seat.roles]
+    return _service(name, command, shared | settings)
+
+
+def _service(name: str, command: Sequence[str], settings: dict[str, str]) -> Child:
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)}
+    # -P: a folder named like one of our packages in the working directory must not be imported.
+    python = [sys.executable, "-P", "-m", "epd_cli"]
+    return Child(name, [*python, *command], inherited | settings, LISTENING)
+
+
+async def _supervise(
+    children: Family, stages: list[list[Child]], url: str, greeting: str, drain_timeout_s: float
+) -> None:
+    signals: asyncio.Queue[int] = asyncio.Queue()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+
+    async def run() -> None:
+        async with task_group() as running:
+            for stage in stages:
+                for child in stage:
+                    running.create_task(child.keep_running(children.group))
+                await console.show_loading(stage)
+            await _until_healthy(url)
+            print(greeting, flush=True)
+            await asyncio.Event().wait()
+
+    async def stop() -> None:
+        """The gateway drains first, while it still has workers."""
+        *workers, gateway = stages[-1]
+        await gateway.stop(drain_timeout_s + 5)
+        for stage in (workers, *stages[:-1]):
+            await asyncio.gather(*(child.stop(5) for child in stage))
+
+    async def stop_when_asked() -> None:
+        await signals.get()
+        console.say("Stopping once running requests are done; interrupt again to stop now")
+        await race(stop(), signals.get())
+
+    await race(run(), stop_when_asked())
+
+
+async def _until_healthy(url: str) -> None:
+    reason = "the gateway does not answer"
+    try:
+        async with (
+            asyncio.timeout(_HEALTHY_TIMEOUT_S),
+            httpx.AsyncClient(trust_env=False) as client,
+        ):
+            while True:
+                with contextlib.suppress(httpx.TransportError):
+                    response = await client.get(f"{url}/health")
+                    if response.is_success:
+                        return
+                    reason = response.json()["reason"]
+                await asyncio.sleep(0.05)
+    except TimeoutError:
+        raise StartupError(reason) from None

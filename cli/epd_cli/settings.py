@@ -1,0 +1,54 @@
+"""The flags that only the commands themselves read."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from epd.options import option
+from epd.settings import (
+    DeviceSettings,
+    EmbeddingSettings,
+    EncoderSettings,
+    EngineSettings,
+)
+
+Topology = Literal["e/p/d", "e/pd", "ep/d", "epd"]
+
+ROLES = {"e": "encoder", "p": "prefill", "d": "decode"}
+
+
+def role_name(roles: str) -> str:
+    """What to call a worker with the roles of these initials."""
+    return "+".join(ROLES[initial] for initial in roles)
+
+
+@dataclass(frozen=True)
+class ListenSettings:
+    """Address"""
+
+    host: str = option("127.0.0.1", "Address to listen on.")
+    port: int = option(0, "gRPC port; 0 takes a free one.", min=0, max=65535)
+    advertise_host: str | None = option(
+        None, "The host at which peers reach this worker. Default: found from --host."
+    )
+
+
+@dataclass(frozen=True)
+class ServeSettings:
+    """Workers"""
+
+    topology: Topology | None = option(
+        None, "Which roles share a process. Default: e/p/d, or the next that fits in memory."
+    )
+    encoders: int = option(1, "Number of workers that encode.", min=1)
+    prefills: int = option(1, "Number of workers that prefill.", min=1)
+    decodes: int = option(1, "Number of workers that decode.", min=1)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """All that says how a worker computes."""
+
+    device: DeviceSettings
+    engine: EngineSettings
+    embeddings: EmbeddingSettings
+    encoder: EncoderSettings

@@ -1,0 +1,95 @@
+"""Keeps child processes running, and leaves none behind."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from epd.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACKOFF_S = 0.25
+_LONGEST_BACKOFF_S = 30.0
+_STEADY_S = 10.0
+"""A child that had been up this long is restarted without the delay that earlier deaths earned."""
+
+# Leads the children's process group and waits on a pipe. The pipe closes when the supervisor
+# ends, even by SIGKILL, and then the whole group is killed, stopped members included.
+_REAPER = 'trap "" INT TERM HUP; read line; rm -rf "$0"; kill -s KILL 0'
+
+
+@dataclass(frozen=True)
+class Family:
+    """A process group, and a private folder, that do not outlive this process."""
+
+    group: int
+    folder: Path
+
+
+@contextlib.contextmanager
+def family() -> Iterator[Family]:
+    # The folder holds a Unix socket, whose path may have about 100 bytes.
+    parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 70 else "/tmp"
+    folder = tempfile.mkdtemp(prefix="epd-", dir=parent)
+    command = ["/bin/sh", "-c", _REAPER, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as reaper:
+        yield Family(reaper.pid, Path(folder))
+
+
+@dataclass(eq=False)
+class Child:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str]
+    ready_text: str  # on its standard output, when it is up
+    ready: asyncio.Event = field(default_factory=asyncio.Event)
+    _process: asyncio.subprocess.Process | None = None
+    _stopping: bool = False
+
+    async def keep_running(self, group: int) -> None:
+        """Raises if the child dies before it was ever ready, and restarts it after that."""
+        backoff_s = _FIRST_BACKOFF_S
+        while not self._stopping:
+            self._process = process = await asyncio.create_subprocess_exec(
+                *self.command,
+                env=self.environment,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                process_group=group,
+            )
+            assert process.stdout is not None
+            ready_at, last_line = None, b""
+            async for last_line in process.stdout:
+                if self.ready_text.lower().encode() in last_line.lower():
+                    ready_at = time.monotonic()
+                    self.ready.set()
+            ending = _ending(await process.wait())
+            if self._stopping:
+                return
+            if not self.ready.is_set():
+                last_words = f": {last_line.decode(errors='replace').strip()}" if last_line else ""
+                raise StartupError(f"{self.name} {ending} while starting{last_words}")
+            if ready_at is not None and time.monotonic() - ready_at > _STEADY_S:
+                backoff_s = _FIRST_BACKOFF_S
+            log.warning("%s %s; restarting it in %g s", self.name, ending, backoff_s)
+            await asyncio.sleep(backoff_s)
+            backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
+
+    async def stop(self, timeout_s: float) -> None:
+        """Ask it to drain. One that does not is killed with the group."""
+        self._stopping = True
+        if self._process is not None:
+            with contextlib.suppress(ProcessLookupError, TimeoutError):
+                self._process.terminate()
+                await asyncio.wait_for(self._process.wait(), timeout_s)
+
+
+def _ending(code: int) -> str:
+    return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
