@@ -13,9 +13,11 @@ from epd.settings import (
     FleetSettings,
     ModelSettings,
 )
-from epd_cli import process
+from epd_cli import process, verify
+from epd_cli.bench import command as bench
 from epd_cli.flags import with_settings
 from epd_cli.settings import Compute, ListenSettings, ServeSettings, role_name
+from epd_cli.terminal import commands as terminal
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import GatewaySettings, LimitSettings
 
@@ -25,6 +27,9 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
+
+for module in (terminal, bench, verify):
+    app.add_typer(module.app)
 
 _ENVIRONMENT = "Every flag is also a variable: --max-model-len is EPD_MAX_MODEL_LEN."
 

@@ -43,7 +43,7 @@ def serve_all(
 ) -> None:
     with contextlib.ExitStack() as stack:
         gateway = replace(gateway, port=_reserve_port(stack, gateway.host, gateway.port))
-        limits.media_limits()
+        media.item_limits()
         cluster_token(fleet)
         console.say(f"Fetching {name}")
         model = open_model(name, naming.revision)

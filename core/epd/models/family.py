@@ -88,6 +88,7 @@ class MediaLayout:
 
     text: str  # replaces the item's placeholder; its media tokens are the spans, in order
     spans: tuple[SpanLayout, ...]
+    size: tuple[int, int]  # width and height after resizing
 
 
 class Tower(Protocol):
@@ -98,8 +99,8 @@ class Tower(Protocol):
 class Vision(ABC):
     """How a family cuts media into units, encodes them and feeds them to its language model."""
 
-    placeholder: str
-    """What the chat template writes for an image."""
+    placeholders: Mapping[str, str]
+    """What the chat template writes for an "image" and, if the family takes one, a "video"."""
     markers: tuple[str, ...]
     """The control tokens that lay media out. Typed in a message, they are text."""
     media_token_id: int
@@ -124,6 +125,10 @@ class Vision(ABC):
 
     @abstractmethod
     def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower: ...
+
+    def chat_template(self, shipped: str | None) -> str | None:
+        """The template to use, for a family whose processor does not always use the shipped one."""
+        return shipped
 
     def assemble(self, span: Span, units: "list[Tensor]") -> "Tensor":
         """A span's input rows, [span.length, width], from its units' embeddings."""

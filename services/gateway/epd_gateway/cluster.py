@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from epd.errors import RequestError, Unavailable
+from epd.errors import InvalidRequest, RequestError, Unavailable
 from epd.fleet.channels import Channels, blaming
 from epd.fleet.directory import Directory, DirectoryDown
 from epd.keys import fingerprint_digest
@@ -51,6 +51,14 @@ class Group:
     vision: bytes  # empty if the request has no media
     block_size: int
     max_model_len: int
+
+    def check_length(self, tokens: int, param: str, qualifier: str = "") -> None:
+        if tokens >= self.max_model_len:
+            raise InvalidRequest(
+                f"the prompt has {qualifier}{tokens} tokens, and the maximum context length is "
+                f"{self.max_model_len} tokens with the output (--max-model-len)",
+                param,
+            )
 
 
 class Cluster:

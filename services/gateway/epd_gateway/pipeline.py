@@ -80,10 +80,10 @@ class Pipeline:
         trace, arrival_ns = Trace(), time.time_ns()
         if request.options.n > self._limits.max_n:
             raise InvalidRequest(f"n must be at most {self._limits.max_n} (--max-n)", "n")
-        images = self.planner.images_of(request)
-        group = await self.cluster.wait_for(lambda: self.cluster.group(media=bool(images)))
+        media = self.planner.media.parts_of(request)
+        group = await self.cluster.wait_for(lambda: self.cluster.group(media=bool(media)))
         trace.stopwatch.lap("queue")
-        planned = await self.planner.plan(request, images, group)
+        planned = await self.planner.plan(request, media, group)
         sampling = self._sampling(request, planned)
         trace.stopwatch.lap("plan")
 

@@ -16,9 +16,18 @@ class Image:
 
 
 @dataclass(frozen=True)
+class Video:
+    source: str | bytes
+    param: str
+
+
+Media = Image | Video
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | Image, ...]
+    parts: tuple[str | Media, ...]
 
 
 class Lenient(BaseModel):
@@ -55,6 +64,8 @@ class Options(Lenient):
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field([], max_length=64)
     ignore_eos: bool = False
     cache_salt: str = Field("", max_length=1024)
+    mm_processor_kwargs: dict[str, Any] = {}
+    media_io_kwargs: dict[str, Any] = {}
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ async def serve_gateway(
         await asyncio.gather(http.serve([listener]), drain())
 
     await race(serve(), cluster.run(), report_health())
-    await pipeline.planner.close()
+    await pipeline.planner.media.close()
 
 
 def _listen(host: str, port: int) -> socket.socket:

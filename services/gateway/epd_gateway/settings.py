@@ -1,14 +1,10 @@
 """The gateway's flags."""
 
-import json
 from dataclasses import dataclass
 
-from epd.errors import StartupError
 from epd.options import option
 
 DEFAULT_GRPC_PORT = 50051
-
-_MEDIA_LIMITS = {"image": 128}
 
 
 @dataclass(frozen=True)
@@ -42,18 +38,3 @@ class LimitSettings:
     )
     max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
     max_n: int = option(128, "Most choices in one request.", min=1)
-    limit_mm_per_prompt: str = option(
-        json.dumps(_MEDIA_LIMITS), "Most media items of each kind in one request, as JSON."
-    )
-    pixel_cache_bytes: int = option(
-        256 << 20, "Memory for tiles that wait for an encoder; others are cut again.", min=0
-    )
-
-    def media_limits(self) -> dict[str, int]:
-        try:
-            limits = _MEDIA_LIMITS | json.loads(self.limit_mm_per_prompt)
-            if all(isinstance(limit, int) and limit >= 0 for limit in limits.values()):
-                return dict(limits)
-        except (ValueError, TypeError):
-            pass
-        raise StartupError(f"--limit-mm-per-prompt must be like '{json.dumps(_MEDIA_LIMITS)}'")

@@ -40,7 +40,6 @@ def describe(checkpoint: Checkpoint) -> Model:
 
 
 class Idefics3Vision(Vision):
-    placeholder = _IMAGE
     markers = (
         _IMAGE,
         _FENCE,
@@ -51,6 +50,7 @@ class Idefics3Vision(Vision):
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, processor = checkpoint.config, checkpoint.image_processor
         self._checkpoint = checkpoint
+        self.placeholders = {"image": _IMAGE}
         self.media_token_id = config["image_token_id"]
         self.width = config["text_config"]["hidden_size"]
         self._tile = config["vision_config"]["image_size"]
@@ -77,7 +77,8 @@ class Idefics3Vision(Vision):
         tiles.append(image.resize((tile, tile), self._filter))
         text += f"{_FENCE}{_OVERVIEW}{_IMAGE * self._rows}{_FENCE}"
         spans = tuple(SpanLayout(self._rows, (index,)) for index in range(len(tiles)))
-        return MediaLayout(text, spans), [np.asarray(tile)[None] for tile in tiles]
+        size = image.size if len(tiles) > 1 else (tile, tile)
+        return MediaLayout(text, spans, size), [np.asarray(tile)[None] for tile in tiles]
 
     def _grid(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
         text, tiles = "", []

@@ -53,7 +53,7 @@ async def reset_caches(pipeline: Pipeline) -> None:
                 timeout=_RESET_TIMEOUT_S,
             )
 
-    pipeline.planner.reset()
+    pipeline.planner.media.reset()
     addresses = list(cluster.members)
     results = await asyncio.gather(*map(reset, addresses), return_exceptions=True)
     if failed := [address for address, error in zip(addresses, results, strict=True) if error]:

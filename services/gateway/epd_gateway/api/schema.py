@@ -24,7 +24,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "chat_template": (),
     "chat_template_kwargs": ({},),
-    "mm_processor_kwargs": ({},),
     "prompt_logprobs": (),
     "use_beam_search": (False,),
     "best_of": (1,),

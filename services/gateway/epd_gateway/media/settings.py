@@ -1,9 +1,13 @@
 """Where media may come from, and how large it may be."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from epd.errors import StartupError
 from epd.options import option
+
+_MEDIA_LIMITS = {"image": 128}
 
 
 @dataclass(frozen=True)
@@ -23,3 +27,18 @@ class MediaSettings:
     media_fetch_timeout_s: float = option(
         15.0, "Seconds allowed for fetching one URL, redirects included.", min=0.001
     )
+    limit_mm_per_prompt: str = option(
+        json.dumps(_MEDIA_LIMITS), "Most media items of each kind in one request, as JSON."
+    )
+    pixel_cache_bytes: int = option(
+        256 << 20, "Memory for tiles that wait for an encoder; others are cut again.", min=0
+    )
+
+    def item_limits(self) -> dict[str, int]:
+        try:
+            limits = _MEDIA_LIMITS | json.loads(self.limit_mm_per_prompt)
+            if all(isinstance(limit, int) and limit >= 0 for limit in limits.values()):
+                return dict(limits)
+        except (ValueError, TypeError):
+            pass
+        raise StartupError(f"--limit-mm-per-prompt must be like '{json.dumps(_MEDIA_LIMITS)}'")

@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 
 from epd.errors import InvalidRequest
 from epd.models.family import Model
-from epd_gateway.request import Message
+from epd_gateway.request import Message, Video
 from epd_gateway.text.tokenizer import Tokenizer
 
 _PROBE = [Message("user", ("a",)), Message("assistant", ("b",))]
@@ -27,6 +27,8 @@ class ChatTemplate:
         self._source = processors or tokenizer.transformers.chat_template
         if isinstance(self._source, dict):
             self._source = self._source.get("default")
+        if self._vision:
+            self._source = self._vision.chat_template(self._source)
         self._wedge = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
         self._specials = re.compile(f"({_any_of(tokenizer.special)})")
 
@@ -42,7 +44,7 @@ class ChatTemplate:
         self._markers = re.compile(rf"{_any_of(markers)}|(?:{_any_of(starts)})(?=\s*\Z)")
 
     def encode(self, messages: Sequence[Message], media_texts: Sequence[str]) -> list[int]:
-        """`media_texts` take the places of the messages' images, in order."""
+        """`media_texts` take the places of the messages' media, in order."""
         if not self._source:
             raise InvalidRequest("this model has no chat template; use /v1/completions", "messages")
         try:
@@ -50,9 +52,9 @@ class ChatTemplate:
         except (TemplateError, TypeError) as error:
             raise InvalidRequest(f"the chat template refused: {error}", "messages") from error
         if self._vision:
-            runs = text.split(self._vision.placeholder)
+            runs = re.split(_any_of(self._vision.placeholders.values()), text)
             if len(runs) != len(media_texts) + 1:
-                raise InvalidRequest("the chat template has no place for an image", "messages")
+                raise InvalidRequest("the chat template has no place for the media", "messages")
             text = "".join(run + media for run, media in zip(runs, [*media_texts, ""], strict=True))
 
         if self._wedge not in text:
@@ -90,7 +92,9 @@ class ChatTemplate:
         if self._vision is None:
             return "\n".join(part for part in message.parts if isinstance(part, str))
         return [
-            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"}
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "video" if isinstance(part, Video) else "image"}
             for part in message.parts or ("",)
         ]
 

@@ -1,0 +1,1 @@
+"""Benchmarks of any OpenAI-style server."""

@@ -1,0 +1,5 @@
+"""`epd bench`."""
+
+import typer
+
+app = typer.Typer()

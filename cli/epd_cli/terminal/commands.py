@@ -1,0 +1,5 @@
+"""The commands that talk to a running gateway."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""`epd verify`."""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,30 @@
+#!/bin/sh
+# Installs the programs that tests need and PATH lacks. Only Redis is required: a test that needs
+# another one is skipped without it.
+set -eu
+cd "$(dirname "$0")/.."
+PATH=$PATH:$PWD/.tools/bin
+
+# program:conda-forge package
+missing=
+for tool in redis-server:redis-server docker-compose:docker-compose buf:buf grpcurl:grpcurl; do
+  command -v "${tool%:*}" >/dev/null || missing="$missing ${tool#*:}"
+done
+
+if [ -n "$missing" ] && command -v micromamba >/dev/null; then
+  [ -d .tools/conda-meta ] && action=install || action=create
+  # shellcheck disable=SC2086
+  micromamba "$action" --quiet --yes --prefix "$PWD/.tools" --channel conda-forge $missing
+fi
+
+if ! command -v redis-server >/dev/null; then
+  if command -v apt-get >/dev/null; then
+    [ "$(id -u)" = 0 ] && sudo= || sudo=sudo
+    $sudo apt-get update -qq && $sudo apt-get install -qq --yes redis-server
+  elif command -v brew >/dev/null; then
+    brew install redis
+  else
+    echo "The tests need redis-server on PATH" >&2
+    exit 1
+  fi
+fi

@@ -1,0 +1,61 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is first imported, which transformers may bring about.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+torch.set_num_threads(1)
+
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support import checkpoints  # noqa: E402
+from tests.support.stack import Fleet  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_config_folder(tmp_path_factory):
+    os.environ["XDG_CONFIG_HOME"] = str(tmp_path_factory.mktemp("config"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    return checkpoints.idefics3(tmp_path_factory.mktemp("vlm"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    return checkpoints.llama(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def cold(tiny_vlm):
+    """Answers a request alone, on the tiny model, with nothing cached: the reference."""
+    with Fleet(tiny_vlm).with_workers("epd", enable_prefix_caching=False) as fleet:
+        yield fleet.cold
+
+
+@pytest.fixture
+def new_fleet(tiny_vlm):
+    """Makes fleets that end with the test: `new_fleet("e/p/d", some_flag=1)`."""
+    fleets = []
+
+    def make(topology="e/p/d", model=tiny_vlm, redis=True, **flags):
+        fleets.append(Fleet(model, redis=redis))
+        return fleets[-1].with_workers(topology, **flags)
+
+    yield make
+    for fleet in fleets:
+        fleet.close()
