@@ -125,6 +125,7 @@ class Pipeline:
             units_encoded=encoded,
             units_reused=sum(len(span.units) for span in planned.plan.spans) - encoded,
             recoveries=sum(t.recoveries for t in traces),
+            media_sizes=tuple(planned.media_sizes),
             stage_seconds=trace.stopwatch.seconds,
         )
         log.info(

@@ -99,4 +99,5 @@ class Summary:
     units_encoded: int
     units_reused: int
     recoveries: int
+    media_sizes: tuple[tuple[int, int], ...]  # width and height, as the model sees each item
     stage_seconds: dict[str, float]

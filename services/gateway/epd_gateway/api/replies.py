@@ -57,6 +57,7 @@ class Replies(ABC):
             "units_encoded": summary.units_encoded,
             "units_reused": summary.units_reused,
             "recoveries": summary.recoveries,
+            "media_sizes": [{"width": w, "height": h} for w, h in summary.media_sizes],
             "seconds": {stage: round(s, 6) for stage, s in summary.stage_seconds.items()},
         }
         return {"usage": usage, "stats": stats} if self._with_stats else {"usage": usage}

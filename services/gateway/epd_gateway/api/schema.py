@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError, model_v
 
 from epd.errors import InvalidRequest
 from epd.plan import MAX_LOGPROBS
-from epd_gateway.request import Image, Lenient, Message, Options, Request
+from epd_gateway.request import Image, Lenient, Media, Message, Options, Request, Video
 
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -44,19 +44,20 @@ def validate(kind: type[Body], data: object) -> Body:
         raise InvalidRequest(f"{path or 'the request'}: {message}", path or None) from None
 
 
-class ImageUrl(Lenient):
+class MediaUrl(Lenient):
     url: str
     detail: Literal["auto", "low", "high"] = "auto"
 
 
-def _as_image_url(value: Any) -> Any:
+def _as_media_url(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
 
 class Part(Lenient):
-    type: Literal["text", "image_url"]
+    type: Literal["text", "image_url", "video_url"]
     text: str | None = None
-    image_url: Annotated[ImageUrl | None, BeforeValidator(_as_image_url)] = None
+    image_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
+    video_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
 
     @model_validator(mode="after")
     def _has_its_content(self) -> Self:
@@ -64,7 +65,9 @@ class Part(Lenient):
             raise ValueError(f"a part of this type needs `{self.type}`")
         return self
 
-    def content(self, param: str) -> str | Image:
+    def content(self, param: str) -> str | Media:
+        if self.type == "video_url" and self.video_url:
+            return Video(self.video_url.url, f"{param}.video_url")
         if self.type == "text" or self.image_url is None:
             return self.text or ""
         detail = self.image_url.detail

@@ -11,7 +11,7 @@ from epd.v1 import decode_pb2, gateway_pb2
 from epd.v1.gateway_pb2 import ChatRequest, ChatResponse
 from epd_gateway.api.schema import Role, validate
 from epd_gateway.pipeline import Pipeline
-from epd_gateway.request import Delta, Image, Message, Options, Request
+from epd_gateway.request import Delta, Image, Media, Message, Options, Request, Video
 
 SERVICE = gateway_pb2.DESCRIPTOR.services_by_name["GatewayService"]
 
@@ -54,7 +54,9 @@ def _request(request: ChatRequest) -> Request:
     return Request(request_id, messages, validate(Options, options), options.get("top_logprobs"))
 
 
-def _part(part: gateway_pb2.Part, param: str) -> str | Image:
+def _part(part: gateway_pb2.Part, param: str) -> str | Media:
+    if part.HasField("video"):
+        return Video(part.video.data, f"{param}.video")
     if not part.HasField("image"):
         return part.text
     if part.image.detail not in ("", "auto", "low", "high"):
