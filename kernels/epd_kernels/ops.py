@@ -15,7 +15,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 BLOCK_SIZES = (16, 32, 64, 128)
 """The tokens per KV block that every backend accepts."""
@@ -134,6 +134,14 @@ class Kernels(Protocol):
 
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm: ...
 
+    def rope(
+        self,
+        x: Tensor,  # [tokens, heads, dim]
+        cos: Tensor,  # float32 [tokens, dim / 2]
+        sin: Tensor,  # float32 [tokens, dim / 2]
+    ) -> Tensor:
+        """Rotate `x` (element i pairs with i + dim / 2), for vision towers."""
+
     def rope_write_kv(
         self,
         q: Tensor,  # [tokens, heads, dim]
@@ -144,7 +152,7 @@ class Kernels(Protocol):
         pool: Tensor,  # [blocks, 2, kv_heads, block_size, dim]
         slots: Tensor,  # int32 [tokens], block * block_size + row
     ) -> Tensor:
-        """Rotate `q` and `k` (element i pairs with i + dim / 2), store `k` and `v`, return `q`.
+        """Rotate `q` and `k` as `rope` does, store `k` and `v`, return `q`.
 
         `pool` is one layer's view of the KV pool: each block is contiguous, and the stride
         between blocks is arbitrary. The order of elements within one head's

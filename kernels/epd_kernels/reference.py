@@ -17,6 +17,7 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 
 
@@ -71,6 +72,9 @@ class ReferenceKernels:
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
         weight, bias = self._own(weight), self._own(bias)
         return lambda x: F.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return _rotate(x, cos, sin)
 
     def rope_write_kv(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, pool: Tensor, slots: Tensor

@@ -27,6 +27,9 @@ def linear(runtime: Runtime, /, *args: int) -> None:
 def norm(runtime: Runtime, /, *args: float) -> None:
     """weight, bias, width, eps, rows, x (a matrix), out"""
 
+def rope(runtime: Runtime, /, *args: int) -> None:
+    """tokens, heads, dim, x (heads), cos, sin (matrices), out"""
+
 def rope_write_kv(runtime: Runtime, /, *args: int) -> None:
     """tokens, heads, q, k, v (heads), cos, sin (matrices), pool, slots, out"""
 

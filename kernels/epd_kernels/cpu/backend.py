@@ -48,6 +48,22 @@ class CpuKernels:
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> RowNorm:
         return RowNorm(self._resources, weight, bias, eps)
 
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        tokens, heads, dim = checks.sizes("x", x, 3)
+        checks.head_dim(dim)
+        out = self._empty(tokens, heads, dim)
+        _native.rope(
+            self._runtime,
+            tokens,
+            heads,
+            dim,
+            *checks.heads("x", x, tokens, heads, dim),
+            *checks.matrix("cos", cos, tokens, dim // 2),
+            *checks.matrix("sin", sin, tokens, dim // 2),
+            out.data_ptr(),
+        )
+        return out
+
     def rope_write_kv(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, pool: Tensor, slots: Tensor
     ) -> Tensor:

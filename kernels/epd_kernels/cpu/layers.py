@@ -11,7 +11,13 @@ from epd_kernels.ops import Activation
 
 # The numbers are those of the enums in csrc/kernels.h.
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-_ACTIVATIONS: dict[Activation | None, int] = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3}
+_ACTIVATIONS: dict[Activation | None, int] = {
+    None: 0,
+    "silu": 1,
+    "gelu": 2,
+    "gelu_tanh": 3,
+    "quick_gelu": 4,
+}
 _ABSENT = (0, 0)
 
 

@@ -36,6 +36,8 @@ def sum_by_halves(x: tl.tensor) -> tl.tensor:
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = x / (1.0 + tl.exp(-x))
+    elif ACTIVATION == "quick_gelu":
+        x = x / (1.0 + tl.exp(-1.702 * x))
     elif ACTIVATION == "gelu":
         x = 0.5 * x * (1.0 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "gelu_tanh":

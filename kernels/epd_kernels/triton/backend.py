@@ -11,7 +11,7 @@ from epd_kernels.triton.logprobs import logprobs
 from epd_kernels.triton.matmul import ExactLinear
 from epd_kernels.triton.norm import RowNorm
 from epd_kernels.triton.paged_attention import paged_attention
-from epd_kernels.triton.rope import rope_write_kv
+from epd_kernels.triton.rope import rope, rope_write_kv
 from epd_kernels.triton.sampling import sample
 from epd_kernels.triton.varlen_attention import varlen_attention
 from epd_kernels.triton.vendor_matmul import VendorLinear
@@ -80,6 +80,9 @@ class TritonKernels:
 
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm:
         return RowNorm(self._launch, self._own(weight), self._own(bias), eps)
+
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rope(self._launch, x, cos, sin)
 
     def rope_write_kv(
         self, q: Tensor, k: Tensor, v: Tensor, cos: Tensor, sin: Tensor, pool: Tensor, slots: Tensor

@@ -1,4 +1,4 @@
-"""Rotary embedding and the KV write, in one launch. A page is stored as [block_size, dim]."""
+"""Rotary embedding, alone or with the KV write. A page is stored as [block_size, dim]."""
 
 import triton
 import triton.language as tl
@@ -24,6 +24,39 @@ def _rotate(
     s = tl.load(sin, mask=mask)
     tl.store(target, a * c - b * s, mask=mask)
     tl.store(target + HALF, b * c + a * s, mask=mask)
+
+
+@triton.jit(do_not_specialize=["tokens", "token_stride", "head_stride", "cos_stride", "sin_stride"])
+def rope_kernel(
+    x: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.int32,
+    token_stride: tl.int32,
+    head_stride: tl.int32,
+    cos_stride: tl.int32,
+    sin_stride: tl.int32,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    GRAIN: tl.constexpr,
+    ANGLE_GRAIN: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A row is one head of one token."""
+    HALF: tl.constexpr = DIM // 2
+    columns = tl.arange(0, COLUMNS)[None, :]
+    rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
+    token, head = (rows // HEADS).to(tl.int64), (rows % HEADS).to(tl.int64)
+    _rotate(
+        x + (token * token_stride + head * head_stride) * GRAIN + columns,
+        out + rows.to(tl.int64) * DIM + columns,
+        cos + token * cos_stride * ANGLE_GRAIN + columns,
+        sin + token * sin_stride * ANGLE_GRAIN + columns,
+        (token < tokens) & (columns < HALF),
+        HALF,
+    )
 
 
 @triton.jit(
@@ -73,15 +106,22 @@ def rope_write_kv_kernel(
     q_programs = (tokens * HEADS + ROWS - 1) // ROWS
     columns = tl.arange(0, COLUMNS)[None, :]
     if tl.program_id(0) < q_programs:
-        rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
-        token, head = (rows // HEADS).to(tl.int64), (rows % HEADS).to(tl.int64)
-        _rotate(
-            q + (token * q_token_stride + head * q_head_stride) * GRAIN + columns,
-            out + rows.to(tl.int64) * DIM + columns,
-            cos + token * cos_stride * ANGLE_GRAIN + columns,
-            sin + token * sin_stride * ANGLE_GRAIN + columns,
-            (token < tokens) & (columns < HALF),
-            HALF,
+        rope_kernel(
+            q,
+            cos,
+            sin,
+            out,
+            tokens,
+            q_token_stride,
+            q_head_stride,
+            cos_stride,
+            sin_stride,
+            HEADS,
+            DIM,
+            GRAIN,
+            ANGLE_GRAIN,
+            ROWS,
+            COLUMNS,
         )
     else:
         rows = ((tl.program_id(0) - q_programs) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -104,6 +144,35 @@ def rope_write_kv_kernel(
         tl.store(value + HALF, tl.load(source + HALF, mask=mask), mask=mask)
 
 
+def _tile(dim: int) -> dict[str, int]:
+    columns = ceil_pow2(dim // 2)
+    return {
+        "DIM": dim,
+        "GRAIN": grain(dim),
+        "ANGLE_GRAIN": grain(dim // 2),
+        "ROWS": _TILE_ELEMENTS // columns,
+        "COLUMNS": columns,
+    }
+
+
+def rope(launch: Launcher, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    tokens, heads, dim = x.shape
+    out = x.new_empty(x.shape)
+    inputs, strides = zip(*map(aligned, (x, cos, sin)), strict=True)
+    tile = _tile(dim)
+    launch(
+        rope_kernel,
+        (ceil_div(tokens * heads, tile["ROWS"]),),
+        *inputs,
+        out,
+        tokens,
+        *(stride for outer in strides for stride in outer),
+        HEADS=heads,
+        **tile,
+    )
+    return out
+
+
 def rope_write_kv(
     launch: Launcher,
     q: Tensor,
@@ -118,8 +187,8 @@ def rope_write_kv(
     _, _, kv_heads, block_size, _ = pool.shape
     out = q.new_empty(q.shape)
     inputs, strides = zip(*map(aligned, (q, k, v, cos, sin)), strict=True)
-    columns = ceil_pow2(dim // 2)
-    rows = _TILE_ELEMENTS // columns
+    tile = _tile(dim)
+    rows = tile["ROWS"]
     launch(
         rope_write_kv_kernel,
         (ceil_div(tokens * heads, rows) + ceil_div(tokens * kv_heads, rows),),
@@ -132,11 +201,7 @@ def rope_write_kv(
         *(stride for outer in strides for stride in outer),
         HEADS=heads,
         KV_HEADS=kv_heads,
-        DIM=dim,
         BLOCK_SIZE=block_size,
-        GRAIN=grain(dim),
-        ANGLE_GRAIN=grain(dim // 2),
-        ROWS=rows,
-        COLUMNS=columns,
+        **tile,
     )
     return out

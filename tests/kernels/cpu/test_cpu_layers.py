@@ -14,7 +14,7 @@ from tests.kernels.cpu.cases import (
 )
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh"]
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 
 @examples(80)
@@ -105,3 +105,16 @@ def test_norms_are_right_and_a_row_keeps_its_bits(rows, width, centred):
 def test_no_rows_give_no_rows():
     assert kernels().linear(torch.ones(3, 4))(torch.empty(0, 4)).shape == (0, 3)
     assert kernels().rms_norm(torch.ones(4), 1e-5)(torch.empty(0, 4)).shape == (0, 4)
+
+
+@pytest.mark.parametrize("dim", [2, 72, 80])
+def test_rope_turns_each_pair_of_a_fused_projections_slice(dim):
+    x, angles = normal(0, 67, 3, 4, dim)[:, 1], 3 * normal(1, 67, dim // 2)
+    inputs = (x, angles.cos(), angles.sin())
+    turned = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles)[:, None]
+    out = kernels().rope(*inputs)
+    for result in (out, REFERENCE.rope(*inputs)):
+        assert_close(result, torch.cat([turned.real, turned.imag], dim=-1))
+    assert same_bits(kernels().rope(*(x[40:41] for x in inputs)), out[40:41])
+    for backend in variants():
+        assert same_bits(backend.rope(*inputs), out)

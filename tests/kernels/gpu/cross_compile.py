@@ -134,6 +134,8 @@ class VisionLayer:
     def step(self, segments, length, skip=0):
         x = empty(segments * length, self.hidden, dtype=self.kernels.dtype)
         q, k, v = self.qkv(self.norm(x)).unflatten(1, (3, 16, -1)).unbind(1)
+        angles = empty(len(x), q.shape[2] // 2, dtype=torch.float32)
+        self.kernels.rope(k, angles, angles)
         self.kernels.varlen_attention(q, k, v, integers(segments + 1, skip=skip), length, 0.1)
         self.down(self.up(x), x)
 

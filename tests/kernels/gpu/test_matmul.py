@@ -105,7 +105,7 @@ def test_float32_output_is_not_rounded_to_the_activations_type():
     assert_close(y, wide(x) @ wide(weight).T, torch.float32)
 
 
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
 def test_activations_are_right_far_from_zero(activation):
     x = Random(0, torch.float32).normal(4, 64, scale=200.0)
     y = backend(torch.float32).linear(torch.eye(64), None, activation)(x)

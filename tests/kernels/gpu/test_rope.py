@@ -1,3 +1,4 @@
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -53,3 +54,15 @@ def test_rotates_and_writes_only_its_slots(dtype, seed, shape, tokens, margin):
         alone = kernels.rope_write_kv(*(x[part] for x in inputs), piecewise_pool[:, 1], slots[part])
         assert torch.equal(alone, q[part])
     assert torch.equal(piecewise_pool.nan_to_num(), pool.nan_to_num())
+
+
+@each_dtype
+@pytest.mark.parametrize("dim", [16, 72, 80])
+def test_rotates_a_slice_of_a_fused_projection(dtype, dim):
+    kernels, random = backend(dtype), Random(dim, dtype)
+    x = among_nans(random.normal(19, 3, dim), 8, 8)
+    angles = random.normal(19, dim // 2, scale=3.0).float()
+    inputs = (x, angles.cos(), angles.sin())
+    out = kernels.rope(*inputs)
+    assert_close(out, ORACLE.rope(*map(wide, inputs)), dtype)
+    assert torch.equal(kernels.rope(*(x[7:8] for x in inputs)), out[7:8])

@@ -20,7 +20,7 @@
 #define GROUP_COLUMNS (GROUP_PANELS * LANES)
 
 typedef enum { F32, F16, BF16 } weight_format;
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH } activation;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } activation;
 typedef enum { OK, NO_MEMORY, BAD_SLOT, BAD_BLOCK, BAD_STARTS, BAD_CONTEXT, BAD_TOKEN } status;
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -85,7 +85,7 @@ typedef struct {
     head_rows q, k, v;
     matrix cos, sin;
     kv_pool pool;
-    const int32_t *slots;
+    const int32_t *slots;  // if null, only `q` is rotated, and of the pool only `dim` is read
     float *out;
 } rope_args;
 

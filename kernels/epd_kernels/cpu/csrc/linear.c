@@ -126,6 +126,7 @@ INLINE vec activate(vec x, int64_t kind) {
         case SILU: return vec_silu(x);
         case GELU: return vec_gelu(x);
         case GELU_TANH: return vec_gelu_tanh(x);
+        case QUICK_GELU: return vec_quick_gelu(x);
         default: return x;
     }
 }

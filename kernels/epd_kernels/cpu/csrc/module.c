@@ -130,6 +130,20 @@ FUNCTION(norm) {
     RETURN_RESULT_OF(norm, a.rows * a.width >= HOLD_GIL_BELOW);
 }
 
+FUNCTION(rope) {
+    arguments in = {items, count, 0};
+    runtime *r = next_runtime(&in);
+    rope_args a = {0};
+    a.tokens = next_int(&in);
+    a.heads = next_int(&in);
+    a.pool.dim = next_int(&in);
+    a.q = next_head_rows(&in);
+    a.cos = next_matrix(&in);
+    a.sin = next_matrix(&in);
+    a.out = next_address(&in);
+    RETURN_RESULT_OF(rope_write_kv, a.tokens * a.heads * a.pool.dim >= HOLD_GIL_BELOW);
+}
+
 FUNCTION(rope_write_kv) {
     arguments in = {items, count, 0};
     runtime *r = next_runtime(&in);
@@ -316,6 +330,7 @@ static PyMethodDef methods[] = {
     METHOD(pack),
     METHOD(linear),
     METHOD(norm),
+    METHOD(rope),
     METHOD(rope_write_kv),
     METHOD(paged_attention),
     METHOD(varlen_attention),

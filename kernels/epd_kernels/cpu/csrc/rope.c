@@ -19,6 +19,7 @@ static void rope_task(const void *context, int64_t task, void *scratch) {
             float *out = a->out + (token * a->heads + head) * dim;
             rotate(head_row(a->q, token, head), cos, sin, dim / 2, out);
         }
+        if (!a->slots) continue;
         int64_t block = a->slots[token] / a->pool.block_size;
         int64_t row = a->slots[token] % a->pool.block_size;
         for (int64_t head = 0; head < a->pool.heads; head++) {
@@ -30,7 +31,7 @@ static void rope_task(const void *context, int64_t task, void *scratch) {
 }
 
 status PER_ISA(rope_write_kv)(thread_pool *pool, const rope_args *a) {
-    for (int64_t token = 0; token < a->tokens; token++) {
+    for (int64_t token = 0; a->slots && token < a->tokens; token++) {
         int64_t slot = a->slots[token];
         if (slot < 0 || slot >= a->pool.blocks * a->pool.block_size) return BAD_SLOT;
     }

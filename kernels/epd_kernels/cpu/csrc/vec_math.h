@@ -48,6 +48,8 @@ INLINE vec vec_logistic_gate(vec x, vec t) {
 
 INLINE vec vec_silu(vec x) { return vec_logistic_gate(x, vec_scale(x, -1)); }
 
+INLINE vec vec_quick_gelu(vec x) { return vec_logistic_gate(x, vec_scale(x, -1.702f)); }
+
 // (1 + tanh u) / 2 is 1 / (1 + exp(-2u)).
 INLINE vec vec_gelu_tanh(vec x) {
     const float slope = -2 * 0.7978845608f;
