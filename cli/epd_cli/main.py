@@ -13,6 +13,7 @@ from epd.settings import (
     FleetSettings,
     ModelSettings,
 )
+from epd.telemetry.settings import TelemetrySettings
 from epd_cli import process, verify
 from epd_cli.bench import command as bench
 from epd_cli.flags import with_settings
@@ -53,13 +54,14 @@ def serve(
     media: MediaSettings,
     limits: LimitSettings,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Start the gateway and all workers on this machine, and keep them running."""
     from epd_cli.serve import serve_all
 
     compute = Compute(devices, engine, embeddings, encoding)
-    with process.reporting("serve", fleet.log_level):
-        serve_all(model, naming, layout, compute, gateway, limits, media, fleet)
+    with process.reporting("serve", fleet.log_level, telemetry.log_format):
+        serve_all(model, naming, layout, compute, gateway, limits, media, fleet, telemetry)
 
 
 @app.command(epilog=_ENVIRONMENT)
@@ -72,12 +74,13 @@ def gateway(
     media: MediaSettings,
     limits: LimitSettings,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run one gateway: OpenAI's API in front of the workers."""
     from epd.models.registry import open_model
     from epd_gateway.service import serve_gateway
 
-    with process.reporting("gateway", fleet.log_level):
+    with process.reporting("gateway", fleet.log_level, telemetry.log_format):
         opened = open_model(model, naming.revision, weights=False)
         name, length = (
             naming.served_model_name or model,
@@ -99,10 +102,11 @@ def encoder(
     embeddings: EmbeddingSettings,
     encoding: EncoderSettings,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run one encoder: pixels to embeddings."""
     compute = Compute(devices, EngineSettings(), embeddings, encoding)
-    _work("e", model, naming, listen, compute, fleet)
+    _work("e", model, naming, listen, compute, fleet, telemetry)
 
 
 @app.command(epilog=_ENVIRONMENT)
@@ -116,10 +120,17 @@ def prefill(
     engine: EngineSettings,
     embeddings: EmbeddingSettings,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run one prefill worker: prompts to KV blocks."""
     _work(
-        "p", model, naming, listen, Compute(devices, engine, embeddings, EncoderSettings()), fleet
+        "p",
+        model,
+        naming,
+        listen,
+        Compute(devices, engine, embeddings, EncoderSettings()),
+        fleet,
+        telemetry,
     )
 
 
@@ -133,10 +144,11 @@ def decode(
     devices: DeviceSettings,
     engine: EngineSettings,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run one decode worker: KV blocks to tokens."""
     compute = Compute(devices, engine, EmbeddingSettings(), EncoderSettings())
-    _work("d", model, naming, listen, compute, fleet)
+    _work("d", model, naming, listen, compute, fleet, telemetry)
 
 
 @app.command(epilog=_ENVIRONMENT)
@@ -155,9 +167,18 @@ def worker(
     embeddings: EmbeddingSettings,
     encoding: EncoderSettings,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     """Run one worker that holds several roles and one copy of the weights."""
-    _work(roles, model, naming, listen, Compute(devices, engine, embeddings, encoding), fleet)
+    _work(
+        roles,
+        model,
+        naming,
+        listen,
+        Compute(devices, engine, embeddings, encoding),
+        fleet,
+        telemetry,
+    )
 
 
 def _work(
@@ -167,11 +188,12 @@ def _work(
     listen: ListenSettings,
     compute: Compute,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
-    with process.reporting(role_name(roles), fleet.log_level):
+    with process.reporting(role_name(roles), fleet.log_level, telemetry.log_format):
         from epd_cli.worker import serve_worker
 
-        process.run(serve_worker(roles, model, naming, listen, compute, fleet))
+        process.run(serve_worker(roles, model, naming, listen, compute, fleet, telemetry))
 
 
 def main() -> None:

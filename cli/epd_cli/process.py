@@ -11,6 +11,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Any
 
 from epd.errors import StartupError
+from epd.telemetry import logs
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,12 @@ def quieten_libraries() -> None:
 
 
 @contextlib.contextmanager
-def reporting(name: str, level: str) -> Iterator[None]:
+def reporting(name: str, level: str, log_format: str = "text") -> Iterator[None]:
     """Log as `name`, and end a failed start-up with its reason and no traceback."""
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s")
-    for package in ("epd", "epd_kernels", "epd_cli", "epd_gateway", "epd_encoder"):
-        logging.getLogger(package).setLevel(level.upper())
+    from epd.telemetry import tracing
+
+    logs.configure(name, level, log_format)
+    tracing.configure(name)
     try:
         yield
     except StartupError as error:

@@ -18,6 +18,7 @@ from epd.fleet.credentials import cluster_token
 from epd.models.registry import open_model
 from epd.settings import FleetSettings, ModelSettings
 from epd.tasks import race, task_group
+from epd.telemetry.settings import TelemetrySettings
 from epd_cli import console, survey
 from epd_cli.flags import ENV_PREFIX, environment
 from epd_cli.placement import Seat, place
@@ -40,6 +41,7 @@ def serve_all(
     limits: LimitSettings,
     media: MediaSettings,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     with contextlib.ExitStack() as stack:
         gateway = replace(gateway, port=_reserve_port(stack, gateway.host, gateway.port))
@@ -68,11 +70,11 @@ def serve_all(
         shared = {f"{ENV_PREFIX}MODEL": str(model.checkpoint.folder), **environment(naming, fleet)}
         ports = [_reserve_port(stack, _LOOPBACK, 0) for _ in placement.seats]
         workers = [
-            _worker(seat, port, compute, shared)
-            for seat, port in zip(placement.seats, ports, strict=True)
+            _worker(seat, port, compute, shared | environment(_nth(telemetry, number)))
+            for number, (seat, port) in enumerate(zip(placement.seats, ports, strict=True), 1)
         ]
         addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
-        settings = environment(replace(gateway, workers=addresses), limits, media)
+        settings = environment(replace(gateway, workers=addresses), limits, media, telemetry)
         front = _service("gateway", ["gateway"], shared | settings)
 
         host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
@@ -95,6 +97,11 @@ def _reserve_port(stack: contextlib.ExitStack, host: str, port: int) -> int:
     if sys.platform != "linux":
         holder.close()
     return port
+
+
+def _nth(telemetry: TelemetrySettings, number: int) -> TelemetrySettings:
+    first = telemetry.metrics_port
+    return replace(telemetry, metrics_port=first and first + number)
 
 
 def _private_redis(children: Family) -> tuple[str | None, list[Child]]:

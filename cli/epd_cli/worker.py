@@ -25,6 +25,9 @@ from epd.models.family import Model
 from epd.models.registry import open_model
 from epd.settings import FleetSettings, ModelSettings
 from epd.tasks import race
+from epd.telemetry.exposition import serve_metrics
+from epd.telemetry.settings import TelemetrySettings
+from epd.telemetry.worker_metrics import worker_metrics
 from epd.v1 import worker_pb2
 from epd_cli import process
 from epd_cli.settings import ROLES, Compute, ListenSettings, role_name
@@ -103,6 +106,7 @@ async def serve_worker(
     listen: ListenSettings,
     compute: Compute,
     fleet: FleetSettings,
+    telemetry: TelemetrySettings,
 ) -> None:
     served_name = naming.served_model_name or name
     directory = Directory(fleet.redis, served_name) if fleet.redis else None
@@ -126,6 +130,8 @@ async def serve_worker(
     server.add(transfer.SERVICE, roles.transfer)
     worker = Worker(identity, server, roles.parts, roles.reports, roles.counters)
 
+    if port := telemetry.metrics_port or 0:
+        serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), roles.counters))
     await server.start()
     stop = process.listening(identity.address)
     await race(

@@ -17,6 +17,8 @@ from epd.engine.sequence import Chunk, Sample, Sequence
 from epd.errors import InvalidRequest, Preempted, Refused
 from epd.models.family import Model
 from epd.plan import Plan, Sampling, Ticket
+from epd.telemetry import tracing
+from epd.telemetry.timing import timed
 from epd.v1 import worker_pb2
 
 _TIMED_STEP_TOKENS = 32
@@ -73,10 +75,16 @@ class Engine:
         reservation = Reservation(sequence)
         self.scheduler.add(sequence)
         try:
-            await reservation.until(lambda: sequence.admitted)
+            with timed(self.counters, "sequence_queue_us"):
+                await reservation.until(lambda: sequence.admitted)
             if sampling and ticket.id:
                 self.decoding[ticket.id] = reservation
-            self.counters["cached_tokens"] += sequence.computed
+            self.counters.update(
+                admitted_sequences=1,
+                queried_tokens=len(plan.tokens),
+                cached_tokens=sequence.computed,
+            )
+            tracing.annotate(ticket=ticket.id, tokens=len(plan.tokens), cached=sequence.computed)
             yield reservation
         finally:
             if self.decoding.get(ticket.id) is reservation:
@@ -129,6 +137,7 @@ class Engine:
         tokens = sum(chunk.end - chunk.start for chunk in chunks)
         counters = self.counters
         counters["steps"] += 1
+        counters["step_us"] += int(elapsed_s * 1e6)
         counters["computed_tokens"] += tokens
         counters["largest_step_sequences"] = max(counters["largest_step_sequences"], len(chunks))
         if tokens >= _TIMED_STEP_TOKENS:

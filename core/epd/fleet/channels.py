@@ -12,6 +12,7 @@ from epd.errors import RequestError, Unavailable
 from epd.fleet.credentials import client_tls, cluster_token
 from epd.fleet.status import error_from
 from epd.settings import FleetSettings
+from epd.telemetry import tracing
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -60,12 +61,17 @@ def blaming(address: str) -> Iterator[None]:
 
 class Channels:
     def __init__(self, settings: FleetSettings) -> None:
-        self.metadata = (("authorization", f"Bearer {cluster_token(settings)}"),)
+        self._authorization = ("authorization", f"Bearer {cluster_token(settings)}")
         self._tls = client_tls(settings)
         self._options: list[tuple[str, Any]] = list(_CLIENT_OPTIONS)
         if settings.tls_server_name:
             self._options.append(("grpc.ssl_target_name_override", settings.tls_server_name))
         self.to = functools.lru_cache(4096)(self._open)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """For a call that is made now."""
+        return self._authorization, *tracing.headers()
 
     def _open(self, address: str) -> grpc.aio.Channel:
         if self._tls is None:

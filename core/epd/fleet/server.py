@@ -17,6 +17,7 @@ from epd.errors import InvalidRequest, Refused, RequestError, StartupError, Unau
 from epd.fleet.channels import KEEPALIVE_OPTIONS, MAX_MESSAGE_BYTES, join_address
 from epd.fleet.credentials import is_bearer_of
 from epd.fleet.status import ANSWERED, status_code
+from epd.telemetry import tracing
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,9 @@ class Server:
         """A service that `drains` takes no new call once draining starts."""
         handlers = {
             method.name: _HANDLERS[method.client_streaming, method.server_streaming](
-                self._guarded(getattr(servicer, method.name), drains),
+                self._guarded(
+                    f"{service.full_name}/{method.name}", getattr(servicer, method.name), drains
+                ),
                 request_deserializer=GetMessageClass(method.input_type).FromString,
                 response_serializer=GetMessageClass(method.output_type).SerializeToString,
             )
@@ -123,14 +126,18 @@ class Server:
         finally:
             self._deadlines.discard(deadline)
 
-    def _guarded(self, method: _Method, drains: bool) -> _Method:
+    def _guarded(self, name: str, method: _Method, drains: bool) -> _Method:
         async def handle(request: Any, context: Any) -> Any:
             try:
-                authorization = dict(context.invocation_metadata()).get("authorization")
+                metadata = dict(context.invocation_metadata())
+                authorization = metadata.get("authorization")
                 if self._secret is not None and not is_bearer_of(self._secret, authorization):
                     raise Unauthenticated("the bearer token is missing or wrong")
-                async with self._until_drained() if drains else contextlib.nullcontext():
-                    return await method(request, context)
+                # A call that is no part of a request, such as a probe, starts no trace.
+                traced = drains or "traceparent" in metadata
+                with tracing.serving(name, metadata) if traced else contextlib.nullcontext():
+                    async with self._until_drained() if drains else contextlib.nullcontext():
+                        return await method(request, context)
             except RequestError as error:
                 code, details = status_code(error), str(error)
             except grpc.aio.BaseError:  # a write to a caller that has left

@@ -12,6 +12,7 @@ from epd.engine.loop import Engine, Reservation
 from epd.errors import InvalidRequest, Miss, RequestError
 from epd.fleet.channels import Channels, blaming
 from epd.plan import Unit
+from epd.telemetry.timing import timed
 from epd.v1 import plan_pb2, transfer_pb2, transfer_pb2_grpc
 from epd.wire import chunks
 
@@ -67,8 +68,10 @@ class Puller:
         saves_encoding = any(sequence.plan.spans_within(sequence.computed, source.tokens))
         computing = self._engine.seconds_per_token
         if saves_encoding or computing is None or self._seconds_per_token < computing:
+            held = sequence.computed
             with contextlib.suppress(Miss):
                 await self.prefix(reservation, source)
+            self._engine.counters["peer_cached_tokens"] += sequence.computed - held
 
     async def prefix(self, reservation: Reservation, source: plan_pb2.PrefixSource) -> None:
         """Bring the sequence's KV up to `source.tokens`. Blocks that came before a miss stay."""
@@ -83,11 +86,12 @@ class Puller:
         try:
             while sequence.computed < source.tokens:
                 block = b""
-                while len(block) < store.block_bytes:
-                    block += (await _receive(call, source.address)).data
+                with timed(self._engine.counters, "block_pull_us"):
+                    while len(block) < store.block_bytes:
+                        block += (await _receive(call, source.address)).data
                 block_end = (sequence.computed // store.block_size + 1) * store.block_size
                 self._engine.import_block(reservation, min(block_end, source.tokens), block)
-                self._engine.counters["pulled_blocks"] += 1
+                self._engine.counters.update(pulled_blocks=1, pulled_block_bytes=len(block))
         finally:
             call.cancel()
 
@@ -95,16 +99,17 @@ class Puller:
         request = transfer_pb2.PullEmbeddingRequest(key=unit.key)
         call = self._stub(address).PullEmbedding(request, metadata=self._channels.metadata)
         try:
-            first = await _receive(call, address)
-            data, dtype = bytearray(first.data), _DTYPES[first.dtype]
-            size = unit.rows * width * dtype.itemsize
-            while len(data) < size:
-                data += (await _receive(call, address)).data
+            with timed(self._engine.counters, "unit_pull_us"):
+                first = await _receive(call, address)
+                data, dtype = bytearray(first.data), _DTYPES[first.dtype]
+                size = unit.rows * width * dtype.itemsize
+                while len(data) < size:
+                    data += (await _receive(call, address)).data
         finally:
             call.cancel()
         if len(data) != size:
             raise InvalidRequest(f"the unit's embedding does not have {unit.rows} rows")
-        self._engine.counters["pulled_units"] += 1
+        self._engine.counters.update(pulled_units=1, pulled_unit_bytes=size)
         return torch.frombuffer(data, dtype=dtype).view(unit.rows, width)
 
     def _stub(self, address: str) -> "transfer_pb2_grpc.TransferServiceAsyncStub":

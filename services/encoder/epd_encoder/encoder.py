@@ -13,6 +13,7 @@ from epd.budget import Budget
 from epd.engine.device_thread import DeviceThread
 from epd.errors import InvalidRequest, Overloaded
 from epd.plan import Ticket
+from epd.telemetry.timing import timed
 from epd.v1 import worker_pb2
 from epd_encoder.cache import EmbeddingCache, Entry
 from epd_encoder.folder import EmbeddingFolder
@@ -79,11 +80,12 @@ class Encoder:
         try:
             # One call at a time may start a key's flight. If it leaves first, the next one does.
             async with self._key_locks.setdefault(job.key, asyncio.Lock()):
-                entry = self.cache.pin(job.key) or await self._load(job)
+                entry = self.cache.pin(job.key)
+                self._counters["memory_units"] += entry is not None
+                entry = entry or await self._load(job)
                 encoded = entry is None
                 entry = entry or await self._board(job, receive_pixels)
             await entry.wait()
-            self._counters["reused_units"] += not encoded
             yield encoded
         finally:
             self._calls -= 1
@@ -105,9 +107,11 @@ class Encoder:
             if not (batch := self._next_batch()):
                 self._boarded.clear()
                 continue
-            results = await self.thread.run([flight.pixels for flight in batch])
+            with timed(self._counters, "encoder_step_us"):
+                results = await self.thread.run([flight.pixels for flight in batch])
             patches = sum(flight.job.patches for flight in batch)
             counters = self._counters
+            counters["encoder_steps"] += 1
             counters["largest_step_patches"] = max(counters["largest_step_patches"], patches)
             for flight, result in zip(batch, results, strict=True):
                 if isinstance(result, Tensor):
@@ -126,7 +130,9 @@ class Encoder:
         return entry
 
     async def _board(self, job: Job, receive_pixels: Callable[[], Awaitable[Tensor]]) -> Entry:
-        await self._pixel_space.acquire(self._space(job), job.order)
+        with timed(self._counters, "unit_queue_us"):
+            await self._pixel_space.acquire(self._space(job), job.order)
+        self._counters["admitted_units"] += 1
         try:
             pixels = await receive_pixels()
             entry = await self.cache.create(job.key, job.embedding_bytes)

@@ -17,7 +17,7 @@ from epd.v1.prefill_pb2_grpc import PrefillServiceStub
 from epd_gateway.cluster import Member
 from epd_gateway.planner import Planned
 from epd_gateway.routing import Route, charging
-from epd_gateway.trace import Trace
+from epd_gateway.trace import Event, Trace
 
 OnToken = Callable[[DecodeResponse.Token, Member], Awaitable[bool]]
 """Takes a token and the worker that made it, and returns whether the choice is over."""
@@ -34,6 +34,7 @@ class Attempt:
         self._ticket = wire.ticket_to_proto(ticket)
         self._route = route
         self._trace = trace
+        self._transfer: Event | None = None
         self._channels = route.router.cluster.channels
 
     async def run(self, sampling: Sampling, generated: int, on_token: OnToken) -> None:
@@ -55,14 +56,18 @@ class Attempt:
                 # Decode's next word is `running`, and then prefill's blocks are no longer needed.
                 await race(self._prefill(member, decode, reserved.cached_tokens), decode.receive())
                 self._trace.stopwatch.lap("transfer")
+                if self._transfer:
+                    self._trace.extend(self._transfer)
             else:
                 self._trace.found_cached(reserved.cached_tokens)
                 await decode.receive()
+            event = self._trace.begin("decode", member.worker.id)
             try:
                 while not await on_token((await decode.receive()).token, member):
                     pass
             finally:
                 self._trace.stopwatch.lap("decode")
+                self._trace.extend(event)
 
     async def _prefill(
         self, decoder: Member, decode: Conversation[DecodeRequest, DecodeResponse], held: int
@@ -78,6 +83,7 @@ class Attempt:
             self._engage(member)
             self._trace.found_cached(reserved.cached_tokens)
             self._trace.stopwatch.lap("queue")
+            event = self._trace.begin("prefill", member.worker.id)
             async with task_group() as group:
                 needed = reserved.needed_units
                 encodes = {
@@ -88,11 +94,15 @@ class Attempt:
                     if response.HasField("unit_pulled"):
                         encodes.pop(response.unit_pulled).cancel()
                         continue
+                    self._trace.extend(event)
                     if not encodes:
                         self._trace.stopwatch.lap("prefill")
                     if member is not decoder and response.finished_tokens > held:
                         pull = PrefixSource(address=member.address, tokens=response.finished_tokens)
                         decode.send(DecodeRequest(pull=pull))
+                        self._transfer = self._transfer or self._trace.begin(
+                            "transfer", decoder.worker.id
+                        )
 
     async def _encode(
         self, key: bytes, request_units: int, prefill: Conversation[PrefillRequest, PrefillResponse]
@@ -112,12 +122,15 @@ class Attempt:
         with closing(encode):
             response = await encode.receive()
             self._engage(member)
+            event = self._trace.begin("encode", member.worker.id, "reused")
             if response.HasField("send_pixels"):
                 for data in wire.chunks((await unit.pixels()).tobytes()):
                     encode.send(EncodeRequest(pixels=data))
                 response = await encode.receive()
             if response.ready.encoded:
                 self._trace.encoded_units.add(key)
+                event.note = "encoded"
+            self._trace.extend(event)
             self._trace.stopwatch.lap("encode")
             ready = PrefillRequest.UnitReady(key=key, address=member.address)
             prefill.send(PrefillRequest(unit_ready=ready))
