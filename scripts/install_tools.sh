@@ -7,7 +7,8 @@ PATH=$PATH:$PWD/.tools/bin
 
 # program:conda-forge package
 missing=
-for tool in redis-server:redis-server docker-compose:docker-compose buf:buf grpcurl:grpcurl; do
+for tool in redis-server:redis-server docker-compose:docker-compose buf:buf grpcurl:grpcurl \
+  helm:kubernetes-helm kube-apiserver:kubernetes-server etcd:etcd prometheus:prometheus; do
   command -v "${tool%:*}" >/dev/null || missing="$missing ${tool#*:}"
 done
 

@@ -1,0 +1,99 @@
+# `docker compose up` serves OpenAI's API at 127.0.0.1:8000. See docs/deployment.md.
+name: epd
+
+x-environment: &environment
+  EPD_MODEL: ${EPD_MODEL:-HuggingFaceTB/SmolVLM-256M-Instruct}
+  EPD_REDIS: redis://redis:6379
+  EPD_HOST: 0.0.0.0
+  EPD_METRICS_PORT: 9400
+  # These are passed on if they are set. Any other EPD_* variable goes in .env.
+  HF_TOKEN:
+  EPD_REVISION:
+  EPD_SERVED_MODEL_NAME:
+  EPD_MAX_MODEL_LEN:
+  EPD_LOG_FORMAT:
+  OTEL_EXPORTER_OTLP_ENDPOINT:
+
+x-healthcheck: &healthcheck
+  interval: 10s
+  timeout: 10s
+  start_period: 2h # for the model's download; the first success ends it
+
+x-service: &service
+  image: epd:cpu
+  pull_policy: never # the gateway builds it for all
+  env_file:
+    - path: .env
+      required: false
+  volumes:
+    - models:/var/cache/epd
+    - token:/run/epd # the first service to start makes the cluster's token here
+  depends_on:
+    redis:
+      condition: service_healthy
+  restart: unless-stopped
+  stop_grace_period: ${STOP_GRACE_PERIOD:-30s} # longer than --drain-timeout-s
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-worker: &worker
+  <<: *service
+  environment:
+    <<: *environment
+    EPD_PORT: 50061
+  healthcheck:
+    <<: *healthcheck
+    test: [CMD, python, -m, epd_cli.probe, "127.0.0.1:50061"]
+
+services:
+  gateway:
+    <<: *service
+    build:
+      context: .
+      dockerfile: docker/Dockerfile
+    command: [gateway]
+    environment:
+      <<: *environment
+      EPD_PORT: 8000
+      EPD_GRPC_PORT: 50051
+      EPD_API_KEY:
+    ports:
+      - ${PUBLISH_HOST:-127.0.0.1}:${EPD_PORT:-8000}:8000
+      - ${PUBLISH_HOST:-127.0.0.1}:${EPD_GRPC_PORT:-50051}:50051
+    healthcheck:
+      <<: *healthcheck
+      test: [CMD, python, -m, epd_cli.probe, --plaintext, "127.0.0.1:50051"]
+
+  # The topology gives each worker its command and its number of replicas.
+  encoder:
+    <<: *worker
+    extends:
+      file: docker/topologies.yaml
+      service: encoder in ${EPD_TOPOLOGY:-e/p/d}
+
+  prefill:
+    <<: *worker
+    extends:
+      file: docker/topologies.yaml
+      service: prefill in ${EPD_TOPOLOGY:-e/p/d}
+
+  decode:
+    <<: *worker
+    extends:
+      file: docker/topologies.yaml
+      service: decode in ${EPD_TOPOLOGY:-e/p/d}
+
+  # Holds only hints, which the workers announce again, so nothing is saved.
+  redis:
+    image: redis:8-alpine
+    command: [redis-server, --save, "", --protected-mode, "no", --maxmemory, 256mb,
+              --maxmemory-policy, allkeys-lru]
+    healthcheck:
+      test: [CMD, redis-cli, ping]
+      interval: 2s
+      retries: 15
+    restart: unless-stopped
+
+volumes:
+  models:
+  token:
