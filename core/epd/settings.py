@@ -41,6 +41,9 @@ class FleetSettings:
         None, "The name to expect in every worker's certificate. Default: the worker's host."
     )
     tls_mutual: bool = option(False, "Workers demand a certificate of their callers too.")
+    transport: Literal["grpc", "nixl"] = option(
+        "grpc", "How workers move embeddings and KV. nixl needs the `nixl` extra."
+    )
     drain_timeout_s: float = option(
         20.0, "How long running requests may go on after SIGTERM.", min=0
     )
