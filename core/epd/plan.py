@@ -2,8 +2,8 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -114,6 +114,9 @@ class Sampling:
     repetition_penalty: float = 1.0
     stop_token_ids: tuple[int, ...] = ()
     logprobs: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    grammar: str = ""
 
     def __post_init__(self) -> None:
         valid = {
@@ -125,7 +128,18 @@ class Sampling:
             "frequency_penalty": math.isfinite(self.frequency_penalty),
             "repetition_penalty": 0 < self.repetition_penalty < math.inf,
             "logprobs": (self.logprobs or 0) <= MAX_LOGPROBS,
+            "logit_bias": all(map(math.isfinite, self.logit_bias.values())),
+            "stop_token_ids": bool(self.stop_token_ids) or not self.grammar,
         }
         for name, ok in valid.items():
             if not ok:
                 raise InvalidRequest(f"{name} is out of range: {getattr(self, name)}", name)
+
+    def check_tokens(self, vocabulary: int) -> None:
+        check_tokens(self.logit_bias, vocabulary, "logit_bias")
+        check_tokens(self.stop_token_ids, vocabulary, "stop_token_ids")
+
+
+def check_tokens(tokens: Collection[int], vocabulary: int, param: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+        raise InvalidRequest(f"{param}: token ids must be from 0 to {vocabulary - 1}", param)

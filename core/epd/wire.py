@@ -1,5 +1,6 @@
 """Converts between protobuf messages and the values in `epd.plan`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -19,9 +20,11 @@ def chunks(data: bytes) -> list[bytes]:
 
 
 def set_fields(message: Message) -> dict[str, Any]:
-    """The fields that `message` sets, with repeated ones as tuples."""
+    """The fields that `message` sets, with repeated ones as tuples and maps as dicts."""
     return {
-        field.name: tuple(value) if field.is_repeated else value
+        field.name: (dict if isinstance(value, Mapping) else tuple)(value)
+        if field.is_repeated
+        else value
         for field, value in message.ListFields()
     }
 

@@ -1,4 +1,9 @@
-"""Turns logits into tokens on the device. It keeps no state but a sequence's own tokens."""
+"""Turns logits into tokens on the device. All its state follows from a sequence's tokens.
+
+Each logit changes by one IEEE operation at a time, which is exact in any batch.
+"""
+
+import math
 
 import numpy as np
 import torch
@@ -24,7 +29,8 @@ class Sampler:
         kernels = self._device.kernels
         rows = [(s, s.sampling) for s in sequences if s.sampling is not None]
         vocabulary = logits.shape[1]
-        tokens = kernels.sample(self._penalised(logits, rows), self._batch(rows, vocabulary))
+        adjusted = self._masked(self._penalised(self._biased(logits, rows), rows), rows)
+        tokens = kernels.sample(adjusted, self._batch(rows, vocabulary))
         wanted = [sampling.logprobs for _, sampling in rows]
         if all(count is None for count in wanted):
             return [Sample(token) for token in tokens.tolist()]
@@ -57,8 +63,36 @@ class Sampler:
             noise_keys=self._upload(noise, np.int64),
         )
 
+    def _biased(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:
+        biases: dict[int, float] = {}
+        for row, (sequence, s) in enumerate(rows):
+            first = row * logits.shape[1]
+            biases.update((first + token, bias) for token, bias in s.logit_bias.items())
+            if sequence.output_len < s.min_tokens and sequence.constraint is None:
+                biases.update((first + token, -math.inf) for token in s.stop_token_ids)
+        if not biases:
+            return logits
+        cell = self._upload(list(biases), np.int64)
+        bias = self._upload(list(biases.values()), np.float32)
+        new = logits.flatten().index_select(0, cell) + bias
+        return logits.flatten().index_copy(0, cell, new).view_as(logits)
+
+    def _masked(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:
+        """On a GPU, the masks are computed while the forward pass still runs."""
+        masks = {
+            row: sequence.constraint.allowed(sequence.tokens, sequence.prompt_len)
+            for row, (sequence, _) in enumerate(rows)
+            if sequence.constraint
+        }
+        if not masks:
+            return logits
+        row = self._upload(list(masks), np.int64)
+        packed = self._upload(np.stack(list(masks.values())), np.uint8)
+        bits = packed[:, :, None] & self._upload(1 << np.arange(8), np.uint8)
+        banned = bits.flatten(1)[:, : logits.shape[1]] == 0
+        return logits.index_copy(0, row, logits.index_select(0, row).masked_fill(banned, -math.inf))
+
     def _penalised(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:
-        """Each logit changes by one IEEE operation at a time, which is exact in any batch."""
         cells, scales, offsets = [], [], []
         for row, (sequence, s) in enumerate(rows):
             if (s.presence_penalty, s.frequency_penalty, s.repetition_penalty) == (0, 0, 1):

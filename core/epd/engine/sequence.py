@@ -2,7 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from epd.errors import RequestError
 from epd.keys import PrefixKeys
@@ -14,6 +17,14 @@ class Sample:
     token: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class Constraint(Protocol):
+    def allowed(self, tokens: list[int], start: int) -> NDArray[np.uint8]:
+        """A bit per token id, the lowest first, for what may follow the output `tokens[start:]`.
+
+        The output only grows between calls. Asking twice gives the same answer.
+        """
 
 
 class Sequence:
@@ -37,6 +48,7 @@ class Sequence:
         self.tokens = list(plan.tokens)
         self.keys = PrefixKeys(plan, self.tokens, block_size)
         self.embeddings: dict[bytes, Any] = {}  # by unit key; only the runner looks inside
+        self.constraint: Constraint | None = None
 
         self.admitted = False
         self.blocks: list[int] = []

@@ -23,33 +23,78 @@ _sym_db = _symbol_database.Default()
 
 
 from epd.v1 import decode_pb2 as epd_dot_v1_dot_decode__pb2
+from epd.v1 import worker_pb2 as epd_dot_v1_dot_worker__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x65pd/v1/gateway.proto\x12\x06\x65pd.v1\x1a\x13\x65pd/v1/decode.proto\"%\n\x05Image\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t\"\x15\n\x05Video\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"a\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1e\n\x05image\x18\x02 \x01(\x0b\x32\r.epd.v1.ImageH\x00\x12\x1e\n\x05video\x18\x03 \x01(\x0b\x32\r.epd.v1.VideoH\x00\x42\t\n\x07\x63ontent\"4\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1b\n\x05parts\x18\x02 \x03(\x0b\x32\x0c.epd.v1.Part\"\x93\x04\n\x07Options\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x17\n\nignore_eos\x18\x06 \x01(\x08H\x04\x88\x01\x01\x12\x17\n\ncache_salt\x18\x07 \x01(\tH\x05\x88\x01\x01\x12\x0e\n\x01n\x18\x08 \x01(\rH\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\t \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x12\n\x05top_k\x18\x0c \x01(\x05H\n\x88\x01\x01\x12\x12\n\x05min_p\x18\r \x01(\x01H\x0b\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x0e \x01(\rH\x0c\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\r\n\x0b_cache_saltB\x04\n\x02_nB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x08\n\x06_top_kB\x08\n\x06_min_pB\x0f\n\r_top_logprobs\"R\n\x0b\x43hatRequest\x12!\n\x08messages\x18\x01 \x03(\x0b\x32\x0f.epd.v1.Message\x12 \n\x07options\x18\x02 \x01(\x0b\x32\x0f.epd.v1.Options\"\xf0\x02\n\x0c\x43hatResponse\x12+\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\x1a.epd.v1.ChatResponse.DeltaH\x00\x12+\n\x05usage\x18\x02 \x01(\x0b\x32\x1a.epd.v1.ChatResponse.UsageH\x00\x1a\xaa\x01\n\x05\x44\x65lta\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x05\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12%\n\x0ctop_logprobs\x18\x05 \x03(\x0b\x32\x0f.epd.v1.Logprob\x12+\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x14.epd.v1.FinishReasonB\n\n\x08_logprob\x1aP\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\rB\x07\n\x05\x65vent2E\n\x0eGatewayService\x12\x33\n\x04\x43hat\x12\x13.epd.v1.ChatRequest\x1a\x14.epd.v1.ChatResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x65pd/v1/gateway.proto\x12\x06\x65pd.v1\x1a\x13\x65pd/v1/decode.proto\x1a\x13\x65pd/v1/worker.proto\"@\n\x05Image\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x03 \x01(\tH\x00\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\tB\x08\n\x06source\"0\n\x05Video\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\r\n\x03url\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"a\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1e\n\x05image\x18\x02 \x01(\x0b\x32\r.epd.v1.ImageH\x00\x12\x1e\n\x05video\x18\x03 \x01(\x0b\x32\r.epd.v1.VideoH\x00\x42\t\n\x07\x63ontent\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x99\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1b\n\x05parts\x18\x02 \x03(\x0b\x32\x0c.epd.v1.Part\x12$\n\ntool_calls\x18\x03 \x03(\x0b\x32\x10.epd.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\"\xec\x01\n\x11StructuredOutputs\x12\x11\n\x04json\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0bjson_object\x18\x02 \x01(\x08\x12\x12\n\x05regex\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x0e\n\x06\x63hoice\x18\x04 \x03(\t\x12\x14\n\x07grammar\x18\x05 \x01(\tH\x02\x88\x01\x01\x12\x1e\n\x16\x64isable_any_whitespace\x18\x06 \x01(\x08\x12\x1f\n\x12whitespace_pattern\x18\x07 \x01(\tH\x03\x88\x01\x01\x42\x07\n\x05_jsonB\x08\n\x06_regexB\n\n\x08_grammarB\x15\n\x13_whitespace_pattern\"\xff\x07\n\x07Options\x12\x17\n\nmax_tokens\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x0c\n\x04stop\x18\x05 \x03(\t\x12\x17\n\nignore_eos\x18\x06 \x01(\x08H\x04\x88\x01\x01\x12\x17\n\ncache_salt\x18\x07 \x01(\tH\x05\x88\x01\x01\x12\x0e\n\x01n\x18\x08 \x01(\rH\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\t \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\n \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0b \x01(\x01H\t\x88\x01\x01\x12\x12\n\x05top_k\x18\x0c \x01(\x05H\n\x88\x01\x01\x12\x12\n\x05min_p\x18\r \x01(\x01H\x0b\x88\x01\x01\x12\x19\n\x0ctop_logprobs\x18\x0e \x01(\rH\x0c\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x0f \x01(\rH\r\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x10 \x03(\x05\x12\'\n\x1ainclude_stop_str_in_output\x18\x11 \x01(\x08H\x0e\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x12 \x01(\x08H\x0f\x88\x01\x01\x12\x32\n\nlogit_bias\x18\x13 \x03(\x0b\x32\x1e.epd.v1.Options.LogitBiasEntry\x12\x15\n\x08priority\x18\x14 \x01(\x03H\x10\x88\x01\x01\x12\x35\n\x12structured_outputs\x18\x15 \x01(\x0b\x32\x19.epd.v1.StructuredOutputs\x12\x1b\n\x13mm_processor_kwargs\x18\x16 \x01(\t\x12\x17\n\x0fmedia_io_kwargs\x18\x17 \x01(\t\x12\x18\n\x10return_token_ids\x18\x18 \x01(\x08\x12\x17\n\x0freturn_progress\x18\x19 \x01(\x08\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x07\n\x05_seedB\r\n\x0b_ignore_eosB\r\n\x0b_cache_saltB\x04\n\x02_nB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x08\n\x06_top_kB\x08\n\x06_min_pB\x0f\n\r_top_logprobsB\r\n\x0b_min_tokensB\x1d\n\x1b_include_stop_str_in_outputB\x16\n\x14_skip_special_tokensB\x0b\n\t_priority\"&\n\x06Prompt\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x03(\x05\"\xe5\x01\n\x05\x44\x65lta\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\r\n\x05token\x18\x03 \x01(\x05\x12\x14\n\x07logprob\x18\x04 \x01(\x02H\x00\x88\x01\x01\x12%\n\x0ctop_logprobs\x18\x05 \x03(\x0b\x32\x0f.epd.v1.Logprob\x12+\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x14.epd.v1.FinishReason\x12\x13\n\x0bstop_string\x18\x07 \x01(\t\x12$\n\ntool_calls\x18\x08 \x03(\x0b\x32\x10.epd.v1.ToolCallB\n\n\x08_logprob\"0\n\x08Progress\x12\x15\n\runits_encoded\x18\x01 \x01(\r\x12\r\n\x05units\x18\x02 \x01(\r\"\xce\x02\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x15\n\runits_encoded\x18\x04 \x01(\r\x12\x14\n\x0cunits_reused\x18\x05 \x01(\r\x12\x12\n\nrecoveries\x18\x06 \x01(\r\x12\'\n\x0bmedia_sizes\x18\x07 \x03(\x0b\x32\x12.epd.v1.Usage.Size\x12\x36\n\rstage_seconds\x18\x08 \x03(\x0b\x32\x1f.epd.v1.Usage.StageSecondsEntry\x1a%\n\x04Size\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0e\n\x06height\x18\x02 \x01(\r\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\xcd\x02\n\x0b\x43hatRequest\x12!\n\x08messages\x18\x01 \x03(\x0b\x32\x0f.epd.v1.Message\x12 \n\x07options\x18\x02 \x01(\x0b\x32\x0f.epd.v1.Options\x12\x1b\n\x05tools\x18\x03 \x03(\x0b\x32\x0c.epd.v1.Tool\x12\x13\n\x0btool_choice\x18\x04 \x01(\t\x12\x11\n\ttool_name\x18\x05 \x01(\t\x12 \n\x13parallel_tool_calls\x18\x06 \x01(\x08H\x00\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x07 \x01(\x08H\x01\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x08 \x01(\x08\x12\x1c\n\x14\x63hat_template_kwargs\x18\t \x01(\tB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"\x9f\x01\n\x0c\x43hatResponse\x12\x1e\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\r.epd.v1.DeltaH\x00\x12\x1e\n\x05usage\x18\x02 \x01(\x0b\x32\r.epd.v1.UsageH\x00\x12 \n\x06prompt\x18\x03 \x01(\x0b\x32\x0e.epd.v1.PromptH\x00\x12$\n\x08progress\x18\x04 \x01(\x0b\x32\x10.epd.v1.ProgressH\x00\x42\x07\n\x05\x65vent\"\x9a\x01\n\x0f\x43ompleteRequest\x12\x1f\n\x07prompts\x18\x01 \x03(\x0b\x32\x0e.epd.v1.Prompt\x12 \n\x07options\x18\x02 \x01(\x0b\x32\x0f.epd.v1.Options\x12\x0c\n\x04\x65\x63ho\x18\x03 \x01(\x08\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x00\x88\x01\x01\x42\x15\n\x13_add_special_tokens\"}\n\x10\x43ompleteResponse\x12\x1e\n\x05\x64\x65lta\x18\x01 \x01(\x0b\x32\r.epd.v1.DeltaH\x00\x12\x1e\n\x05usage\x18\x02 \x01(\x0b\x32\r.epd.v1.UsageH\x00\x12 \n\x06prompt\x18\x03 \x01(\x0b\x32\x0e.epd.v1.PromptH\x00\x42\x07\n\x05\x65vent\"\xa2\x01\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x13.epd.v1.ChatRequestH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x12\x19\n\x11return_token_strs\x18\x04 \x01(\x08\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"6\n\x10TokenizeResponse\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x12\n\ntoken_strs\x18\x02 \x03(\t\"#\n\x11\x44\x65tokenizeRequest\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x11\n\x0fGetModelRequest\"[\n\x10GetModelResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04root\x18\x02 \x01(\t\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x16\n\x0eserver_version\x18\x04 \x01(\t\"\x13\n\x11GetClusterRequest\"`\n\x12GetClusterResponse\x12)\n\x07workers\x18\x01 \x03(\x0b\x32\x18.epd.v1.DescribeResponse\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\r\n\x05redis\x18\x03 \x01(\t\"\x19\n\x17ResetPrefixCacheRequest\"\x1a\n\x18ResetPrefixCacheResponse2\xe5\x03\n\x0eGatewayService\x12\x33\n\x04\x43hat\x12\x13.epd.v1.ChatRequest\x1a\x14.epd.v1.ChatResponse0\x01\x12?\n\x08\x43omplete\x12\x17.epd.v1.CompleteRequest\x1a\x18.epd.v1.CompleteResponse0\x01\x12=\n\x08Tokenize\x12\x17.epd.v1.TokenizeRequest\x1a\x18.epd.v1.TokenizeResponse\x12\x43\n\nDetokenize\x12\x19.epd.v1.DetokenizeRequest\x1a\x1a.epd.v1.DetokenizeResponse\x12=\n\x08GetModel\x12\x17.epd.v1.GetModelRequest\x1a\x18.epd.v1.GetModelResponse\x12\x43\n\nGetCluster\x12\x19.epd.v1.GetClusterRequest\x1a\x1a.epd.v1.GetClusterResponse\x12U\n\x10ResetPrefixCache\x12\x1f.epd.v1.ResetPrefixCacheRequest\x1a .epd.v1.ResetPrefixCacheResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'epd.v1.gateway_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_IMAGE']._serialized_start=53
-  _globals['_IMAGE']._serialized_end=90
-  _globals['_VIDEO']._serialized_start=92
-  _globals['_VIDEO']._serialized_end=113
-  _globals['_PART']._serialized_start=115
-  _globals['_PART']._serialized_end=212
-  _globals['_MESSAGE']._serialized_start=214
-  _globals['_MESSAGE']._serialized_end=266
-  _globals['_OPTIONS']._serialized_start=269
-  _globals['_OPTIONS']._serialized_end=800
-  _globals['_CHATREQUEST']._serialized_start=802
-  _globals['_CHATREQUEST']._serialized_end=884
-  _globals['_CHATRESPONSE']._serialized_start=887
-  _globals['_CHATRESPONSE']._serialized_end=1255
-  _globals['_CHATRESPONSE_DELTA']._serialized_start=994
-  _globals['_CHATRESPONSE_DELTA']._serialized_end=1164
-  _globals['_CHATRESPONSE_USAGE']._serialized_start=1166
-  _globals['_CHATRESPONSE_USAGE']._serialized_end=1246
-  _globals['_GATEWAYSERVICE']._serialized_start=1257
-  _globals['_GATEWAYSERVICE']._serialized_end=1326
+  _globals['_OPTIONS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_USAGE_STAGESECONDSENTRY']._loaded_options = None
+  _globals['_USAGE_STAGESECONDSENTRY']._serialized_options = b'8\001'
+  _globals['_IMAGE']._serialized_start=74
+  _globals['_IMAGE']._serialized_end=138
+  _globals['_VIDEO']._serialized_start=140
+  _globals['_VIDEO']._serialized_end=188
+  _globals['_PART']._serialized_start=190
+  _globals['_PART']._serialized_end=287
+  _globals['_TOOLCALL']._serialized_start=289
+  _globals['_TOOLCALL']._serialized_end=359
+  _globals['_MESSAGE']._serialized_start=362
+  _globals['_MESSAGE']._serialized_end=515
+  _globals['_TOOL']._serialized_start=517
+  _globals['_TOOL']._serialized_end=594
+  _globals['_STRUCTUREDOUTPUTS']._serialized_start=597
+  _globals['_STRUCTUREDOUTPUTS']._serialized_end=833
+  _globals['_OPTIONS']._serialized_start=836
+  _globals['_OPTIONS']._serialized_end=1859
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_start=1539
+  _globals['_OPTIONS_LOGITBIASENTRY']._serialized_end=1587
+  _globals['_PROMPT']._serialized_start=1861
+  _globals['_PROMPT']._serialized_end=1899
+  _globals['_DELTA']._serialized_start=1902
+  _globals['_DELTA']._serialized_end=2131
+  _globals['_PROGRESS']._serialized_start=2133
+  _globals['_PROGRESS']._serialized_end=2181
+  _globals['_USAGE']._serialized_start=2184
+  _globals['_USAGE']._serialized_end=2518
+  _globals['_USAGE_SIZE']._serialized_start=2428
+  _globals['_USAGE_SIZE']._serialized_end=2465
+  _globals['_USAGE_STAGESECONDSENTRY']._serialized_start=2467
+  _globals['_USAGE_STAGESECONDSENTRY']._serialized_end=2518
+  _globals['_CHATREQUEST']._serialized_start=2521
+  _globals['_CHATREQUEST']._serialized_end=2854
+  _globals['_CHATRESPONSE']._serialized_start=2857
+  _globals['_CHATRESPONSE']._serialized_end=3016
+  _globals['_COMPLETEREQUEST']._serialized_start=3019
+  _globals['_COMPLETEREQUEST']._serialized_end=3173
+  _globals['_COMPLETERESPONSE']._serialized_start=3175
+  _globals['_COMPLETERESPONSE']._serialized_end=3300
+  _globals['_TOKENIZEREQUEST']._serialized_start=3303
+  _globals['_TOKENIZEREQUEST']._serialized_end=3465
+  _globals['_TOKENIZERESPONSE']._serialized_start=3467
+  _globals['_TOKENIZERESPONSE']._serialized_end=3521
+  _globals['_DETOKENIZEREQUEST']._serialized_start=3523
+  _globals['_DETOKENIZEREQUEST']._serialized_end=3558
+  _globals['_DETOKENIZERESPONSE']._serialized_start=3560
+  _globals['_DETOKENIZERESPONSE']._serialized_end=3594
+  _globals['_GETMODELREQUEST']._serialized_start=3596
+  _globals['_GETMODELREQUEST']._serialized_end=3613
+  _globals['_GETMODELRESPONSE']._serialized_start=3615
+  _globals['_GETMODELRESPONSE']._serialized_end=3706
+  _globals['_GETCLUSTERREQUEST']._serialized_start=3708
+  _globals['_GETCLUSTERREQUEST']._serialized_end=3727
+  _globals['_GETCLUSTERRESPONSE']._serialized_start=3729
+  _globals['_GETCLUSTERRESPONSE']._serialized_end=3825
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_start=3827
+  _globals['_RESETPREFIXCACHEREQUEST']._serialized_end=3852
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_start=3854
+  _globals['_RESETPREFIXCACHERESPONSE']._serialized_end=3880
+  _globals['_GATEWAYSERVICE']._serialized_start=3883
+  _globals['_GATEWAYSERVICE']._serialized_end=4368
 # @@protoc_insertion_point(module_scope)

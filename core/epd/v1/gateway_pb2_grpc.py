@@ -26,11 +26,13 @@ if _version_not_supported:
 
 
 class GatewayServiceStub:
-    """The public service: the pipeline behind the REST routes, with pictures as raw bytes.
+    """The public service: the pipeline behind the REST routes, with media as raw bytes. A field means
+    what the REST field of its name does.
 
-    If the gateway has an API key, send "authorization: Bearer KEY". A call ends with
-    INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE or INTERNAL where REST
-    answers 400, 401, 429, 503 or 500.
+    If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
+    initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
+    UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
+    FAILED_PRECONDITION if the gateway is shutting down.
     """
 
     def __init__(self, channel):
@@ -44,18 +46,89 @@ class GatewayServiceStub:
                 request_serializer=epd_dot_v1_dot_gateway__pb2.ChatRequest.SerializeToString,
                 response_deserializer=epd_dot_v1_dot_gateway__pb2.ChatResponse.FromString,
                 _registered_method=True)
+        self.Complete = channel.unary_stream(
+                '/epd.v1.GatewayService/Complete',
+                request_serializer=epd_dot_v1_dot_gateway__pb2.CompleteRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_gateway__pb2.CompleteResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/epd.v1.GatewayService/Tokenize',
+                request_serializer=epd_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/epd.v1.GatewayService/Detokenize',
+                request_serializer=epd_dot_v1_dot_gateway__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_gateway__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
+        self.GetModel = channel.unary_unary(
+                '/epd.v1.GatewayService/GetModel',
+                request_serializer=epd_dot_v1_dot_gateway__pb2.GetModelRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_gateway__pb2.GetModelResponse.FromString,
+                _registered_method=True)
+        self.GetCluster = channel.unary_unary(
+                '/epd.v1.GatewayService/GetCluster',
+                request_serializer=epd_dot_v1_dot_gateway__pb2.GetClusterRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_gateway__pb2.GetClusterResponse.FromString,
+                _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/epd.v1.GatewayService/ResetPrefixCache',
+                request_serializer=epd_dot_v1_dot_gateway__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_gateway__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServiceServicer:
-    """The public service: the pipeline behind the REST routes, with pictures as raw bytes.
+    """The public service: the pipeline behind the REST routes, with media as raw bytes. A field means
+    what the REST field of its name does.
 
-    If the gateway has an API key, send "authorization: Bearer KEY". A call ends with
-    INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE or INTERNAL where REST
-    answers 400, 401, 429, 503 or 500.
+    If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
+    initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
+    UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
+    FAILED_PRECONDITION if the gateway is shutting down.
     """
 
     def Chat(self, request, context):
-        """Streams one message per token, and then the usage.
+        """Streams one delta per token, and then the usage.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Complete(self, request, context):
+        """The same for prompts without a chat template.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetModel(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCluster(self, request, context):
+        """Asks every worker for its load and counters.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResetPrefixCache(self, request, context):
+        """Empties the caches of this gateway and of every worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -69,6 +142,36 @@ def add_GatewayServiceServicer_to_server(servicer, server):
                     request_deserializer=epd_dot_v1_dot_gateway__pb2.ChatRequest.FromString,
                     response_serializer=epd_dot_v1_dot_gateway__pb2.ChatResponse.SerializeToString,
             ),
+            'Complete': grpc.unary_stream_rpc_method_handler(
+                    servicer.Complete,
+                    request_deserializer=epd_dot_v1_dot_gateway__pb2.CompleteRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_gateway__pb2.CompleteResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=epd_dot_v1_dot_gateway__pb2.TokenizeRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_gateway__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=epd_dot_v1_dot_gateway__pb2.DetokenizeRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_gateway__pb2.DetokenizeResponse.SerializeToString,
+            ),
+            'GetModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetModel,
+                    request_deserializer=epd_dot_v1_dot_gateway__pb2.GetModelRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_gateway__pb2.GetModelResponse.SerializeToString,
+            ),
+            'GetCluster': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCluster,
+                    request_deserializer=epd_dot_v1_dot_gateway__pb2.GetClusterRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_gateway__pb2.GetClusterResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=epd_dot_v1_dot_gateway__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_gateway__pb2.ResetPrefixCacheResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'epd.v1.GatewayService', rpc_method_handlers)
@@ -78,11 +181,13 @@ def add_GatewayServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class GatewayService:
-    """The public service: the pipeline behind the REST routes, with pictures as raw bytes.
+    """The public service: the pipeline behind the REST routes, with media as raw bytes. A field means
+    what the REST field of its name does.
 
-    If the gateway has an API key, send "authorization: Bearer KEY". A call ends with
-    INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE or INTERNAL where REST
-    answers 400, 401, 429, 503 or 500.
+    If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
+    initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
+    UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
+    FAILED_PRECONDITION if the gateway is shutting down.
     """
 
     @staticmethod
@@ -102,6 +207,168 @@ class GatewayService:
             '/epd.v1.GatewayService/Chat',
             epd_dot_v1_dot_gateway__pb2.ChatRequest.SerializeToString,
             epd_dot_v1_dot_gateway__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Complete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/epd.v1.GatewayService/Complete',
+            epd_dot_v1_dot_gateway__pb2.CompleteRequest.SerializeToString,
+            epd_dot_v1_dot_gateway__pb2.CompleteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epd.v1.GatewayService/Tokenize',
+            epd_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+            epd_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epd.v1.GatewayService/Detokenize',
+            epd_dot_v1_dot_gateway__pb2.DetokenizeRequest.SerializeToString,
+            epd_dot_v1_dot_gateway__pb2.DetokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epd.v1.GatewayService/GetModel',
+            epd_dot_v1_dot_gateway__pb2.GetModelRequest.SerializeToString,
+            epd_dot_v1_dot_gateway__pb2.GetModelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCluster(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epd.v1.GatewayService/GetCluster',
+            epd_dot_v1_dot_gateway__pb2.GetClusterRequest.SerializeToString,
+            epd_dot_v1_dot_gateway__pb2.GetClusterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/epd.v1.GatewayService/ResetPrefixCache',
+            epd_dot_v1_dot_gateway__pb2.ResetPrefixCacheRequest.SerializeToString,
+            epd_dot_v1_dot_gateway__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

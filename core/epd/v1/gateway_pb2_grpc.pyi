@@ -27,11 +27,13 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GatewayServiceStub:
-    """The public service: the pipeline behind the REST routes, with pictures as raw bytes.
+    """The public service: the pipeline behind the REST routes, with media as raw bytes. A field means
+    what the REST field of its name does.
 
-    If the gateway has an API key, send "authorization: Bearer KEY". A call ends with
-    INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE or INTERNAL where REST
-    answers 400, 401, 429, 503 or 500.
+    If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
+    initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
+    UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
+    FAILED_PRECONDITION if the gateway is shutting down.
     """
 
     @_typing.overload
@@ -39,27 +41,49 @@ class GatewayServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> GatewayServiceAsyncStub: ...
     Chat: _grpc.UnaryStreamMultiCallable[_gateway_pb2.ChatRequest, _gateway_pb2.ChatResponse]
-    """Streams one message per token, and then the usage."""
+    """Streams one delta per token, and then the usage."""
+    Complete: _grpc.UnaryStreamMultiCallable[_gateway_pb2.CompleteRequest, _gateway_pb2.CompleteResponse]
+    """The same for prompts without a chat template."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.DetokenizeRequest, _gateway_pb2.DetokenizeResponse]
+    GetModel: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.GetModelRequest, _gateway_pb2.GetModelResponse]
+    GetCluster: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.GetClusterRequest, _gateway_pb2.GetClusterResponse]
+    """Asks every worker for its load and counters."""
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_gateway_pb2.ResetPrefixCacheRequest, _gateway_pb2.ResetPrefixCacheResponse]
+    """Empties the caches of this gateway and of every worker."""
 
 @_typing.type_check_only
 class GatewayServiceAsyncStub(GatewayServiceStub):
-    """The public service: the pipeline behind the REST routes, with pictures as raw bytes.
+    """The public service: the pipeline behind the REST routes, with media as raw bytes. A field means
+    what the REST field of its name does.
 
-    If the gateway has an API key, send "authorization: Bearer KEY". A call ends with
-    INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE or INTERNAL where REST
-    answers 400, 401, 429, 503 or 500.
+    If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
+    initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
+    UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
+    FAILED_PRECONDITION if the gateway is shutting down.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Chat: _aio.UnaryStreamMultiCallable[_gateway_pb2.ChatRequest, _gateway_pb2.ChatResponse]  # type: ignore[assignment]
-    """Streams one message per token, and then the usage."""
+    """Streams one delta per token, and then the usage."""
+    Complete: _aio.UnaryStreamMultiCallable[_gateway_pb2.CompleteRequest, _gateway_pb2.CompleteResponse]  # type: ignore[assignment]
+    """The same for prompts without a chat template."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]  # type: ignore[assignment]
+    Detokenize: _aio.UnaryUnaryMultiCallable[_gateway_pb2.DetokenizeRequest, _gateway_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    GetModel: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetModelRequest, _gateway_pb2.GetModelResponse]  # type: ignore[assignment]
+    GetCluster: _aio.UnaryUnaryMultiCallable[_gateway_pb2.GetClusterRequest, _gateway_pb2.GetClusterResponse]  # type: ignore[assignment]
+    """Asks every worker for its load and counters."""
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_gateway_pb2.ResetPrefixCacheRequest, _gateway_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
+    """Empties the caches of this gateway and of every worker."""
 
 class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
-    """The public service: the pipeline behind the REST routes, with pictures as raw bytes.
+    """The public service: the pipeline behind the REST routes, with media as raw bytes. A field means
+    what the REST field of its name does.
 
-    If the gateway has an API key, send "authorization: Bearer KEY". A call ends with
-    INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED, UNAVAILABLE or INTERNAL where REST
-    answers 400, 401, 429, 503 or 500.
+    If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
+    initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
+    UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
+    FAILED_PRECONDITION if the gateway is shutting down.
     """
 
     @_abc_1.abstractmethod
@@ -68,6 +92,51 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _gateway_pb2.ChatRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.ChatResponse], _abc.AsyncIterator[_gateway_pb2.ChatResponse]]:
-        """Streams one message per token, and then the usage."""
+        """Streams one delta per token, and then the usage."""
+
+    @_abc_1.abstractmethod
+    def Complete(
+        self,
+        request: _gateway_pb2.CompleteRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_gateway_pb2.CompleteResponse], _abc.AsyncIterator[_gateway_pb2.CompleteResponse]]:
+        """The same for prompts without a chat template."""
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _gateway_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.TokenizeResponse, _abc.Awaitable[_gateway_pb2.TokenizeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _gateway_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.DetokenizeResponse, _abc.Awaitable[_gateway_pb2.DetokenizeResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetModel(
+        self,
+        request: _gateway_pb2.GetModelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.GetModelResponse, _abc.Awaitable[_gateway_pb2.GetModelResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def GetCluster(
+        self,
+        request: _gateway_pb2.GetClusterRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.GetClusterResponse, _abc.Awaitable[_gateway_pb2.GetClusterResponse]]:
+        """Asks every worker for its load and counters."""
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _gateway_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_gateway_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_gateway_pb2.ResetPrefixCacheResponse]]:
+        """Empties the caches of this gateway and of every worker."""
 
 def add_GatewayServiceServicer_to_server(servicer: GatewayServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

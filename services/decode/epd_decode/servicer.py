@@ -8,9 +8,11 @@ from epd.engine.loop import Engine, Reservation
 from epd.engine.sequence import Sequence
 from epd.fleet.server import expect
 from epd.fleet.transfer import Puller
+from epd.plan import check_tokens
 from epd.tasks import race
 from epd.v1 import decode_pb2
 from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from epd_decode.grammar import Grammars
 
 SERVICE = decode_pb2.DESCRIPTOR.services_by_name["DecodeService"]
 
@@ -20,16 +22,23 @@ class DecodeServicer:
         self._engine = engine
         self._puller = puller
         self._max_local = max_local_prefill_tokens
+        self._grammars = Grammars(engine.model)
 
     async def Decode(self, requests: AsyncIterator[DecodeRequest], context: Any) -> None:
         start = (await expect(requests, "start")).start
-        async with self._engine.reserve(
-            wire.ticket_from_proto(start.ticket),
-            wire.plan_from_proto(start.plan, self._engine.model.language.position_axes),
-            wire.sampling_from_proto(start.sampling),
-            start.generated_tokens,
-        ) as reservation:
+        language = self._engine.model.language
+        ticket = wire.ticket_from_proto(start.ticket)
+        plan = wire.plan_from_proto(start.plan, language.position_axes)
+        sampling, generated = wire.sampling_from_proto(start.sampling), start.generated_tokens
+        sampling.check_tokens(language.vocab_size)
+        constraint = None
+        if sampling.grammar:
+            output = plan.tokens[len(plan.tokens) - generated :]
+            check_tokens(output, language.vocab_size, "plan")
+            constraint = await self._grammars.compile(sampling, output)
+        async with self._engine.reserve(ticket, plan, sampling, generated) as reservation:
             sequence = reservation.sequence
+            sequence.constraint = constraint
             await self._puller.prefix_if_cheaper(reservation, start.source)
             reserved = DecodeResponse.Reserved(
                 cached_tokens=sequence.computed,

@@ -1,10 +1,20 @@
 """What the pipeline is asked and what it answers, whichever API carries them."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import from_json
 
+from epd.errors import InvalidRequest
 from epd.models.family import Detail
 
 
@@ -25,9 +35,20 @@ Media = Image | Video
 
 
 @dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Any
+
+
+@dataclass(frozen=True)
 class Message:
     role: str
     parts: tuple[str | Media, ...]
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None
 
 
 class Lenient(BaseModel):
@@ -48,6 +69,47 @@ def as_list(value: Any) -> Any:
 StopString = Annotated[str, Field(max_length=1024)]
 
 
+def _clamped(bias: float) -> float:
+    return min(max(bias, -100.0), 100.0)
+
+
+def _parsed(value: Any) -> Any:
+    return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
+
+
+class JsonSchema(Lenient):
+    schema_: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError("this type needs `json_schema`")
+        return self
+
+
+class StructuredOutputs(Lenient):
+    json_: Annotated[dict[str, Any] | None, BeforeValidator(_parsed)] = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
+    grammar: str | None = None
+    disable_any_whitespace: bool = False
+    whitespace_pattern: str | None = None
+    disable_additional_properties: Literal[False] = False
+
+    @model_validator(mode="after")
+    def _names_one_form(self) -> Self:
+        forms = (self.json_, self.json_object or None, self.regex, self.choice, self.grammar)
+        if sum(form is not None for form in forms) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+
 class Options(Lenient):
     """A sampling field that is omitted comes from the model's generation config."""
 
@@ -62,33 +124,142 @@ class Options(Lenient):
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field([], max_length=64)
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    include_stop_str_in_output: bool = False
+    min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
+    logit_bias: dict[int, Annotated[float, AfterValidator(_clamped)]] = Field({}, max_length=4096)
+    skip_special_tokens: bool = True
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
     cache_salt: str = Field("", max_length=1024)
     mm_processor_kwargs: dict[str, Any] = {}
     media_io_kwargs: dict[str, Any] = {}
 
 
+class Function(Lenient):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False
+
+    @field_validator("parameters")
+    @classmethod
+    def _is_an_object(cls, schema: dict[str, Any]) -> dict[str, Any]:
+        if schema.get("type", "object") != "object":
+            raise ValueError("the type of the parameters must be 'object'")
+        return schema
+
+    def description_json(self) -> dict[str, Any]:
+        """What the model is told."""
+        return self.model_dump(exclude={"strict"}, exclude_none=True)
+
+
+class Tool(Lenient):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+def _as_tool_choice(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+class ToolChoice(Lenient):
+    type: Literal["none", "auto", "required", "function"] = "function"
+    function: Function | None = None
+
+
+class ChatOptions(Lenient):
+    tools: list[Tool] = Field([], max_length=512)
+    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise InvalidRequest("tools: two tools have one name", "tools")
+        if self.tool_choice.type in ("required", "function") and not self.callable:
+            raise InvalidRequest("tool_choice asks for a tool that is not in tools", "tool_choice")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise InvalidRequest(
+                "continue_final_message and add_generation_prompt cannot both be true",
+                "continue_final_message",
+            )
+        return self
+
+    @property
+    def callable(self) -> list[Function]:
+        """The tools that the reply may call."""
+        choice, functions = self.tool_choice, [tool.function for tool in self.tools]
+        if choice.type == "function":
+            return [f for f in functions if choice.function and f.name == choice.function.name]
+        return [] if choice.type == "none" else functions
+
+
 @dataclass(frozen=True)
 class Request:
-    id: str
+    """One prompt, and how to go on from it."""
+
     prompt: str | tuple[Message, ...]
     options: Options
-    logprobs: int | None  # how many alternatives come with each token's logprob
+    logprobs: int | None = None  # how many alternatives come with each token's logprob
+    chat: ChatOptions = field(default_factory=ChatOptions)
+    token_ids: tuple[int, ...] | None = None  # the prompt, where it came tokenised
+    add_special_tokens: bool = True
+    echo: bool = False
+
+    @property
+    def is_chat(self) -> bool:
+        return not isinstance(self.prompt, str)
 
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The first event: the request is valid, and these are its prompts."""
+
+    prompts: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Units that are cached are never encoded, so the first token may come before the total."""
+
+    units_encoded: int
+    units: int
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """A piece of a tool call. The first has its id and name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
 
 
 @dataclass(frozen=True)
 class Delta:
-    """One token of one choice."""
+    """One token of one choice. The choices of prompt `i` are numbered from `i * n`."""
 
     choice: int
     token: int
     text: str
+    tool_calls: tuple[CallDelta, ...]
     logprob: float | None
     top_logprobs: tuple[tuple[int, float], ...]
     finish_reason: FinishReason | None
+    stop_reason: str | int | None  # the request's stop string or token that ended the choice
+
+
+Event = Started | Progress | Delta
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from epd.models.family import Model
 from epd.settings import FleetSettings
 from epd.tasks import race
 from epd_gateway.api import servicer
+from epd_gateway.api.admin import Identity
 from epd_gateway.api.app import create_app
 from epd_gateway.cluster import Cluster
 from epd_gateway.media.settings import MediaSettings
@@ -40,12 +41,16 @@ async def serve_gateway(
     media: MediaSettings,
     fleet: FleetSettings,
     on_listening: Callable[[str], asyncio.Event],
+    root: str | None = None,
 ) -> None:
-    """`on_listening` gets the HTTP address, and returns the event that asks for a drain."""
+    """`on_listening` gets the HTTP address, and returns the event that asks for a drain.
+
+    `root` is the hub name or folder of a model that is served under another `name`.
+    """
     if not fleet.redis and not settings.workers:
         raise StartupError("the gateway finds its workers through --redis or --workers: give one")
     listener = _listen(settings.host, settings.port)
-    rpc = Server(settings.api_key or None, limits.max_body_bytes)
+    rpc = Server(None, limits.max_body_bytes)  # the servicer checks the key, and logs a refusal
     grpc_address = join_address(settings.host, _bind_grpc(rpc, settings))
 
     directory = Directory(fleet.redis, name) if fleet.redis else None
@@ -53,11 +58,17 @@ async def serve_gateway(
     cluster = Cluster(
         model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s
     )
-    pipeline = Pipeline(model, Planner(model, media, limits), cluster, limits)
-    rpc.add(servicer.SERVICE, servicer.GatewayServicer(pipeline), drains=True)
+    planner = Planner(model, media, limits, settings.chat_template)
+    pipeline = Pipeline(model, planner, cluster, limits)
+    identity = Identity(name, root or name, grpc_address)
+    rpc.add(
+        servicer.SERVICE,
+        servicer.GatewayServicer(pipeline, identity, settings.api_key),
+        drains=True,
+    )
     http = _HttpServer(
         uvicorn.Config(
-            create_app(pipeline, name, limits, settings.api_key, grpc_address),
+            create_app(pipeline, identity, settings),
             log_config=None,
             log_level="warning",
             access_log=False,

@@ -20,6 +20,12 @@ class GatewaySettings:
         max=65535,
     )
     api_key: str | None = option(None, "Demand this bearer key on every route but /health.")
+    allowed_origins: tuple[str, ...] = option(
+        (), "Origin whose web pages may call the API (CORS), or '*'. By default, none."
+    )
+    chat_template: str | None = option(
+        None, "A Jinja chat template, or its file, in place of the model's."
+    )
     workers: tuple[str, ...] = option((), "HOST:PORT of a worker, for use without Redis.")
     worker_wait_s: float = option(
         60.0, "How long a request waits for a role that has no worker, before a 503.", min=0
@@ -34,7 +40,10 @@ class LimitSettings:
         512, "Requests in progress in one gateway; more get a 429.", min=1
     )
     max_body_bytes: int = option(
-        128 << 20, "Largest request, and the most media that one may fetch.", min=1
+        128 << 20, "Largest request, and the most media that one may fetch.", min=1, max=2**31 - 1
     )
     max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
-    max_n: int = option(128, "Most choices in one request.", min=1)
+    max_n: int = option(128, "Most choices in one request, over all its prompts.", min=1)
+    max_grammar_bytes: int = option(
+        1 << 20, "Largest grammar or schema, or all the schemas of a request's tools.", min=1
+    )

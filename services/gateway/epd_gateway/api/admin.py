@@ -1,25 +1,47 @@
 """What the operator's routes show and do."""
 
 import asyncio
+import time
+from dataclasses import dataclass, field
+from importlib import metadata
 from typing import Any
 
 from epd.errors import Unavailable
 from epd.fleet.channels import blaming
 from epd.v1 import worker_pb2
+from epd_gateway.api.errors import UnknownModel
 from epd_gateway.cluster import Cluster
 from epd_gateway.pipeline import Pipeline
 
 _RESET_TIMEOUT_S = 60.0
 
 
-async def describe_workers(cluster: Cluster) -> list[dict[str, Any]]:
+@dataclass(frozen=True)
+class Identity:
+    """What a gateway says about itself."""
+
+    name: str
+    root: str
+    grpc_address: str
+    version: str = field(default_factory=lambda: metadata.version("epd-serve"))
+    started: int = field(default_factory=lambda: int(time.time()))
+
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.name:
+            raise UnknownModel(f"the only model here is {self.name!r}", "model")
+
+
+async def ask_workers(cluster: Cluster) -> list[worker_pb2.DescribeResponse]:
     """Asks each worker, so that loads and counters are of this moment."""
     answers = await asyncio.gather(*map(cluster.check, list(cluster.members)))
-    workers = [_describe(answer) for answer in answers if answer]
-    return sorted(workers, key=lambda worker: worker["id"])
+    return sorted((answer for answer in answers if answer), key=lambda answer: answer.worker.id)
 
 
-def _describe(answer: worker_pb2.DescribeResponse) -> dict[str, Any]:
+def redis_state(cluster: Cluster) -> str:
+    return "none" if cluster.directory is None else "up" if cluster.directory.up else "down"
+
+
+def as_json(answer: worker_pb2.DescribeResponse) -> dict[str, Any]:
     worker = answer.worker
     return {
         "id": worker.id,

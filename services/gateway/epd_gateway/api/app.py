@@ -1,78 +1,171 @@
 """The REST routes."""
 
-import time
-from importlib.metadata import version
+from collections.abc import Sequence
 from typing import Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
-from epd.errors import RequestError, Unauthenticated
-from epd.fleet.credentials import is_bearer_of
 from epd_gateway.api import admin
+from epd_gateway.api.admin import Identity
+from epd_gateway.api.body import read_body
 from epd_gateway.api.errors import error_response
-from epd_gateway.api.exchange import Endpoint, Exchange
+from epd_gateway.api.exchange import Exchange
+from epd_gateway.api.middleware import Guard, Journal
 from epd_gateway.api.replies import ChatReplies, CompletionReplies
-from epd_gateway.api.schema import ChatBody, CompletionBody
+from epd_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from epd_gateway.pipeline import Pipeline
-from epd_gateway.settings import LimitSettings
+from epd_gateway.settings import GatewaySettings
 
-_CHAT = Endpoint("chatcmpl", ChatBody, ChatReplies)
-_COMPLETIONS = Endpoint("cmpl", CompletionBody, CompletionReplies)
+Json = dict[str, Any]
+
+_SCHEMAS = "#/components/schemas/{model}"
 
 
-def create_app(
-    pipeline: Pipeline, model: str, limits: LimitSettings, api_key: str | None, grpc_address: str
-) -> FastAPI:
-    async def authenticate(request: Request) -> None:
-        if api_key and not is_bearer_of(api_key, request.headers.get("authorization")):
-            raise Unauthenticated("the API key is missing or wrong")
-
+def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings) -> FastAPI:
     async def report(request: Request, error: Exception) -> Response:
         return error_response(error)
 
-    app = FastAPI(title="epd", version=version("epd-serve"), openapi_url=None)
-    app.add_exception_handler(RequestError, report)
+    app = FastAPI(title="epd", version=identity.version, redoc_url=None)
     app.add_exception_handler(HTTPException, report)
-    guarded = APIRouter(dependencies=[Depends(authenticate)])
-    cluster, started = pipeline.cluster, int(time.time())
+    app.include_router(_generation_routes(pipeline, identity))
+    app.include_router(_token_routes(pipeline, identity))
+    app.include_router(_admin_routes(pipeline, identity))
+    _document_bodies(app, [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody])
 
-    @app.api_route("/health", methods=["GET", "HEAD"])
+    # The last one added is the outermost.
+    app.add_middleware(Guard, api_key=settings.api_key)
+    if settings.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            # vLLM's flag of this name takes a JSON list.
+            allow_origins=[origin.strip("[]\"'/") for origin in settings.allowed_origins],
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["X-Request-ID", "Retry-After"],
+        )
+    app.add_middleware(Journal)
+    return app
+
+
+def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
+    routes = APIRouter(prefix="/v1", tags=["OpenAI"])
+
+    def card() -> Json:
+        return {
+            "id": identity.name,
+            "object": "model",
+            "created": identity.started,
+            "owned_by": "epd",
+            "root": identity.root,
+            "max_model_len": pipeline.max_model_len,
+        }
+
+    @routes.post("/chat/completions", openapi_extra=_takes(ChatBody))
+    async def chat_completions() -> Response:
+        """Answer a chat, whole or as server-sent events."""
+        return Exchange(pipeline, identity, ChatBody, ChatReplies)
+
+    @routes.post("/completions", openapi_extra=_takes(CompletionBody))
+    async def completions() -> Response:
+        """Continue one or more prompts, whole or as server-sent events."""
+        return Exchange(pipeline, identity, CompletionBody, CompletionReplies)
+
+    @routes.get("/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [card()]}
+
+    @routes.get("/models/{name:path}")
+    async def model(name: str) -> Json:
+        identity.check_model(name)
+        return card()
+
+    return routes
+
+
+def _token_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
+    routes = APIRouter(tags=["Tokens"])
+
+    @routes.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    async def tokenize(request: Request) -> Response:
+        """The tokens of a prompt or a chat, its media included."""
+        with pipeline.admit():
+            body = await read_body(TokenizeBody, request, pipeline.limits)
+            identity.check_model(body.model)
+            tokens = await pipeline.tokenize(body.request())
+        pieces = map(pipeline.planner.tokenizer.piece, tokens)
+        return JSONResponse(
+            {
+                "count": len(tokens),
+                "max_model_len": pipeline.max_model_len,
+                "tokens": tokens,
+                "token_strs": list(pieces) if body.return_token_strs else None,
+            }
+        )
+
+    @routes.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+    async def detokenize(request: Request) -> Json:
+        with pipeline.admit():
+            body = await read_body(DetokenizeBody, request, pipeline.limits)
+            identity.check_model(body.model)
+            return {"prompt": await pipeline.planner.detokenize(body.tokens)}
+
+    return routes
+
+
+def _admin_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
+    routes = APIRouter(tags=["Operation"])
+    cluster = pipeline.cluster
+
+    @routes.head("/health", include_in_schema=False)
+    @routes.get("/health")
     async def health() -> Response:
+        """200 once a request can be served, and otherwise 503 with the reason."""
         if problem := cluster.problem():
             return JSONResponse({"status": "unavailable", "reason": problem}, 503)
         return JSONResponse({"status": "ok"})
 
-    @guarded.post("/v1/chat/completions")
-    async def chat_completions() -> Response:
-        return Exchange(pipeline, model, limits, _CHAT)
+    @routes.get("/version")
+    async def version() -> Json:
+        return {"version": identity.version}
 
-    @guarded.post("/v1/completions")
-    async def completions() -> Response:
-        return Exchange(pipeline, model, limits, _COMPLETIONS)
-
-    @guarded.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        card = {"id": model, "object": "model", "created": started, "owned_by": "epd"}
-        longest = (cluster.group(media=False) or cluster).max_model_len
-        return {"object": "list", "data": [card | {"root": model, "max_model_len": longest}]}
-
-    @guarded.get("/cluster")
-    async def describe_cluster() -> dict[str, Any]:
-        directory = cluster.directory
+    @routes.get("/cluster")
+    async def describe_cluster() -> Json:
+        """Every worker, with its load and counters at this moment."""
         return {
-            "workers": await admin.describe_workers(cluster),
-            "model": model,
+            "workers": [admin.as_json(answer) for answer in await admin.ask_workers(cluster)],
+            "model": identity.name,
             "requests": pipeline.requests,
-            "redis": "none" if directory is None else "up" if directory.up else "down",
-            "grpc_address": grpc_address,
+            "redis": admin.redis_state(cluster),
+            "grpc_address": identity.grpc_address,
         }
 
-    @guarded.post("/reset_prefix_cache")
-    async def reset_prefix_cache() -> dict[str, str]:
+    @routes.post("/reset_prefix_cache")
+    async def reset_prefix_cache() -> Json:
+        """Empty the caches of this gateway and of every worker."""
         await admin.reset_caches(pipeline)
         return {"status": "ok"}
 
-    app.include_router(guarded)
-    return app
+    return routes
+
+
+def _takes(body: type[BaseModel]) -> Json:
+    """Routes read their own bodies, within the limits, so FastAPI has to be told of them."""
+    schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _document_bodies(app: FastAPI, bodies: Sequence[type[BaseModel]]) -> None:
+    routes_only = app.openapi
+
+    def openapi() -> Json:
+        document = routes_only()
+        _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMAS)
+        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

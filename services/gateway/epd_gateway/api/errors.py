@@ -1,14 +1,11 @@
 """Errors in OpenAI's shape."""
 
-import logging
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from epd.errors import InvalidRequest, Overloaded, RequestError, Unauthenticated, Unavailable
-
-log = logging.getLogger(__name__)
 
 
 class TooLarge(InvalidRequest):
@@ -44,10 +41,7 @@ def describe(error: Exception) -> tuple[int, dict[str, Any], dict[str, str]]:
         status, kind, message = error.status_code, "invalid_request_error", error.detail
         headers = dict(error.headers or {})
     elif not isinstance(error, RequestError):
-        log.error("A request failed", exc_info=error)
         message = f"the gateway failed with {type(error).__name__}"
-    elif status >= 500:
-        log.warning("A request failed: %s", error)
     param = error.param if isinstance(error, InvalidRequest) else None
     return (
         status,

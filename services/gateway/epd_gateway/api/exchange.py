@@ -1,32 +1,19 @@
 """One HTTP request for a generation, from its first byte to its last or to the client's leaving."""
 
-import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
 from fastapi import Request, Response
 from pydantic_core import to_json
-from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from epd.tasks import race
-from epd_gateway import request as pipeline_request
-from epd_gateway.api.body import read_json
-from epd_gateway.api.errors import UnknownModel, describe, error_response
+from epd_gateway.api.admin import Identity
+from epd_gateway.api.body import read_body
+from epd_gateway.api.errors import describe
+from epd_gateway.api.middleware import entry_of
 from epd_gateway.api.replies import Replies
-from epd_gateway.api.schema import ChatBody, CompletionBody, GenerationBody, validate
+from epd_gateway.api.schema import ChatBody, CompletionBody
+from epd_gateway.journal import Entry
 from epd_gateway.pipeline import Pipeline
-from epd_gateway.request import Delta
-from epd_gateway.settings import LimitSettings
-from epd_gateway.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    id_prefix: str
-    body: type[ChatBody] | type[CompletionBody]
-    replies: Callable[[str, str, Tokenizer, bool], Replies]
+from epd_gateway.request import Event
 
 
 class _Events:
@@ -45,6 +32,9 @@ class _Events:
                 (b"x-accel-buffering", b"no"),
             ]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        # Clients that split lines as Python does would end an event at these three.
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
         body = b"data: " + data + b"\n\n"
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
@@ -53,66 +43,57 @@ class Exchange(Response):
     """A response that does the work as it is sent, so that it can stop when the client leaves."""
 
     def __init__(
-        self, pipeline: Pipeline, model: str, limits: LimitSettings, endpoint: Endpoint
+        self,
+        pipeline: Pipeline,
+        identity: Identity,
+        body: type[ChatBody] | type[CompletionBody],
+        replies: type[Replies],
     ) -> None:
         super().__init__()
         self._pipeline = pipeline
-        self._model = model
-        self._limits = limits
-        self._endpoint = endpoint
+        self._identity = identity
+        self._body = body
+        self._replies = replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        events = _Events(send)
+        pipeline, entry = self._pipeline, entry_of(scope)
 
         async def client_leaves() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        async def answer(request: pipeline_request.Request, body: GenerationBody) -> None:
-            tokenizer = self._pipeline.planner.tokenizer
-            replies = self._endpoint.replies(request.id, self._model, tokenizer, body.return_stats)
+        async def answer(body: ChatBody | CompletionBody) -> None:
+            replies = self._replies(entry.id, self._identity.name, pipeline.planner.tokenizer, body)
             if body.stream:
-                await self._stream(request, body, replies, events)
+                await self._stream(entry, body, replies, _Events(send))
             else:
-                whole = to_json(await self._collect(request, replies))
+                entry.summary = await pipeline.generate(entry.id, body.requests(), replies.collect)
+                whole = to_json(replies.whole(entry.summary))
                 await Response(whole, media_type="application/json")(scope, receive, send)
 
-        try:
-            with self._pipeline.admit():
-                data = await read_json(Request(scope, receive), self._limits)
-                body: Any = validate(self._endpoint.body, data)
-                if body.model and body.model != self._model:
-                    raise UnknownModel(f"the only model here is {self._model!r}", "model")
-                request = body.request(f"{self._endpoint.id_prefix}-{secrets.token_hex(12)}")
-                await race(answer(request, body), client_leaves())
-        except ClientDisconnect:
-            pass
-        except Exception as error:
-            if events.begun:
-                await events.write(to_json(describe(error)[1]), last=True)
-            else:
-                await error_response(error)(scope, receive, send)
+        with pipeline.admit():
+            body = await read_body(self._body, Request(scope, receive), pipeline.limits)
+            assert isinstance(body, ChatBody | CompletionBody)
+            self._identity.check_model(body.model)
+            await race(answer(body), client_leaves())
 
     async def _stream(
-        self,
-        request: pipeline_request.Request,
-        body: GenerationBody,
-        replies: Replies,
-        events: _Events,
+        self, entry: Entry, body: ChatBody | CompletionBody, replies: Replies, events: _Events
     ) -> None:
-        async def emit(delta: Delta) -> None:
-            await events.write(to_json(replies.chunk(delta)))
+        async def emit(event: Event) -> None:
+            if chunk := replies.chunk(event):
+                await events.write(to_json(chunk))
 
-        summary = await self._pipeline.generate(request, emit)
+        try:
+            entry.summary = await self._pipeline.generate(
+                entry.id, body.requests(), emit, progress=body.return_progress
+            )
+        except Exception as error:
+            if not events.begun:
+                raise
+            entry.error = error
+            await events.write(to_json(describe(error)[1]), last=True)
+            return
         if body.stream_options.include_usage or body.return_stats:
-            await events.write(to_json(replies.last_chunk(summary)))
+            await events.write(to_json(replies.last_chunk(entry.summary)))
         await events.write(b"[DONE]", last=True)
-
-    async def _collect(self, request: pipeline_request.Request, replies: Replies) -> object:
-        deltas: list[Delta] = []
-
-        async def emit(delta: Delta) -> None:
-            deltas.append(delta)
-
-        summary = await self._pipeline.generate(request, emit)
-        return replies.whole(deltas, summary)

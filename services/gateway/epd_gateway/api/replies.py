@@ -2,57 +2,83 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from epd_gateway.request import Delta, Summary
+from epd_gateway.api.schema import GenerationBody
+from epd_gateway.request import Delta, Event, Progress, Started, Summary
 from epd_gateway.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
 
 class Replies(ABC):
-    """Writes the reply to one request."""
+    """Writes the reply to one request: by `chunk` and `last_chunk`, or by `collect` and `whole`."""
 
+    id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, id: str, model: str, tokenizer: Tokenizer, with_stats: bool) -> None:
-        self._head = {"id": id, "created": int(time.time()), "model": model}
+    def __init__(self, id: str, model: str, tokenizer: Tokenizer, body: GenerationBody) -> None:
+        self._head = {
+            "id": f"{self.id_prefix}-{id}",
+            "object": self.chunk_object if body.stream else self.whole_object,
+            "created": int(time.time()),
+            "model": model,
+        }
         self._tokenizer = tokenizer
-        self._with_stats = with_stats
+        self._body = body
+        self._prompts: Sequence[Sequence[int]] = ()
+        self._collected: dict[int, list[Delta]] = defaultdict(list)
+        self._tokens: Counter[int] = Counter()  # written so far, by choice
+        self._characters: Counter[int] = Counter()
 
-    def chunk(self, delta: Delta) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [self._choice([delta], True)]}
+    def chunk(self, event: Event) -> Json | None:
+        if isinstance(event, Started):
+            self._prompts = event.prompts
+            return None
+        if isinstance(event, Progress):
+            return {**self._head, "choices": [], "progress": asdict(event)}
+        chunk = {**self._head, **self._preamble(), "choices": [self._choice([event])]}
+        if (wanted := self._body.stream_options).include_usage:
+            so_far = _usage(sum(map(len, self._prompts)), self._tokens.total())
+            chunk["usage"] = so_far if wanted.continuous_usage_stats else None
+        return chunk
 
     def last_chunk(self, summary: Summary) -> Json:
-        return {**self._head, "object": self.chunk_object, "choices": [], **self._totals(summary)}
+        return {**self._head, "choices": [], **self._totals(summary)}
 
-    def whole(self, deltas: Sequence[Delta], summary: Summary) -> Json:
-        by_choice: dict[int, list[Delta]] = {}
-        for delta in deltas:
-            by_choice.setdefault(delta.choice, []).append(delta)
-        choices = [self._choice(by_choice[index], False) for index in sorted(by_choice)]
-        totals = self._totals(summary)
-        return {**self._head, "object": self.whole_object, "choices": choices, **totals}
+    async def collect(self, event: Event) -> None:
+        if isinstance(event, Started):
+            self._prompts = event.prompts
+        elif isinstance(event, Delta):
+            self._collected[event.choice].append(event)
 
-    def _choice(self, deltas: Sequence[Delta], streamed: bool) -> Json:
+    def whole(self, summary: Summary) -> Json:
+        head = self._head | self._preamble()
+        choices = [self._choice(deltas) for _, deltas in sorted(self._collected.items())]
+        return {**head, "choices": choices, **self._totals(summary)}
+
+    def _choice(self, deltas: Sequence[Delta]) -> Json:
         index = deltas[0].choice
-        return {
+        choice = {
             "index": index,
-            **self._content(index, "".join(delta.text for delta in deltas), streamed),
+            **self._content(deltas, is_first=not self._tokens[index]),
             "logprobs": None if deltas[0].logprob is None else self._logprobs(deltas),
             "finish_reason": deltas[-1].finish_reason,
         }
+        if deltas[-1].finish_reason:
+            choice["stop_reason"] = deltas[-1].stop_reason
+        if self._body.return_token_ids:
+            choice["token_ids"] = [delta.token for delta in deltas]
+        self._tokens[index] += len(deltas)
+        return choice
 
     def _totals(self, summary: Summary) -> Json:
-        usage = {
-            "prompt_tokens": summary.prompt_tokens,
-            "completion_tokens": summary.completion_tokens,
-            "total_tokens": summary.prompt_tokens + summary.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": summary.cached_tokens},
-        }
+        usage = _usage(summary.prompt_tokens, summary.completion_tokens)
+        usage["prompt_tokens_details"] = {"cached_tokens": summary.cached_tokens}
         stats = {
             "units_encoded": summary.units_encoded,
             "units_reused": summary.units_reused,
@@ -60,35 +86,61 @@ class Replies(ABC):
             "media_sizes": [{"width": w, "height": h} for w, h in summary.media_sizes],
             "seconds": {stage: round(s, 6) for stage, s in summary.stage_seconds.items()},
         }
-        return {"usage": usage, "stats": stats} if self._with_stats else {"usage": usage}
+        return {"usage": usage, "stats": stats} if self._body.return_stats else {"usage": usage}
 
     def _spelling(self, token: int) -> str:
         """Half a character is written as its bytes, so that distinct tokens stay distinct."""
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
         data = self._tokenizer.token_bytes(token)
         try:
             return data.decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
+    def _preamble(self) -> Json:
+        """What a whole reply, or a stream's first token, has besides its choices."""
+        return {}
+
     @abstractmethod
-    def _content(self, choice: int, text: str, streamed: bool) -> Json: ...
+    def _content(self, deltas: Sequence[Delta], is_first: bool) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
 
 
+def _usage(prompt: int, completion: int) -> Json:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+
+
 class ChatReplies(Replies):
+    id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, id: str, model: str, tokenizer: Tokenizer, with_stats: bool) -> None:
-        super().__init__(id, model, tokenizer, with_stats)
-        self._begun: set[int] = set()
+    def _preamble(self) -> Json:
+        wanted = self._body.return_token_ids and not self._tokens
+        return {"prompt_token_ids": self._prompts[0]} if wanted else {}
 
-    def _content(self, choice: int, text: str, streamed: bool) -> Json:
-        role = {} if choice in self._begun else {"role": "assistant"}
-        self._begun.add(choice)
-        return {"delta" if streamed else "message": {**role, "content": text}}
+    def _content(self, deltas: Sequence[Delta], is_first: bool) -> Json:
+        message: Json = {"role": "assistant"} if is_first else {}
+        message["content"] = "".join(delta.text for delta in deltas)
+        if calls := self._calls(deltas):
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        return {"delta" if self._body.stream else "message": message}
+
+    def _calls(self, deltas: Sequence[Delta]) -> list[Json]:
+        calls: dict[int, Json] = {}
+        for piece in (piece for delta in deltas for piece in delta.tool_calls):
+            call = calls.setdefault(piece.index, {"function": {"arguments": ""}})
+            if self._body.stream:
+                call["index"] = piece.index
+            if piece.name:
+                call |= {"id": piece.id, "type": "function"}
+                call["function"]["name"] = piece.name
+            call["function"]["arguments"] += piece.arguments
+        return list(calls.values())
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
@@ -103,21 +155,21 @@ class ChatReplies(Replies):
 
 
 class CompletionReplies(Replies):
+    id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, id: str, model: str, tokenizer: Tokenizer, with_stats: bool) -> None:
-        super().__init__(id, model, tokenizer, with_stats)
-        self._characters: Counter[int] = Counter()
-
-    def _content(self, choice: int, text: str, streamed: bool) -> Json:
-        return {"text": text}
+    def _content(self, deltas: Sequence[Delta], is_first: bool) -> Json:
+        content: Json = {"text": "".join(delta.text for delta in deltas)}
+        if is_first and self._body.return_token_ids:
+            content["prompt_token_ids"] = self._prompts[deltas[0].choice // self._body.n]
+        return content
 
     def _logprobs(self, deltas: Sequence[Delta]) -> Json:
         offsets = []
         for delta in deltas:
             offsets.append(self._characters[delta.choice])
             data = self._tokenizer.token_bytes(delta.token)
-            if not self._tokenizer.is_special(delta.token):
+            if not (self._body.skip_special_tokens and self._tokenizer.is_special(delta.token)):
                 self._characters[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in data)
         return {
             "tokens": [self._spelling(delta.token) for delta in deltas],

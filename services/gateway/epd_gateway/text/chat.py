@@ -4,57 +4,57 @@ Messages cannot be tokenised one by one, since the joined text has other ids. So
 them are broken up, the template is rendered, and they are mended only to be spelt out as text.
 """
 
+import inspect
 import re
 import secrets
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import TemplateSyntaxError
 
-from epd.errors import InvalidRequest
+from epd.errors import InvalidRequest, StartupError
 from epd.models.family import Model
-from epd_gateway.request import Message, Video
+from epd_gateway.request import ChatOptions, Message
+from epd_gateway.text.dialect import Dialect
 from epd_gateway.text.tokenizer import Tokenizer
-
-_PROBE = [Message("user", ("a",)), Message("assistant", ("b",))]
 
 
 class ChatTemplate:
-    def __init__(self, model: Model, tokenizer: Tokenizer) -> None:
+    def __init__(self, model: Model, tokenizer: Tokenizer, override: str | None = None) -> None:
+        """`override` is a template, or the name of its file."""
         self._vision = model.vision
         self._tokenizer = tokenizer
-        processors = model.checkpoint.read_json("chat_template.json").get("chat_template")
-        self._source = processors or tokenizer.transformers.chat_template
-        if isinstance(self._source, dict):
-            self._source = self._source.get("default")
-        if self._vision:
-            self._source = self._vision.chat_template(self._source)
+        self._source = _read(override) if override else _shipped(model, tokenizer)
+        self._check_syntax()
         self._wedge = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
         self._specials = re.compile(f"({_any_of(tokenizer.special)})")
+        arguments = inspect.signature(tokenizer.transformers.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations"}
+        self.dialect = Dialect(self._render, sees_media=self._vision is not None)
 
-        question, answered = (self._probe(count) for count in (1, 2))
-        self.supplies_space = bool(question) and answered.startswith(f"{question} b")
-        """Whether the template puts a space before a reply, which the reply then must not keep."""
-
-        layout = f"{self._source}{question}{answered}"
+        layout = f"{self._source}{self.dialect.layout}"
         markers = {token for token in tokenizer.special if token in layout}
         markers |= set(self._vision.markers if self._vision else ())
+        if format := self.dialect.call_format:  # which a reply holds, and the next turn replays
+            markers -= {format.opening_tag, format.closing_tag}
         # The start of a marker at the end of a part could be completed by the next part.
         starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
         self._markers = re.compile(rf"{_any_of(markers)}|(?:{_any_of(starts)})(?=\s*\Z)")
 
-    def encode(self, messages: Sequence[Message], media_texts: Sequence[str]) -> list[int]:
+    def encode(
+        self, messages: Sequence[Message], media_texts: Sequence[str], options: ChatOptions
+    ) -> list[int]:
         """`media_texts` take the places of the messages' media, in order."""
-        if not self._source:
-            raise InvalidRequest("this model has no chat template; use /v1/completions", "messages")
-        try:
-            text = self._render([self._escaped(message) for message in messages], prompt=True)
-        except (TemplateError, TypeError) as error:
-            raise InvalidRequest(f"the chat template refused: {error}", "messages") from error
+        text = self._prompt(messages, options)
         if self._vision:
             runs = re.split(_any_of(self._vision.placeholders.values()), text)
             if len(runs) != len(media_texts) + 1:
-                raise InvalidRequest("the chat template has no place for the media", "messages")
+                raise InvalidRequest(
+                    "messages: the chat template has no place for some of the media; "
+                    "put them in a user's message",
+                    "messages",
+                )
             text = "".join(run + media for run, media in zip(runs, [*media_texts, ""], strict=True))
 
         if self._wedge not in text:
@@ -67,36 +67,70 @@ class ChatTemplate:
                 tokens += self._tokenizer.encode_literally(run.replace(self._wedge, ""))
         return tokens
 
-    def _escaped(self, message: Message) -> Message:
-        def escape(text: str) -> str:
-            return self._markers.sub(lambda m: m[0][0] + self._wedge + m[0][1:], text)
-
-        parts = tuple(escape(part) if isinstance(part, str) else part for part in message.parts)
-        return Message(message.role, parts)
-
-    def _probe(self, count: int) -> str:
+    def _prompt(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        if not self._source:
+            raise InvalidRequest(
+                "this model has no chat template; use /v1/completions or --chat-template",
+                "messages",
+            )
+        if taken := self._reserved.intersection(options.chat_template_kwargs):
+            raise InvalidRequest(
+                f"chat_template_kwargs must not set {min(taken)}", "chat_template_kwargs"
+            )
+        chat, tools = self.dialect.translate(messages, [tool.function for tool in options.tools])
+        continues = options.continue_final_message
         try:
-            return self._render(_PROBE[:count], prompt=count == 1) if self._source else ""
-        except TemplateError:
-            return ""
+            return self._render(
+                self._escaped(chat),
+                tools=self._escaped(tools),
+                add_generation_prompt=not continues and options.add_generation_prompt is not False,
+                continue_final_message=continues,
+                **self._escaped(options.chat_template_kwargs),
+            )
+        except Exception as error:  # a template is a program, and may fail in any way
+            reason = str(error).replace(self._wedge, "")[:300]
+            raise InvalidRequest(
+                f"messages: the chat template refused: {reason}", "messages"
+            ) from None
 
-    def _render(self, messages: Sequence[Message], *, prompt: bool) -> str:
-        chat = [{"role": message.role, "content": self._content(message)} for message in messages]
+    def _escaped(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._markers.sub(lambda m: m[0][0] + self._wedge + m[0][1:], value)
+        if isinstance(value, dict):
+            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
+        return [self._escaped(item) for item in value] if isinstance(value, list) else value
+
+    def _render(self, chat: list[dict[str, Any]], /, **arguments: Any) -> str:
         return str(
             self._tokenizer.transformers.apply_chat_template(
-                chat, chat_template=self._source, add_generation_prompt=prompt, tokenize=False
+                chat, chat_template=self._source, tokenize=False, **arguments
             )
         )
 
-    def _content(self, message: Message) -> Any:
-        if self._vision is None:
-            return "\n".join(part for part in message.parts if isinstance(part, str))
-        return [
-            {"type": "text", "text": part}
-            if isinstance(part, str)
-            else {"type": "video" if isinstance(part, Video) else "image"}
-            for part in message.parts or ("",)
-        ]
+    def _check_syntax(self) -> None:
+        try:
+            self._render([{"role": "user", "content": ""}])
+        except TemplateSyntaxError as error:
+            raise StartupError(f"the chat template is not valid Jinja: {error}") from error
+        except Exception:  # it wants another chat than this, or there is none
+            pass
+
+
+def _shipped(model: Model, tokenizer: Tokenizer) -> str | None:
+    processors = model.checkpoint.read_json("chat_template.json").get("chat_template")
+    source = processors or tokenizer.transformers.chat_template
+    if isinstance(source, dict):
+        source = source.get("default")
+    return model.vision.chat_template(source) if model.vision else source
+
+
+def _read(template: str) -> str:
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read --chat-template: {error}") from error
 
 
 def _any_of(strings: Iterable[str]) -> str:

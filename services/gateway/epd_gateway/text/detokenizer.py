@@ -1,31 +1,45 @@
 """Turns a stream of tokens into text, holding back what a stop string may yet claim."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection
 
+from epd_gateway.request import Options
 from epd_gateway.text.tokenizer import Tokenizer
 
 
 class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str], drop_leading_space: bool) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        options: Options,
+        drop_leading_space: bool = False,
+        kept: Collection[int | None] = (),
+    ) -> None:
+        """The special tokens in `kept` are never skipped."""
         self._tokenizer = tokenizer
-        self._stop = stop
+        self._options = options
+        self._stop = [stop for stop in options.stop if stop]
         self._drop_space = drop_leading_space
+        self._kept = kept
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
-        self.stopped = False
+        self._tokens = 0
+        self.stopped_by: str | None = None
 
     def push(self, token: int) -> str:
-        """The text that is now certain. It ends before a stop string, which sets `stopped`."""
-        if self._tokenizer.is_special(token):
+        """The text that is now certain. It ends at a stop string, which sets `stopped_by`."""
+        self._tokens += 1
+        skips = self._options.skip_special_tokens and token not in self._kept
+        if skips and self._tokenizer.is_special(token):
             return ""
         new = self._utf8.decode(self._tokenizer.token_bytes(token))
         if new and self._drop_space:
             new, self._drop_space = new.removeprefix(" "), False
         text = self._held + new
-        if matches := [index for stop in self._stop if (index := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)]
+        if self._tokens > self._options.min_tokens and (match := self._first_stop(text)):
+            start, self.stopped_by = match
+            self._held = ""
+            return text[:start] + self.stopped_by * self._options.include_stop_str_in_output
         certain = next(
             (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stop)),
             len(text),
@@ -36,3 +50,8 @@ class Detokenizer:
     def finish(self) -> str:
         """What was held back. The bytes of a character that was cut off are dropped."""
         return self._held
+
+    def _first_stop(self, text: str) -> tuple[int, str] | None:
+        """Of those that end in the new text: an earlier one came before `min_tokens`."""
+        starts = ((text.find(s, max(len(self._held) - len(s) + 1, 0)), s) for s in self._stop)
+        return min(((start, stop) for start, stop in starts if start >= 0), default=None)

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer as Backend
@@ -31,6 +31,7 @@ class Tokenizer:
         self._literal.encode_special_tokens = True
 
         self._added = self._backend.get_added_tokens_decoder()
+        self.added = {token.content: id_ for id_, token in self._added.items()}
         self.special = {t.content: id_ for id_, t in self._added.items() if t.special}
         self.longest_token = max(map(len, self._backend.get_vocab()))
         decoder = json.dumps(json.loads(description)["decoder"])
@@ -46,6 +47,14 @@ class Tokenizer:
         """Special tokens in `text` are spelt out like any other text."""
         return list(self._literal.encode_batch_fast([text], add_special_tokens=False)[0].ids)
 
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens are kept."""
+        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+
+    def piece(self, token: int) -> str:
+        """The token as the vocabulary spells it."""
+        return str(self._backend.id_to_token(token) or "")
+
     def is_special(self, token: int) -> bool:
         return token in self._added and bool(self._added[token].special)
 
@@ -53,7 +62,7 @@ class Tokenizer:
         """Empty for the ids that pad a model's vocabulary past its tokenizer's."""
         if token in self._added:
             return str(self._added[token].content).encode()
-        return self._piece_bytes(self._backend.id_to_token(token) or "")
+        return self._piece_bytes(self.piece(token))
 
 
 def _piece_decoder(decoder: str) -> Callable[[str], bytes]:

@@ -1,0 +1,131 @@
+"""Finds out, by rendering small chats, what a chat template can be given without losing it."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from epd_gateway.request import Function, Media, Message, ToolCall, Video
+from epd_gateway.text.tools import BARE, TAGGED, CallFormat, as_plain_chat
+
+Json = dict[str, Any]
+Render = Callable[..., str]
+
+_MARK = "a1b2c3"
+_CALL = ToolCall("c0123456d", "probe", {"value": 1})
+_TOOLS = [Function(name="probe", description="d4e5f6", parameters={"type": "object"})]
+
+
+class Dialect:
+    """Templates differ in the roles that they show, and in taking a string or a list of parts."""
+
+    def __init__(self, render: Render, sees_media: bool) -> None:
+        self._render = render
+        self._takes_parts: dict[str, bool] = {}
+        self._sees_media = sees_media
+        question = [Message("user", ("a",))]
+        self._learn("user", [])
+        self._learn("assistant", question)
+        self._has_system = self._learn("system", [], question)
+        history = [*question, Message("assistant", ("b",))]
+        late = self._try([*history, Message("system", (_MARK,)), *question])
+        self._has_late_system = _MARK in late
+
+        asked, answered = self._try(question, prompt=True), self._try(history)
+        self.layout = asked + answered
+        self.supplies_space = bool(asked) and answered.startswith(f"{asked} b")
+        """Whether the template puts a space before a reply, which the reply then must not keep."""
+
+        called = [*question, Message("assistant", (), tool_calls=(_CALL,))]
+        text = self._try(called, _TOOLS)
+        self.call_format: CallFormat | None = None
+        if "d4e5f6" in text and self._learn("tool", called):
+            self.call_format = next((f for f in (TAGGED, BARE) if f.spell(_CALL) in text), None)
+
+    def translate(
+        self, messages: Sequence[Message], tools: Sequence[Function]
+    ) -> tuple[list[Json], list[Json] | None]:
+        """The template's `messages` and `tools`."""
+        messages = _with_one_system_first(messages)
+        if self.call_format is None:
+            messages, tools = as_plain_chat(messages, tools), ()
+        elif not self._takes_parts["tool"]:
+            messages = list(_with_tool_media_moved(messages))
+        shown = [
+            replace(message, role="user")
+            if message.role == "system" and not (self._has_late_system if i else self._has_system)
+            else message
+            for i, message in enumerate(messages)
+        ]
+        return [self._message(message) for message in shown], _tools(tools)
+
+    def _learn(self, role: str, before: list[Message], after: Sequence[Message] = ()) -> bool:
+        """Returns whether the template shows such a message at all."""
+        for takes_parts in (True, False) if self._sees_media else (False, True):
+            self._takes_parts[role] = takes_parts
+            text = self._try([*before, Message(role, (_MARK,), tool_call_id=_CALL.id), *after])
+            # A template that expects a string may print a list as Python or JSON does.
+            listed = takes_parts and (f"'{_MARK}'}}" in text or f'"text": "{_MARK}"' in text)
+            if _MARK in text and not listed:
+                return True
+        self._takes_parts[role] = self._takes_parts.get("user", False)
+        return False
+
+    def _try(
+        self, messages: Sequence[Message], tools: Sequence[Function] = (), prompt: bool = False
+    ) -> str:
+        chat = [self._message(message) for message in messages]
+        try:
+            return self._render(chat, tools=_tools(tools), add_generation_prompt=prompt)
+        except Exception:  # a template is a program, and may fail in any way
+            return ""
+
+    def _message(self, message: Message) -> Json:
+        fields: Json = {"role": message.role, "content": self._content(message)}
+        extras = {
+            "name": message.name,
+            "reasoning_content": message.reasoning,
+            "tool_call_id": message.tool_call_id,
+            "tool_calls": [_call(call) for call in message.tool_calls],
+        }
+        return fields | {name: value for name, value in extras.items() if value}
+
+    def _content(self, message: Message) -> str | list[Json]:
+        if not self._takes_parts[message.role]:
+            # Media in such a message leave no placeholder, and the caller counts those.
+            return "\n".join(part for part in message.parts if isinstance(part, str))
+        return [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "video" if isinstance(part, Video) else "image"}
+            for part in message.parts or ("",)
+        ]
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _tools(tools: Sequence[Function]) -> list[Json] | None:
+    return [{"type": "function", "function": tool.description_json()} for tool in tools] or None
+
+
+def _with_one_system_first(messages: Sequence[Message]) -> Sequence[Message]:
+    leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
+    parts = [part for message in leading for part in message.parts]
+    texts = [part for part in parts if isinstance(part, str)]
+    if not leading or len(texts) < len(parts):
+        return messages
+    return [replace(leading[0], parts=("\n".join(texts),)), *messages[len(leading) :]]
+
+
+def _with_tool_media_moved(messages: Sequence[Message]) -> Iterator[Message]:
+    """The media of a run of tool results follow it, in a user's message."""
+    for are_results, run in itertools.groupby(messages, lambda message: message.role == "tool"):
+        media: list[Media] = []
+        for message in run:
+            yield message
+            media += [part for part in message.parts if not isinstance(part, str)]
+        if are_results and media:
+            yield Message("user", tuple(media))
