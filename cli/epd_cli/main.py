@@ -87,7 +87,18 @@ def gateway(
             opened.context_length(naming.max_model_len),
         )
         process.run(
-            serve_gateway(opened, name, length, gateway, limits, media, fleet, process.listening)
+            serve_gateway(
+                opened,
+                name,
+                length,
+                gateway,
+                limits,
+                media,
+                fleet,
+                process.listening,
+                root=model,
+                metrics_port=telemetry.metrics_port,
+            )
         )
 
 

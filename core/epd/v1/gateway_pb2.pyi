@@ -572,6 +572,37 @@ class Usage(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
+    class Event(_message.Message):
+        """A worker's part in the first choice. Times count from the request's arrival."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STAGE_FIELD_NUMBER: _builtins.int
+        WORKER_FIELD_NUMBER: _builtins.int
+        START_S_FIELD_NUMBER: _builtins.int
+        END_S_FIELD_NUMBER: _builtins.int
+        NOTE_FIELD_NUMBER: _builtins.int
+        stage: _builtins.str
+        worker: _builtins.str
+        start_s: _builtins.float
+        end_s: _builtins.float
+        note: _builtins.str
+        def __init__(
+            self,
+            *,
+            stage: _builtins.str = ...,
+            worker: _builtins.str = ...,
+            start_s: _builtins.float = ...,
+            end_s: _builtins.float = ...,
+            note: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["end_s", b"end_s", "note", b"note", "stage", b"stage", "start_s", b"start_s", "worker", b"worker"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
     class StageSecondsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -599,6 +630,7 @@ class Usage(_message.Message):
     RECOVERIES_FIELD_NUMBER: _builtins.int
     MEDIA_SIZES_FIELD_NUMBER: _builtins.int
     STAGE_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMELINE_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -613,6 +645,8 @@ class Usage(_message.Message):
 
     @_builtins.property
     def stage_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]: ...
+    @_builtins.property
+    def timeline(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage.Event]: ...
     def __init__(
         self,
         *,
@@ -624,10 +658,11 @@ class Usage(_message.Message):
         recoveries: _builtins.int = ...,
         media_sizes: _abc.Iterable[Global___Usage.Size] | None = ...,
         stage_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        timeline: _abc.Iterable[Global___Usage.Event] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "media_sizes", b"media_sizes", "prompt_tokens", b"prompt_tokens", "recoveries", b"recoveries", "stage_seconds", b"stage_seconds", "units_encoded", b"units_encoded", "units_reused", b"units_reused"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "media_sizes", b"media_sizes", "prompt_tokens", b"prompt_tokens", "recoveries", b"recoveries", "stage_seconds", b"stage_seconds", "timeline", b"timeline", "units_encoded", b"units_encoded", "units_reused", b"units_reused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

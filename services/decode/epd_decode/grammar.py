@@ -75,6 +75,7 @@ def _load_tokenizer(model: Model) -> LLTokenizer | None:
         # llguidance wants one end token for all grammars, and each request has its own.
         tokenizer.add_special_tokens([_END])
         end = tokenizer.token_to_id(_END)
+        assert end is not None
         return LLTokenizer(tokenizer.to_str(), max(model.language.vocab_size, end + 1), end)
     except Exception as error:  # tokenizers raises no narrower type
         log.warning("Structured output is off, since tokenizer.json cannot be used: %s", error)

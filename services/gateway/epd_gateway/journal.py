@@ -12,6 +12,7 @@ from epd_gateway.request import Summary
 log = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\x20-\x7e]{1,256}")
+_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "units_encoded", "recoveries")
 
 
 class Entry:
@@ -26,22 +27,21 @@ class Entry:
 
     def write(self, outcome: str, *, routine: bool = False) -> None:
         """A `routine` request, such as a health check, shows only at the debug level."""
-        level, error = logging.DEBUG if routine else logging.INFO, self.error
-        # Quoted, since the client chose them.
-        line = f"Request {self.id} {json.dumps(self._route[:200])}"
-        line += f" client_id={json.dumps(self.client_id)}" if self.client_id else ""
-        line += f": {outcome} after {time.monotonic() - self._started:.2f} s"
-        if summary := self.summary:
-            line += (
-                f", {summary.prompt_tokens} prompt tokens ({summary.cached_tokens} cached), "
-                f"{summary.units_encoded} units encoded, {summary.completion_tokens} generated, "
-                f"{summary.recoveries} recoveries"
-            )
+        level, error, crash = logging.DEBUG if routine else logging.INFO, self.error, None
+        fields: dict[str, object] = {"seconds": round(time.monotonic() - self._started, 3)}
+        if self.client_id:
+            fields["client_id"] = self.client_id
+        if self.summary:
+            fields |= {name: getattr(self.summary, name) for name in _COUNTS}
         if isinstance(error, InvalidRequest):  # whose message may quote the request
-            line += f", invalid {json.dumps((error.param or 'request')[:100])}"
+            fields["invalid"] = (error.param or "request")[:100]
         elif isinstance(error, RequestError):
-            level, line = logging.WARNING, f"{line}, {json.dumps(str(error))}"
+            level, fields["error"] = logging.WARNING, str(error)
         elif error:
-            log.error("%s, %s", line, type(error).__name__, exc_info=error)
-            return
-        log.log(level, "%s", line)
+            level, fields["error"], crash = logging.ERROR, type(error).__name__, error
+        # As JSON, so that what the client chose cannot pass for another field.
+        details = " ".join(f"{name}={json.dumps(value)}" for name, value in fields.items())
+        route = self._route[:200]
+        fields |= {"request_id": self.id, "route": route, "outcome": outcome}
+        line = f"Request {self.id} {json.dumps(route)}: {outcome}, {details}"
+        log.log(level, "%s", line, exc_info=crash, extra={"fields": fields})

@@ -12,6 +12,7 @@ from epd.plan import Sampling, Ticket
 from epd.tasks import task_group
 from epd.v1 import decode_pb2
 from epd_gateway.cluster import Cluster, Group, Member
+from epd_gateway.metrics import Metrics
 from epd_gateway.planner import Planned, Planner
 from epd_gateway.recovery import Choice
 from epd_gateway.request import Event, Media, Progress, Request, Started, Summary
@@ -45,12 +46,13 @@ class _Prompt:
 
 class Pipeline:
     def __init__(
-        self, model: Model, planner: Planner, cluster: Cluster, limits: LimitSettings
+        self, model: Model, planner: Planner, cluster: Cluster, limits: LimitSettings, name: str
     ) -> None:
         self.planner = planner
         self.cluster = cluster
         self.limits = limits
         self.requests = 0
+        self.metrics = Metrics(name, lambda: self.requests)
         self._rules = SamplingRules(model, planner, limits)
         self._router = Router(cluster)
         self._solitude = asyncio.Lock()
@@ -97,7 +99,9 @@ class Pipeline:
                 for choice in range(options.n):
                     index = number * options.n + choice
                     tasks.create_task(self._choose(prompt, choice, index, ticket, emit))
-        return _summary(prompts)
+        summary = _summary(prompts)
+        self.metrics.finished(prompts[0].traces[0], summary.recoveries)
+        return summary
 
     async def _media_and_group(self, request: Request) -> tuple[list[Media], Group]:
         media = self.planner.media.parts_of(request)
@@ -119,20 +123,26 @@ class Pipeline:
         self, prompt: _Prompt, choice: int, index: int, ticket: Ticket, emit: Emit
     ) -> None:
         writer = Writer(index, prompt.request, self.planner.tokenizer, self.planner.template)
+        trace, prompt_tokens = prompt.traces[choice], len(prompt.planned.plan.tokens)
+        last_token_at: float | None = None
 
         async def on_token(token: decode_pb2.DecodeResponse.Token, member: Member) -> bool:
+            nonlocal last_token_at
             prompt.generated += 1
             if not prompt.computed.is_set():
-                prompt.holder[member.worker.id] = len(prompt.planned.plan.tokens) - 1
+                prompt.holder[member.worker.id] = prompt_tokens - 1
+                self.metrics.first_token(trace, prompt_tokens)
                 prompt.computed.set()
             delta = writer.write(token)
+            now = time.monotonic()
+            self.metrics.token(last_token_at and now - last_token_at, delta.finish_reason)
+            last_token_at = now
             await emit(delta)
             return delta.finish_reason is not None
 
         if choice > 0:
             await prompt.computed.wait()
         ticket = replace(ticket, id=f"{ticket.id}.{index}", resumed=choice > 0)
-        trace = prompt.traces[choice]
         attempts = Choice(self._router, self._solitude, prompt.planned, ticket, trace, on_token)
         await attempts.run(replace(prompt.sampling, choice=choice), prompt.holder)
 
@@ -161,4 +171,5 @@ def _summary(prompts: Sequence[_Prompt]) -> Summary:
         recoveries=sum(trace.recoveries for prompt in prompts for trace in prompt.traces),
         media_sizes=tuple(size for prompt in prompts for size in prompt.planned.media_sizes),
         stage_seconds=stopwatch.seconds,
+        timeline=tuple(prompts[0].traces[0].timeline),
     )

@@ -16,6 +16,7 @@ from pydantic_core import from_json
 
 from epd.errors import InvalidRequest
 from epd.models.family import Detail
+from epd_gateway import trace
 
 
 @dataclass(frozen=True)
@@ -171,7 +172,7 @@ class ToolChoice(Lenient):
 
 
 class ChatOptions(Lenient):
-    tools: list[Tool] = Field([], max_length=512)
+    tools: list[Tool] = Field(default=[], max_length=512)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
@@ -272,3 +273,4 @@ class Summary:
     recoveries: int
     media_sizes: tuple[tuple[int, int], ...]  # width and height, as the model sees each item
     stage_seconds: dict[str, float]
+    timeline: tuple[trace.Event, ...]  # of the first choice

@@ -15,6 +15,7 @@ from epd.fleet.server import Server
 from epd.models.family import Model
 from epd.settings import FleetSettings
 from epd.tasks import race
+from epd.telemetry.exposition import serve_metrics
 from epd_gateway.api import servicer
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.app import create_app
@@ -41,7 +42,9 @@ async def serve_gateway(
     media: MediaSettings,
     fleet: FleetSettings,
     on_listening: Callable[[str], asyncio.Event],
+    *,
     root: str | None = None,
+    metrics_port: int | None = None,
 ) -> None:
     """`on_listening` gets the HTTP address, and returns the event that asks for a drain.
 
@@ -59,7 +62,9 @@ async def serve_gateway(
         model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s
     )
     planner = Planner(model, media, limits, settings.chat_template)
-    pipeline = Pipeline(model, planner, cluster, limits)
+    pipeline = Pipeline(model, planner, cluster, limits, name)
+    if metrics_port is not None:
+        serve_metrics(settings.host, metrics_port, pipeline.metrics.registry.collect)
     identity = Identity(name, root or name, grpc_address)
     rpc.add(
         servicer.SERVICE,

@@ -19,7 +19,9 @@ class GatewaySettings:
         min=0,
         max=65535,
     )
-    api_key: str | None = option(None, "Demand this bearer key on every route but /health.")
+    api_key: str | None = option(
+        None, "Demand this bearer key on every route but /health and the page."
+    )
     allowed_origins: tuple[str, ...] = option(
         (), "Origin whose web pages may call the API (CORS), or '*'. By default, none."
     )

@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
@@ -18,6 +19,7 @@ from epd_gateway.api.exchange import Exchange
 from epd_gateway.api.middleware import Guard, Journal
 from epd_gateway.api.replies import ChatReplies, CompletionReplies
 from epd_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from epd_gateway.page.routes import page_router
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.settings import GatewaySettings
 
@@ -35,6 +37,7 @@ def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings
     app.include_router(_generation_routes(pipeline, identity))
     app.include_router(_token_routes(pipeline, identity))
     app.include_router(_admin_routes(pipeline, identity))
+    app.include_router(page_router(), include_in_schema=False)
     _document_bodies(app, [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody])
 
     # The last one added is the outermost.
@@ -48,7 +51,7 @@ def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings
             allow_headers=["*"],
             expose_headers=["X-Request-ID", "Retry-After"],
         )
-    app.add_middleware(Journal)
+    app.add_middleware(Journal, metrics=pipeline.metrics)
     return app
 
 
@@ -132,6 +135,11 @@ def _admin_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     @routes.get("/version")
     async def version() -> Json:
         return {"version": identity.version}
+
+    @routes.get("/metrics")
+    async def metrics() -> Response:
+        """This gateway's metrics, for Prometheus."""
+        return Response(generate_latest(pipeline.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/cluster")
     async def describe_cluster() -> Json:

@@ -5,6 +5,7 @@ from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
 
 from epd.tasks import race
+from epd.telemetry import tracing
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.body import read_body
 from epd_gateway.api.errors import describe
@@ -71,8 +72,10 @@ class Exchange(Response):
                 whole = to_json(replies.whole(entry.summary))
                 await Response(whole, media_type="application/json")(scope, receive, send)
 
-        with pipeline.admit():
-            body = await read_body(self._body, Request(scope, receive), pipeline.limits)
+        request = Request(scope, receive)
+        with tracing.serving(f"POST {scope['path']}", request.headers), pipeline.admit():
+            tracing.annotate(request_id=entry.id)
+            body = await read_body(self._body, request, pipeline.limits)
             assert isinstance(body, ChatBody | CompletionBody)
             self._identity.check_model(body.model)
             await race(answer(body), client_leaves())

@@ -1,5 +1,6 @@
 """Converts between gateway.proto and the pipeline's values, by the same rules as REST."""
 
+from dataclasses import asdict
 from typing import Any
 
 from google.protobuf.message import Message as Proto
@@ -115,4 +116,5 @@ def usage_message(summary: Summary) -> pb.Usage:
         recoveries=summary.recoveries,
         media_sizes=[pb.Usage.Size(width=w, height=h) for w, h in summary.media_sizes],
         stage_seconds=summary.stage_seconds,
+        timeline=[pb.Usage.Event(**asdict(event)) for event in summary.timeline],
     )

@@ -1,5 +1,8 @@
 """What every HTTP request passes through, whatever its route."""
 
+import asyncio
+import re
+
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -8,9 +11,10 @@ from epd.errors import Unauthenticated
 from epd.fleet.credentials import is_bearer_of
 from epd_gateway.api.errors import error_response
 from epd_gateway.journal import Entry
+from epd_gateway.metrics import Metrics
 
-OPEN_PATHS = frozenset({"/health"})
-"""The routes that need no API key."""
+_OPEN_PATHS = re.compile(r"/health|/|/page/[^/]+")
+"""The routes that need no API key. Any other does, whoever adds it."""
 
 
 def entry_of(scope: Scope) -> Entry:
@@ -21,8 +25,9 @@ def entry_of(scope: Scope) -> Entry:
 class Journal:
     """Gives a request its id, and logs how it ended."""
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
+        self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -47,6 +52,8 @@ class Journal:
                 outcome = "failed in mid-stream"
             is_poll = scope["method"] != "POST" and (status == 200 or scope["path"] == "/health")
             entry.write(outcome, routine=is_poll)
+            if scope["method"] == "POST" and (entry.error or not whole):
+                self._metrics.failed(entry.error or asyncio.CancelledError())
 
 
 class Guard:
@@ -59,7 +66,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             authorization = Headers(scope=scope).get("authorization")
-            needs_key = scope["path"] not in OPEN_PATHS
+            needs_key = not _OPEN_PATHS.fullmatch(scope["path"])
             if self._api_key and needs_key and not is_bearer_of(self._api_key, authorization):
                 raise Unauthenticated("the API key is missing or wrong")
             await self._app(scope, receive, send)

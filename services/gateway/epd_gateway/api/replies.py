@@ -84,6 +84,7 @@ class Replies(ABC):
             "units_reused": summary.units_reused,
             "recoveries": summary.recoveries,
             "media_sizes": [{"width": w, "height": h} for w, h in summary.media_sizes],
+            "timeline": [asdict(event) for event in summary.timeline],
             "seconds": {stage: round(s, 6) for stage, s in summary.stage_seconds.items()},
         }
         return {"usage": usage, "stats": stats} if self._body.return_stats else {"usage": usage}

@@ -131,7 +131,7 @@ def _as_arguments(value: Any) -> Any:
 
 class CalledFunction(Lenient):
     name: str
-    arguments: Annotated[Any, BeforeValidator(_as_arguments)] = {}
+    arguments: Annotated[Any, BeforeValidator(_as_arguments)] = Field(default_factory=dict)
 
 
 class Call(Lenient):
@@ -175,7 +175,7 @@ class ChatMessage(MessageHead):
         list[Part],
         Field(fail_fast=True),
         BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
-    ] = []
+    ] = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _has_content(self) -> Self:
@@ -290,8 +290,8 @@ class TokenizeBody(ModelBody, ChatOptions):
     prompt: str | None = None
     add_special_tokens: bool = True
     messages: list[ChatMessage] | None = Field(None, min_length=1)
-    mm_processor_kwargs: dict[str, Any] = {}
-    media_io_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = Field(default_factory=dict)
+    media_io_kwargs: dict[str, Any] = Field(default_factory=dict)
     return_token_strs: bool = False
 
     def request(self) -> Request:

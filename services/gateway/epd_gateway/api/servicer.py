@@ -12,6 +12,7 @@ from epd import wire
 from epd.errors import RequestError, Unauthenticated
 from epd.fleet.credentials import is_bearer_of
 from epd.fleet.status import status_code
+from epd.telemetry import tracing
 from epd.v1 import gateway_pb2 as pb
 from epd_gateway.api import admin, messages
 from epd_gateway.api.schema import DetokenizeBody, TokenizeBody, validate
@@ -92,6 +93,7 @@ class GatewayServicer:
         """Every method runs within this, which checks the API key and logs the outcome."""
         metadata = dict(context.invocation_metadata())
         entry, outcome = Entry(f"gRPC {method}", metadata.get("x-request-id")), "cancelled"
+        tracing.annotate(request_id=entry.id)
         try:
             if self._api_key and not is_bearer_of(self._api_key, metadata.get("authorization")):
                 raise Unauthenticated("the API key is missing or wrong")
@@ -108,6 +110,8 @@ class GatewayServicer:
             raise RequestError(f"the gateway failed with {type(error).__name__}") from None
         finally:
             entry.write(outcome, routine=routine and outcome == "OK")
+            if outcome != "OK" and not routine:
+                self._pipeline.metrics.failed(entry.error or asyncio.CancelledError())
 
     async def _generate(
         self,

@@ -7,7 +7,8 @@ them are broken up, the template is rendered, and they are mended only to be spe
 import inspect
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from jinja2 import TemplateSyntaxError
 
 from epd.errors import InvalidRequest, StartupError
 from epd.models.family import Model
-from epd_gateway.request import ChatOptions, Message
+from epd_gateway.request import ChatOptions, Message, Video
 from epd_gateway.text.dialect import Dialect
 from epd_gateway.text.tokenizer import Tokenizer
 
@@ -48,14 +49,7 @@ class ChatTemplate:
         """`media_texts` take the places of the messages' media, in order."""
         text = self._prompt(messages, options)
         if self._vision:
-            runs = re.split(_any_of(self._vision.placeholders.values()), text)
-            if len(runs) != len(media_texts) + 1:
-                raise InvalidRequest(
-                    "messages: the chat template has no place for some of the media; "
-                    "put them in a user's message",
-                    "messages",
-                )
-            text = "".join(run + media for run, media in zip(runs, [*media_texts, ""], strict=True))
+            text = _with_media(text, self._vision.placeholders, messages, media_texts)
 
         if self._wedge not in text:
             return self._tokenizer.encode(text)
@@ -114,6 +108,25 @@ class ChatTemplate:
             raise StartupError(f"the chat template is not valid Jinja: {error}") from error
         except Exception:  # it wants another chat than this, or there is none
             pass
+
+
+def _with_media(
+    text: str, placeholders: Mapping[str, str], messages: Sequence[Message], texts: Sequence[str]
+) -> str:
+    """Kind by kind, since a template may write a message's images before its videos."""
+    media = (part for message in messages for part in message.parts if not isinstance(part, str))
+    waiting = {placeholder: deque[str]() for placeholder in placeholders.values()}
+    for part, media_text in zip(media, texts, strict=True):
+        waiting[placeholders["video" if isinstance(part, Video) else "image"]].append(media_text)
+    pattern = re.compile(_any_of(waiting))
+    found = Counter(pattern.findall(text))
+    if any(found[placeholder] != len(queue) for placeholder, queue in waiting.items()):
+        raise InvalidRequest(
+            "messages: the chat template has no place for some of the media; "
+            "put them in a user's message",
+            "messages",
+        )
+    return pattern.sub(lambda match: waiting[match[0]].popleft(), text)
 
 
 def _shipped(model: Model, tokenizer: Tokenizer) -> str | None:
