@@ -1,42 +1,51 @@
 """A fixed amount of something, which tasks take all or nothing and in a chosen order."""
 
 import asyncio
+import bisect
 import contextlib
-from collections.abc import AsyncIterator, Callable
+import itertools
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
 
-Order = Callable[[int], Any]
-"""A claim's sort key, given how many claims have been granted. The lowest is next."""
 
-
-@dataclass(eq=False)
+@dataclass(frozen=True)
 class _Claim:
     amount: int
-    order: Order
+    ranks: tuple[Any, ...]
+    number: int
     granted: asyncio.Event
 
 
 class Budget:
-    def __init__(self, capacity: int) -> None:
+    """A claim has a rank in each of `queues` queues, which take turns. The lowest is next.
+
+    Nobody passes a claim that is next but does not fit yet, so large ones cannot starve.
+    """
+
+    def __init__(self, capacity: int, queues: int = 1) -> None:
         self.capacity = capacity
         self.used = 0
-        self._grants = 0
-        self._waiting: dict[_Claim, None] = {}
+        self._queues: list[list[tuple[Any, int, _Claim]]] = [[] for _ in range(queues)]
+        self._turn = 0
+        self._numbers = itertools.count()
 
-    async def acquire(self, amount: int, order: Order) -> None:
-        """Nobody passes a claim that is next but does not fit yet, so large ones cannot starve."""
+    async def acquire(self, amount: int, *ranks: Any) -> None:
         assert amount <= self.capacity
         if amount == 0:
             return
-        claim = _Claim(amount, order, asyncio.Event())
-        self._waiting[claim] = None
+        claim = _Claim(amount, ranks, next(self._numbers), asyncio.Event())
+        for queue, rank in zip(self._queues, ranks, strict=True):
+            bisect.insort(queue, (rank, claim.number, claim))
         self._grant()
         try:
             await claim.granted.wait()
         except asyncio.CancelledError:
-            self._waiting.pop(claim, None)
-            self.release(amount if claim.granted.is_set() else 0)
+            if claim.granted.is_set():
+                self.used -= amount
+            else:
+                self._dequeue(claim)
+            self._grant()
             raise
 
     def release(self, amount: int) -> None:
@@ -44,19 +53,23 @@ class Budget:
         self._grant()
 
     @contextlib.asynccontextmanager
-    async def hold(self, amount: int, order: Order) -> AsyncIterator[None]:
-        await self.acquire(amount, order)
+    async def hold(self, amount: int, *ranks: Any) -> AsyncIterator[None]:
+        await self.acquire(amount, *ranks)
         try:
             yield
         finally:
             self.release(amount)
 
     def _grant(self) -> None:
-        while self._waiting and self.used < self.capacity:
-            claim = min(self._waiting, key=lambda claim: claim.order(self._grants))
+        while queue := self._queues[self._turn]:
+            claim = queue[0][-1]
             if self.used + claim.amount > self.capacity:
                 return
-            del self._waiting[claim]
+            self._dequeue(claim)
             self.used += claim.amount
-            self._grants += 1
+            self._turn = (self._turn + 1) % len(self._queues)
             claim.granted.set()
+
+    def _dequeue(self, claim: _Claim) -> None:
+        for queue, rank in zip(self._queues, claim.ranks, strict=True):
+            del queue[bisect.bisect_left(queue, (rank, claim.number))]

@@ -1,6 +1,6 @@
 """The KV pool's bookkeeping: which blocks are in use, and which keys they answer to."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 
 
@@ -14,15 +14,17 @@ class BlockPool:
     def __init__(self, size: int, on_forget: Callable[[bytes], None] = lambda key: None) -> None:
         self.size = size
         self._on_forget = on_forget
-        self._references = [0] * size
-        self._keys: list[list[bytes]] = [[] for _ in range(size)]
+        # A block is in exactly one of these three.
+        self._references: Counter[int] = Counter()
+        self._cached: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
+        self._blank = list(reversed(range(size)))
+
+        self._keys: dict[int, list[bytes]] = {}
         self._blocks: dict[bytes, list[int]] = {}
-        # Also the order of eviction.
-        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))
 
     @property
     def free(self) -> int:
-        return len(self._free)
+        return self.size - len(self._references)
 
     def find(self, key: bytes) -> int | None:
         """A block with this key. Unless it is pinned, the next `allocate` may take it."""
@@ -30,22 +32,24 @@ class BlockPool:
         return blocks[0] if blocks else None
 
     def is_pinned(self, block: int) -> bool:
-        return self._references[block] > 0
+        return block in self._references
 
     def pin(self, block: int) -> None:
-        self._free.pop(block, None)
+        """`block` is one that `find` gave."""
+        self._cached.pop(block, None)
         self._references[block] += 1
 
     def allocate(self) -> int:
-        block = next(iter(self._free))
+        block = self._blank.pop() if self._blank else next(iter(self._cached))
         self._forget(block)
         self.pin(block)
         return block
 
     def publish(self, block: int, key: bytes) -> None:
         """The rows that `key` covers are final from now on."""
-        if key not in self._keys[block]:
-            self._keys[block].append(key)
+        keys = self._keys.setdefault(block, [])
+        if key not in keys:
+            keys.append(key)
             self._blocks.setdefault(key, []).append(block)
 
     def release(self, blocks: Iterable[int], *, keep: bool = True) -> None:
@@ -54,19 +58,22 @@ class BlockPool:
             self._references[block] -= 1
             if self._references[block] > 0:
                 continue
-            self._free[block] = None
-            if not keep or all(len(self._blocks[key]) > 1 for key in self._keys[block]):
+            del self._references[block]
+            if keep and any(len(self._blocks[key]) == 1 for key in self._keys.get(block, ())):
+                self._cached[block] = None
+            else:
                 self._forget(block)
-                self._free.move_to_end(block, last=False)
+                self._blank.append(block)
 
     def forget_all(self) -> None:
-        for block in range(self.size):
+        for block in list(self._keys):
             self._forget(block)
+        self._blank += self._cached
+        self._cached.clear()
 
     def _forget(self, block: int) -> None:
-        for key in self._keys[block]:
+        for key in self._keys.pop(block, ()):
             self._blocks[key].remove(block)
             if not self._blocks[key]:
                 del self._blocks[key]
                 self._on_forget(key)
-        self._keys[block].clear()

@@ -27,9 +27,10 @@ class Job:
     embedding_bytes: int
     request_units: int
 
-    def order(self, turn: int) -> tuple[object, ...]:
-        """Turns alternate between the smallest request and the oldest, so neither waits long."""
-        return self.ticket.priority, self.request_units * (turn % 2), self.ticket.rank
+    @property
+    def ranks(self) -> tuple[object, object]:
+        """Turns alternate between the oldest request and the smallest, so neither waits long."""
+        return self.ticket.rank, (self.ticket.priority, self.request_units, self.ticket.rank)
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Encoder:
         self._counters = counters
         # Pixels are asked for only when they belong to this step or the next, so that a burst of
         # requests waits in its callers' memory and not in ours.
-        self._pixel_space = Budget(2 * step_patches)
+        self._pixel_space = Budget(2 * step_patches, queues=2)
         self._flights: deque[_Flight] = deque()
         self._boarded = asyncio.Event()
         self._key_locks = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
@@ -131,7 +132,7 @@ class Encoder:
 
     async def _board(self, job: Job, receive_pixels: Callable[[], Awaitable[Tensor]]) -> Entry:
         with timed(self._counters, "unit_queue_us"):
-            await self._pixel_space.acquire(self._space(job), job.order)
+            await self._pixel_space.acquire(self._space(job), *job.ranks)
         self._counters["admitted_units"] += 1
         try:
             pixels = await receive_pixels()

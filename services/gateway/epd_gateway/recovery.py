@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 _DEATHS_BEFORE_ALONE = 2
 _SETBACKS_BEFORE_GIVING_UP = 8
+_LAST_WORD_S = 1.0
+"""A worker whose call broke counts as dead unless it answers within this time."""
 
 
 class Choice:
@@ -96,7 +98,9 @@ class Choice:
         if isinstance(error, Miss):
             # Either end of the pull may be at fault, or just the link between the two.
             self._avoid = {other for other in engaged if random.random() < 0.5}
-        answer = await cluster.check(address)
+        answer = None
+        with contextlib.suppress(TimeoutError):
+            answer = await asyncio.wait_for(cluster.check(address), _LAST_WORD_S)
         died = address in engaged and (answer is None or answer.worker.id != engaged[address])
         if died and isinstance(error, Unavailable):
             self._deaths += 1

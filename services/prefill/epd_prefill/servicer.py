@@ -39,7 +39,7 @@ class PrefillServicer:
                     f"the request's media needs {size} bytes of embeddings, more than the "
                     f"{self._embedding_space.capacity} of --embedding-cache-bytes"
                 )
-            async with self._embedding_space.hold(size, lambda _: sequence.ticket.rank):
+            async with self._embedding_space.hold(size, sequence.ticket.rank):
                 await _Job(self._engine, self._puller, reservation, units).run(requests, context)
 
     @contextlib.asynccontextmanager
