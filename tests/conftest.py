@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import checkpoints  # noqa: E402
+from tests.support.hooks import Gate  # noqa: E402
 from tests.support.stack import Fleet  # noqa: E402
 
 settings.register_profile(
@@ -59,3 +61,16 @@ def new_fleet(tiny_vlm):
     yield make
     for fleet in fleets:
         fleet.close()
+
+
+@pytest.fixture
+def new_gate(tmp_path_factory):
+    return lambda: Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture
+def background():
+    """Runs a call in a thread and returns its future."""
+    threads = ThreadPoolExecutor(64)
+    yield threads.submit
+    threads.shutdown(wait=False, cancel_futures=True)

@@ -1,7 +1,9 @@
 """Talks to a running gateway."""
 
+import contextlib
 import json
 import secrets
+import socket
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -135,6 +137,25 @@ class Client:
 
     def counters(self, role=None):
         return sum((Counter(worker["counters"]) for worker in self.workers(role)), Counter())
+
+    @contextlib.contextmanager
+    def counting(self, role=None):
+        """Yields a counter that afterwards holds what the workers' counters grew by."""
+        before, growth = self.counters(role), Counter()
+        yield growth
+        growth.update(self.counters(role) - before)
+
+    def open_request(self, body):
+        """Send a request on a socket that nobody reads. Closing it is the client leaving."""
+        url, content = httpx.URL(self.url), json.dumps(body).encode()
+        head = (
+            f"POST {route_of(body)} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n"
+        )
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.connect((url.host, url.port))
+        connection.sendall(head.encode() + content)
+        return connection
 
     def load(self, name, role=None):
         return sum(worker["load"][name] for worker in self.workers(role))

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
@@ -33,6 +34,16 @@ def reserve_port():
     if sys.platform != "linux":
         holder.close()
     return port, holder
+
+
+def all_gone(processes):
+    def is_gone(process):
+        try:
+            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(is_gone, processes))
 
 
 class Process:
@@ -151,13 +162,16 @@ class Fleet(Client):
             self.redis.start()
         open_model(str(model))  # resolves the config once, where each process would otherwise
 
-    def with_workers(self, topology, **flags):
-        """`topology` lists the workers, as in "e/e/p/d". A gateway comes with them."""
+    def with_workers(self, topology, hooks=None, **flags):
+        """`topology` lists the workers, as in "e/e/p/d", and `hooks` their `prepare` by kind."""
         self.flags |= flags
         try:
-            workers = [self.start(kind) for kind in topology.split("/") if kind]
+            kinds = [kind for kind in topology.split("/") if kind]
+            workers = [self.start(kind, prepare=(hooks or {}).get(kind)) for kind in kinds]
             fixed = None if self.redis.is_alive() else ",".join(w.address for w in workers)
-            self.gateway = self.start("gateway", workers=fixed)
+            self.gateway = self.start(
+                "gateway", prepare=(hooks or {}).get("gateway"), workers=fixed
+            )
             Client.__init__(self, f"http://{self.gateway.address}", self.flags.get("api_key"))
             self.gateway.wait()
             self.admit(*workers)
@@ -177,6 +191,25 @@ class Fleet(Client):
         worker = self.start(kind, **options)
         self.admit(worker)
         return worker
+
+    def add_gateway(self, **options):
+        gateway = self.start("gateway", **options).wait()
+        client = Client(f"http://{gateway.address}")
+        eventually(lambda: len(client.workers()) == len(self.workers()), "the gateway sees all")
+        return client
+
+    def await_index(self):
+        """Index writes are batched, so wait until they have stopped."""
+
+        def writes():
+            return self.redis.client.info("commandstats").get("cmdstat_set", {}).get("calls")
+
+        def is_quiet():
+            before = writes()
+            time.sleep(0.4)
+            return before and writes() == before
+
+        eventually(is_quiet)
 
     def admit(self, *workers):
         pids = {worker.wait().pid for worker in workers}
@@ -228,15 +261,18 @@ class Served(Client):
             assert self.process.poll() is None, self.log()
             return re.search(r"epd is ready at (\S+)\. ", self.log())
 
-        Client.__init__(self, eventually(ready_line, "epd serve is ready", 280)[1])
+        Client.__init__(self, eventually(ready_line, "epd serve is ready", 1200)[1])
         return self
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def close(self):
+        """Returns once its memory is free again."""
+        children = self.descendants() if self.process.poll() is None else []
         self.process.kill()
         self.process.wait()
+        eventually(lambda: all_gone(children))
         print(self.log()[-6000:])
 
     def __enter__(self):

@@ -8,7 +8,7 @@ import grpc
 from epd.fleet.credentials import cluster_token
 from epd.keys import fingerprint_digest
 from epd.settings import FleetSettings
-from epd.v1 import decode_pb2_grpc, plan_pb2, prefill_pb2_grpc
+from epd.v1 import decode_pb2_grpc, plan_pb2, prefill_pb2_grpc, worker_pb2, worker_pb2_grpc
 from epd.v1.decode_pb2 import DecodeRequest, Sampling
 from epd.v1.prefill_pb2 import PrefillRequest
 
@@ -59,3 +59,9 @@ def generate(fleet, tokens, max_tokens):
             send(DecodeRequest(pull=source))
             assert next(call).HasField("running")
         return [(message.token.token, message.token.logprob) for message in call]
+
+
+def describe(service):
+    with grpc.insecure_channel(service.address) as channel:
+        stub = worker_pb2_grpc.WorkerServiceStub(channel)
+        return stub.Describe(worker_pb2.DescribeRequest(), metadata=authorization()).worker

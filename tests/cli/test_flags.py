@@ -1,0 +1,51 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import typer
+from typer.testing import CliRunner
+
+from epd.settings import EngineSettings, FleetSettings
+from epd_cli.flags import environment, with_settings
+from epd_cli.main import app
+from epd_gateway.settings import GatewaySettings
+
+
+def test_every_flag_has_a_variable_of_its_name():
+    commands = typer.main.get_command(app).commands
+    for name in ("serve", "gateway", "encoder", "prefill", "decode", "worker"):
+        variables = {parameter.name: parameter.envvar for parameter in commands[name].params}
+        assert len(variables) > 15
+        assert variables == {flag: f"EPD_{flag.upper()}" for flag in variables}
+
+
+def test_settings_reach_a_child_unchanged_and_a_flag_beats_its_variable():
+    seen, probe = [], typer.Typer()
+
+    @probe.command()
+    @with_settings
+    def command(*, gateway: GatewaySettings, engine: EngineSettings, fleet: FleetSettings):
+        seen.extend((gateway, engine, fleet))
+
+    given = [
+        GatewaySettings(workers=("a:1", "[::1]:2"), api_key="a b,c", worker_wait_s=0.25),
+        EngineSettings(enable_prefix_caching=False, enforce_eager=False, block_size=64),
+        FleetSettings(tls_cert=Path("/a folder/cert.pem"), log_level="debug"),
+    ]
+    env = environment(*given) | {"EPD_BLOCK_SIZE": "32"}
+    assert CliRunner().invoke(probe, ["--block-size", "64"], env=env).exit_code == 0
+    assert seen == given
+
+
+def test_the_gateway_and_the_supervisor_import_no_torch(tiny_vlm):
+    script = f"""
+import sys, epd_cli.main, epd_cli.serve, epd_gateway.service
+from epd.models.registry import open_model
+from epd_gateway.text.tokenizer import Tokenizer
+Tokenizer(open_model({str(tiny_vlm)!r}).checkpoint)
+print("torch" in sys.modules)
+"""
+    from epd.models.registry import open_model
+
+    open_model(str(tiny_vlm))
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

@@ -1,0 +1,94 @@
+"""Against real Redis."""
+
+import asyncio
+
+import pytest
+
+from epd import keys
+from epd.fleet import directory as module
+from epd.fleet.announcer import Holdings, announce
+from epd.fleet.directory import INDEX_TTL_S, MAX_HOLDERS, Directory
+from epd.v1.worker_pb2 import Worker
+from tests.support.stack import Redis
+
+
+@pytest.fixture
+def redis(tmp_path):
+    server = Redis(tmp_path).start()
+    yield server
+    server.kill()
+
+
+@pytest.fixture
+async def directory(redis, monkeypatch):
+    monkeypatch.setattr(module, "_LOOKUP_TIMEOUT_S", 20)
+    directory = Directory(redis.url, "model")
+    yield directory
+    await directory.close()
+
+
+def some_keys(count):
+    return [keys.digest("test", str(number)) for number in range(count)]
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not await condition():
+            await asyncio.sleep(0.02)
+
+
+async def test_a_prefix_that_a_thousand_workers_hold_takes_the_room_of_a_few(redis, directory):
+    prefix = some_keys(40)
+    for number in range(1000):
+        await directory.update(f"decode-{number:08x}", dict.fromkeys(prefix, True))
+
+    latest = [f"decode-{number:08x}" for number in range(999, 999 - MAX_HOLDERS, -1)]
+    assert await directory.holders([*prefix, b"unknown"]) == dict.fromkeys(prefix, latest)
+    names = redis.client.keys()
+    assert len(names) == 40
+    assert all(0 < redis.client.ttl(name) <= INDEX_TTL_S for name in names)
+    assert max(map(redis.client.memory_usage, names)) < 200
+
+
+async def test_an_entry_goes_with_its_last_holder(redis, directory):
+    (key,) = some_keys(1)
+    for worker in "ab":
+        await directory.update(worker, {key: True})
+    await directory.update("b", {key: False})
+    assert await directory.holders([key]) == {key: ["a"]}
+    assert redis.client.ttl(redis.client.keys()[0]) > 0
+    await directory.update("a", {key: False})
+    assert redis.client.dbsize() == 0
+
+
+async def test_members_are_per_model_and_expire_without_heartbeats(redis, directory, monkeypatch):
+    assert await directory.heartbeat(Worker(id="alive"))
+    assert not await directory.heartbeat(Worker(id="alive"))
+    await Directory(redis.url, "another model").heartbeat(Worker(id="stranger"))
+    with monkeypatch.context() as patch:
+        patch.setattr(module, "MEMBER_TTL_S", 1)
+        await directory.heartbeat(Worker(id="silent"))
+
+    async def only_one_is_left():
+        await directory.heartbeat(Worker(id="alive"))
+        return [worker.id for worker in await directory.members()] == ["alive"]
+
+    await until(only_one_is_left)
+
+
+async def test_a_worker_announces_itself_again_to_a_redis_that_restarted(redis, directory):
+    holdings, held = Holdings(announced=True), some_keys(500)
+    for key in held:
+        holdings.add(key)
+    announcing = asyncio.create_task(announce(directory, lambda: Worker(id="w"), holdings))
+
+    async def all_known():
+        return redis.client.dbsize() == len(held) + 1
+
+    await until(all_known)
+    redis.kill()
+    holdings.remove(held.pop())
+    redis.start()
+    await until(all_known)
+    announcing.cancel()
+    assert await directory.holders(held) == {key: ["w"] for key in held}

@@ -1,0 +1,90 @@
+"""Hooks that run inside a service before it starts, to hold or break its steps on cue."""
+
+import os
+import secrets
+import signal
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+
+def before_each_step(hook):
+    from epd.engine.device_thread import DeviceThread
+
+    original = DeviceThread.__init__
+
+    def __init__(self, name, step, *rest):
+        def hooked(batch):
+            hook(batch)
+            return step(batch)
+
+        original(self, name, hooked, *rest)
+
+    DeviceThread.__init__ = __init__
+
+
+@dataclass
+class Gate:
+    """While it is shut, the worker takes only the steps that it is given. Its RPCs go on."""
+
+    folder: Path
+
+    def shut(self, after_steps=0):
+        (self.folder / "shut").touch()
+        self.allow(after_steps)
+        return self
+
+    def allow(self, steps):
+        (self.folder / "holding").unlink(missing_ok=True)
+        for _ in range(steps):
+            (self.folder / f"step-{secrets.token_hex(4)}").touch()
+
+    def open(self):
+        for path in self.folder.iterdir():
+            path.unlink(missing_ok=True)
+
+    def is_holding(self):
+        return (self.folder / "holding").exists() and not any(self.folder.glob("step-*"))
+
+    def __call__(self):
+        before_each_step(self._pass)
+
+    def _pass(self, batch):
+        while (self.folder / "shut").exists():
+            if step := next(self.folder.glob("step-*"), None):
+                step.unlink(missing_ok=True)
+                return
+            (self.folder / "holding").touch()
+            time.sleep(0.005)
+
+
+@dataclass
+class Slow:
+    step_s: float
+
+    def __call__(self):
+        before_each_step(lambda batch: time.sleep(self.step_s))
+
+
+@dataclass
+class Poison:
+    """Steps that hold a sequence with the salt "poison" do as `effect` says."""
+
+    effect: str
+
+    def __call__(self):
+        before_each_step(self._check)
+
+    def _check(self, chunks):
+        if not any(chunk.sequence.plan.cache_salt == "poison" for chunk in chunks):
+            return
+        if self.effect == "raise":
+            raise MemoryError
+        if self.effect == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.effect == "end the thread":
+            raise GeneratorExit
+        if self.effect == "hold the GIL":
+            import ctypes
+
+            ctypes.PyDLL(None).sleep(600)

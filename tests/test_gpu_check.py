@@ -1,0 +1,16 @@
+import subprocess
+import sys
+
+import pytest
+
+from tests.gpu_check import ROOT
+
+
+@pytest.mark.timeout(600)
+def test_the_tiny_form_runs_every_step():
+    pytest.importorskip("triton")
+    command = [sys.executable, "-m", "tests.gpu_check", "--tiny"]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("the same bits as alone") == 3
+    assert result.stdout.count(": passed") == 3
