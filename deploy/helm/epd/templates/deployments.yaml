@@ -1,0 +1,112 @@
+{{- range $role, $arguments := include "epd.services" . | fromYaml }}
+{{- $own := get $.Values $role }}
+{{- $gateway := eq $role "gateway" }}
+{{- $scope := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "role" $role "own" $own }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ include "epd.name" $ }}-{{ $role }}
+  labels:
+    {{- include "epd.labels" $ | nindent 4 }}
+spec:
+  {{- if not $own.autoscaling.enabled }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $.Values.startupTimeoutSeconds 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{ $own.rollingUpdate | default (dict "maxSurge" 1 "maxUnavailable" 0) | toJson }}
+  selector:
+    matchLabels:
+      {{- include "epd.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: {{ $role }}
+  template:
+    metadata:
+      labels:
+        {{- include "epd.labels" $ | nindent 8 }}
+        app.kubernetes.io/component: {{ $role }}
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9400"
+        checksum/secrets: {{ omit $.Values.secrets (ternary "" "apiKey" $gateway) | toJson | sha256sum | quote }}
+        {{- with $own.podAnnotations }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      {{- include "epd.podBasics" $ | nindent 6 }}
+      terminationGracePeriodSeconds: {{ add $.Values.drainTimeoutSeconds 15 }}
+      {{- if and $.Values.gpu.enabled $.Values.gpu.runtimeClassName (not $gateway) }}
+      runtimeClassName: {{ $.Values.gpu.runtimeClassName }}
+      {{- end }}
+      {{- range $field, $value := pick $own "nodeSelector" "tolerations" "affinity" }}
+      {{- if $value }}
+      {{ $field }}: {{ toJson $value }}
+      {{- end }}
+      {{- end }}
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              {{- include "epd.selector" $ | nindent 14 }}
+              app.kubernetes.io/component: {{ $role }}
+      containers:
+        - name: {{ $role }}
+          {{- $variant := ternary "cuda" "cpu" $.Values.gpu.enabled }}
+          image: {{ $.Values.image.repository }}:{{ $.Values.image.tag | default (printf "%s-%s" $.Chart.AppVersion $variant) }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          args: {{ toJson $arguments }}
+          env:
+            {{- include "epd.env" $scope | trim | nindent 12 }}
+          ports:
+            {{- if $gateway }}
+            - {name: http, containerPort: 8000}
+            - {name: grpc, containerPort: 50051}
+            {{- else }}
+            - {name: worker, containerPort: 50061}
+            {{- end }}
+            - {name: metrics, containerPort: 9400}
+          {{- include "epd.probes" $scope | trim | nindent 10 }}
+          {{- if $gateway }}
+          # SIGTERM closes the port, so first let the Service stop sending to it.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 5}
+          {{- end }}
+          resources: {{ include "epd.resources" $scope }}
+          securityContext:
+            {{- include "epd.containerSecurity" $ | nindent 12 }}
+          volumeMounts:
+            - {name: cache, mountPath: /var/cache/epd}
+            - {name: tmp, mountPath: /tmp}
+            - {name: token, mountPath: /etc/epd/token, readOnly: true}
+            {{- if $.Values.tls.existingSecret }}
+            - {name: tls, mountPath: /etc/epd/tls, readOnly: true}
+            {{- end }}
+            {{- range $.Values.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - name: cache
+          {{- with $.Values.cache.existingClaim }}
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        - name: tmp
+          emptyDir: {}
+        - name: token
+          secret:
+            secretName: {{ include "epd.secretName" $ }}
+            items:
+              - {key: cluster-token, path: cluster-token}
+        {{- with $.Values.tls.existingSecret }}
+        - name: tls
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- range $.Values.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+{{- end }}
