@@ -94,6 +94,34 @@ services:
       retries: 15
     restart: unless-stopped
 
+  # `docker compose --profile monitoring up` adds these two: a dashboard at 127.0.0.1:3000.
+  prometheus:
+    profiles: [monitoring]
+    image: prom/prometheus:v3.5.0
+    volumes:
+      - ./deploy/monitoring/prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - metrics:/prometheus
+    restart: unless-stopped
+
+  grafana:
+    profiles: [monitoring]
+    image: grafana/grafana:12.1.0
+    environment:
+      # Anyone on this machine may look, and there is no administrator.
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+      GF_AUTH_DISABLE_LOGIN_FORM: "true"
+      GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
+      GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/dashboards/epd.json
+    volumes:
+      - ./deploy/monitoring/grafana-datasource.yaml:/etc/grafana/provisioning/datasources/epd.yaml:ro
+      - ./deploy/monitoring/grafana-provider.yaml:/etc/grafana/provisioning/dashboards/epd.yaml:ro
+      - ./deploy/monitoring/dashboard.json:/etc/grafana/dashboards/epd.json:ro
+    ports:
+      - 127.0.0.1:${GRAFANA_PORT:-3000}:3000
+    restart: unless-stopped
+
 volumes:
   models:
   token:
+  metrics:

@@ -1,0 +1,85 @@
+"""What the compose files resolve to. test_installed.py runs it."""
+
+import pytest
+
+from tests.deploy import flags
+from tests.deploy.compose import (
+    WORKERS,
+    image_environment,
+    image_instructions,
+    resolve,
+    variables_of,
+)
+from tests.deploy.tools import ROOT
+
+GPU = ("-f", "compose.yaml", "-f", "compose.gpu.yaml")
+
+
+def flags_of(service):
+    return flags.parse(service["command"], image_environment() | variables_of(service))
+
+
+def published(services):
+    return {
+        (name, port["host_ip"], port["published"], port["target"])
+        for name, service in services.items()
+        for port in service.get("ports", ())
+    }
+
+
+def test_only_the_gateway_is_published_and_on_loopback():
+    services = resolve()
+    assert services.keys() == {"gateway", "redis", *WORKERS}
+    assert published(services) == {
+        ("gateway", "127.0.0.1", "8000", 8000),
+        ("gateway", "127.0.0.1", "50051", 50051),
+    }
+
+
+def test_the_image_is_not_root_and_keeps_its_caches_and_token_in_volumes():
+    instructions, environment = image_instructions(), image_environment()
+    assert instructions["USER"] == "10001:10001"
+    volumes = [volume["target"] for volume in resolve()["decode"]["volumes"]]
+    assert instructions["RUN"].endswith(f"--owner epd --group epd {' '.join(volumes)}")
+    for name in ("HOME", "HF_HOME", "XDG_CACHE_HOME", "TRITON_CACHE_DIR", "EPD_CLUSTER_TOKEN_FILE"):
+        assert environment[name].startswith(tuple(volumes))
+
+
+def test_settings_come_from_the_environment_and_from_dotenv():
+    dotenv = "EPD_PORT=9000\nEPD_BLOCK_SIZE=32\nEPD_MAX_MODEL_LEN=4096\nHF_TOKEN=hub\n"
+    services = resolve(dotenv=dotenv, EPD_MODEL="some/model", EPD_API_KEY="key", EPD_ENCODERS="3")
+    gateway, decode = flags_of(services["gateway"]), flags_of(services["decode"])
+    assert (gateway["model"], gateway["api_key"], gateway["port"]) == ("some/model", "key", 8000)
+    assert ("gateway", "127.0.0.1", "9000", 8000) in published(services)
+    assert (decode["model"], decode["block_size"], decode["port"]) == ("some/model", 32, 50061)
+    assert gateway["max_model_len"] == decode["max_model_len"] == 4096
+    assert services["encoder"]["deploy"]["replicas"] == 3
+    assert {services[name]["environment"]["HF_TOKEN"] for name in ("gateway", *WORKERS)} == {"hub"}
+
+
+@pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd"])
+def test_each_topology_runs_its_workers_and_fits_them_on_one_card(topology):
+    services = resolve(*GPU, EPD_TOPOLOGY=topology)
+    workers = [services[name] for name in WORKERS if services[name]["deploy"]["replicas"]]
+    roles = [flags_of(worker).get("roles") or worker["command"][0][0] for worker in workers]
+    assert "/".join(roles) == topology
+
+    pools = [worker for worker in workers if worker["command"] != ["encoder"]]
+    shares = sum(flags_of(worker)["gpu_memory_utilization"] for worker in pools)
+    assert shares == pytest.approx(0.75 if "e" in roles else 0.9)
+    for worker in workers:
+        assert (worker["image"], flags_of(worker)["device"]) == (
+            services["gateway"]["image"],
+            "cuda",
+        )
+        [card] = worker["deploy"]["resources"]["reservations"]["devices"]
+        assert card["device_ids"] == ["0"]
+    assert services["gateway"]["build"]["args"]["VARIANT"] == "cuda"
+
+
+def test_the_monitoring_profile_publishes_only_grafana_and_its_files_exist():
+    services = resolve("--profile", "monitoring")
+    assert published(services) - published(resolve()) == {("grafana", "127.0.0.1", "3000", 3000)}
+    volumes = services["grafana"]["volumes"] + services["prometheus"]["volumes"]
+    files = {volume["source"] for volume in volumes if volume["type"] == "bind"}
+    assert files == {str(path) for path in (ROOT / "deploy/monitoring").iterdir()}
