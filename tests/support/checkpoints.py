@@ -79,6 +79,13 @@ def save(model, folder, seed, dtype=torch.bfloat16, **options):
     return folder
 
 
+def edit_json(path, change):
+    """`change` edits the file's content in place."""
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
 def llama(folder, seed=0, **changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -88,14 +95,14 @@ def llama(folder, seed=0, **changes):
     return save(LlamaForCausalLM(config), folder, seed)
 
 
-def idefics3(folder, seed=0, tile=48, patch=8, shuffle=2, **language_changes):
+def idefics3(folder, seed=0, tile=48, patch=8, shuffle=2, family="Idefics3", **language_changes):
     """By default a tile is 9 tokens, and a picture is at most 4 x 4 tiles and an overview."""
-    from transformers import Idefics3Config, Idefics3ForConditionalGeneration
+    import transformers
 
     tokens = tokenizer(VLM_SPECIALS, "<end_of_utterance>", VLM_TEMPLATE)
     tokens.save_pretrained(folder)
     processor = {
-        "image_processor_type": "Idefics3ImageProcessor",
+        "image_processor_type": f"{family}ImageProcessor",
         "size": {"longest_edge": 4 * tile},
         "max_image_size": {"longest_edge": tile},
         "image_mean": [0.48, 0.45, 0.4],
@@ -103,7 +110,7 @@ def idefics3(folder, seed=0, tile=48, patch=8, shuffle=2, **language_changes):
         "resample": 1,
     }
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    config = Idefics3Config(
+    config = getattr(transformers, f"{family}Config")(
         text_config=language_config(tokens, **language_changes),
         vision_config={
             "hidden_size": 32,
@@ -118,6 +125,6 @@ def idefics3(folder, seed=0, tile=48, patch=8, shuffle=2, **language_changes):
         pad_token_id=None,
         tie_word_embeddings=False,
     )
-    model = Idefics3ForConditionalGeneration(config)
+    model = getattr(transformers, f"{family}ForConditionalGeneration")(config)
     model.generation_config.eos_token_id = tokens.eos_token_id
     return save(model, folder, seed)

@@ -31,6 +31,8 @@ class Checkpoint:
                 raise StartupError(f"the model folder {model} does not exist")
             folder = _download(model, revision, weights)
         if not (folder / "config.json").is_file():
+            if (folder / "adapter_config.json").is_file():
+                raise StartupError(f"{model} is a LoRA adapter: merge it into its base model")
             raise StartupError(f"{model} has no config.json: it is not a Hugging Face model")
         return Checkpoint(folder.absolute())
 
@@ -62,7 +64,18 @@ class Checkpoint:
     @cached_property
     def image_processor(self) -> dict[str, Any]:
         nested = self.read_json("processor_config.json").get("image_processor")
-        return nested or self.read_json("preprocessor_config.json")
+        processor = nested or self.read_json("preprocessor_config.json")
+        return {key: value for key, value in processor.items() if value is not None}
+
+    @cached_property
+    def video_processor(self) -> dict[str, Any]:
+        """Older checkpoints have one config for pictures and video."""
+        nested = self.read_json("processor_config.json").get("video_processor")
+        video = nested or self.read_json("video_preprocessor_config.json") or self.image_processor
+        for key in ("image_mean", "image_std"):
+            if key in video and video[key] != self.image_processor.get(key, video[key]):
+                raise StartupError(f"the image and video processors must have the same {key}")
+        return video
 
     @cached_property
     def config_digest(self) -> str:

@@ -3,13 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, Protocol
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Protocol
 
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
+from epd.models.language import DecoderConfig
+from epd.models.layout import Clip, Detail, MediaLayout, Pixels, Preprocessing, UnitShape, VideoCut
 from epd.plan import Span
 
 if TYPE_CHECKING:
@@ -20,75 +19,7 @@ if TYPE_CHECKING:
     from epd.models.networks.weights import Weights
     from epd_kernels.ops import Kernels
 
-Detail = Literal["low", "high"]
-Pixels = NDArray[np.uint8]  # [frames, height, width, 3]
-UnitShape = tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class DecoderConfig:
-    """A Llama-style language model."""
-
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    norm_eps: float
-    activation: str
-    rope: Mapping[str, Any]
-    max_positions: int
-    tied_embeddings: bool
-    position_axes: int = 1
-
-    @staticmethod
-    def read(config: Mapping[str, Any], *, tied_embeddings: bool) -> "DecoderConfig":
-        rope = config["rope_parameters"]
-        if rope["rope_type"] != "default":
-            raise StartupError(f"RoPE scaling of type {rope['rope_type']} is not supported")
-        heads = config["num_attention_heads"]
-        return DecoderConfig(
-            vocab_size=config["vocab_size"],
-            hidden_size=config["hidden_size"],
-            intermediate_size=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-            norm_eps=config["rms_norm_eps"],
-            activation=config["hidden_act"],
-            rope=rope,
-            max_positions=config["max_position_embeddings"],
-            tied_embeddings=tied_embeddings,
-        )
-
-    @property
-    def kv_values_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim
-
-    @property
-    def parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        layer = self.hidden_size * (attention + 3 * self.intermediate_size)
-        return self.layers * layer + 2 * self.vocab_size * self.hidden_size
-
-
-@dataclass(frozen=True)
-class SpanLayout:
-    length: int
-    units: tuple[int, ...]  # indexes into the item's units
-    recipe: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True)
-class MediaLayout:
-    """How one media item appears in a prompt."""
-
-    text: str  # replaces the item's placeholder; its media tokens are the spans, in order
-    spans: tuple[SpanLayout, ...]
-    size: tuple[int, int]  # width and height after resizing
+__all__ = ["DecoderConfig", "Detail", "Model", "Tower", "Vision"]
 
 
 class Tower(Protocol):
@@ -103,13 +34,20 @@ class Vision(ABC):
     """What the chat template writes for an "image" and, if the family takes one, a "video"."""
     markers: tuple[str, ...]
     """The control tokens that lay media out. Typed in a message, they are text."""
-    media_token_id: int
     width: int
-    """Of a unit's embedding."""
+    """Of a unit's embedding: the hidden size, and as much again for each later layer it feeds."""
+    resolution: Mapping[str, int]
+    """The fields of `Preprocessing` that set its resolution, with the checkpoint's values."""
+    tiles_several_images = True
+    """If not, each picture of a request that has several is cut as if its detail were low."""
 
     @abstractmethod
-    def cut(self, image: "Image", detail: Detail) -> tuple[MediaLayout, list[Pixels]]:
+    def cut(self, image: "Image", options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
         """Resize and cut an RGB picture into units, as the family's image processor does."""
+
+    def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
+        """Choose frames and their size, as the family's video processor does."""
+        raise InvalidRequest("this model takes no video")
 
     @abstractmethod
     def rows(self, shape: UnitShape) -> int:
@@ -131,12 +69,15 @@ class Vision(ABC):
         return shipped
 
     def assemble(self, span: Span, units: "list[Tensor]") -> "Tensor":
-        """A span's input rows, [span.length, width], from its units' embeddings."""
+        """A span's input rows, [span.length, width], from its units' embeddings on the host."""
         import torch
 
-        rows = units[0] if len(units) == 1 else torch.cat(units)
+        rows = self._follow_recipe(span.recipe, units[0] if len(units) == 1 else torch.cat(units))
         if len(rows) != span.length:
             raise InvalidRequest(f"a span of {span.length} tokens has units of {len(rows)} rows")
+        return rows
+
+    def _follow_recipe(self, recipe: tuple[int, ...], rows: "Tensor") -> "Tensor":
         return rows
 
 
@@ -144,8 +85,8 @@ class Vision(ABC):
 class Model:
     checkpoint: Checkpoint
     language: DecoderConfig
-    language_prefix: str
-    """Where the language model's tensors are in the checkpoint."""
+    language_prefixes: tuple[str, ...]
+    """Where the language model's tensors may be, since transformers has renamed them over time."""
     vision: Vision | None = None
 
     def load_decoder(
@@ -153,10 +94,13 @@ class Model:
     ) -> "Decoder":
         from epd.models.networks.decoder import Decoder
 
-        return Decoder(self.language, weights, self.language_prefix, kernels, max_len, samples)
+        prefix = weights.prefix(self.language_prefixes, "norm.weight")
+        return Decoder(self.language, weights, prefix, kernels, max_len, samples)
 
     def is_language_tensor(self, name: str) -> bool:
-        return name.startswith((f"{self.language_prefix}.", "lm_head."))
+        parts = ("embed_tokens", "layers", "norm")
+        starts = tuple(f"{prefix}.{part}." for prefix in self.language_prefixes for part in parts)
+        return name.startswith(starts) or name.endswith("lm_head.weight")
 
     def context_length(self, requested: int | None) -> int:
         longest = self.language.max_positions

@@ -1,16 +1,21 @@
-"""Cuts pictures into units off the event loop, and remembers how, so that a repeat costs a hash."""
+"""Cuts media into units off the event loop, and remembers how, so that a repeat costs a hash."""
 
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 from cachetools import LRUCache
 
 from epd import host, keys
-from epd.models.family import Detail, MediaLayout, Pixels, UnitShape, Vision
+from epd.errors import InvalidRequest
+from epd.models.family import Vision
+from epd.models.layout import MediaLayout, Pixels, Preprocessing, UnitShape
 from epd.plan import Unit
 from epd_gateway.media.images import decode_image
+from epd_gateway.media.settings import MediaSettings
+from epd_gateway.media.videos import FewerFrames, Video
 
 _MEMO_UNITS = 1 << 16
 
@@ -20,7 +25,8 @@ class Source:
     """A media file, and all else that its units depend on."""
 
     data: bytes
-    detail: Detail
+    kind: str  # "image" or "video"
+    options: Preprocessing
     cache_salt: str
     fingerprint: bytes
 
@@ -39,20 +45,24 @@ _Cut = tuple[Item, Sequence[Pixels]]
 class Tiler:
     """Pixels are kept within a budget. Those that an encoder asks for later are cut again."""
 
-    def __init__(self, vision: Vision, max_pixels: int, pixel_cache_bytes: int) -> None:
+    def __init__(self, vision: Vision, settings: MediaSettings) -> None:
         self._vision = vision
-        self._max_pixels = max_pixels
-        self._threads = ThreadPoolExecutor(min(host.cores(), 16), "tiling")
+        self._settings = settings
+        # Apart, so that no picture waits for a long video.
+        self._threads = {
+            kind: ThreadPoolExecutor(min(host.cores(), 16), kind) for kind in ("image", "video")
+        }
         self._items = LRUCache[bytes, Item](_MEMO_UNITS, lambda item: len(item.units))
         # An item that is over the budget counts as all of it, so that it is kept while in use.
-        budget = max(pixel_cache_bytes, 1)
+        budget = max(settings.pixel_cache_bytes, 1)
         self._pixels = LRUCache[bytes, Sequence[Pixels]](
             budget, lambda units: min(sum(unit.nbytes for unit in units), budget)
         )
         self._cutting: dict[bytes, asyncio.Future[_Cut]] = {}
 
     async def describe(self, source: Source) -> Item:
-        fields = (source.data, source.detail, source.cache_salt, source.fingerprint)
+        options = f"{source.kind} {source.options}"
+        fields = (source.data, options, source.cache_salt, source.fingerprint)
         key = await asyncio.to_thread(keys.digest, "media", *fields)
         return self._items.get(key) or (await self._cut_once(key, source))[0]
 
@@ -70,14 +80,17 @@ class Tiler:
                 self._items[key], self._pixels[key] = cutting.result()
 
         if key not in self._cutting:
-            loop = asyncio.get_running_loop()
-            self._cutting[key] = loop.run_in_executor(self._threads, self._cut, key, source)
+            loop, threads = asyncio.get_running_loop(), self._threads[source.kind]
+            self._cutting[key] = loop.run_in_executor(threads, self._cut, key, source)
             self._cutting[key].add_done_callback(remember)
         return await asyncio.shield(self._cutting[key])
 
     def _cut(self, key: bytes, source: Source) -> _Cut:
-        image = decode_image(source.data, self._max_pixels)
-        layout, pixels = self._vision.cut(image, source.detail)
+        if source.kind == "video":
+            layout, pixels = self._cut_video(Video(source.data, self._settings), source.options)
+        else:
+            image = decode_image(source.data, self._settings.max_image_pixels)
+            layout, pixels = self._vision.cut(image, source.options)
         units = tuple(
             Unit(
                 keys.unit_key(source.fingerprint, source.cache_salt, p.shape, p.reshape(-1).data),
@@ -86,3 +99,19 @@ class Tiler:
             for p in pixels
         )
         return Item(key, layout, units, tuple(p.shape for p in pixels)), pixels
+
+    def _cut_video(self, video: Video, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
+        """Holds one frame at full size, and no more resized ones than fit in a prompt."""
+        cut = self._vision.cut_video(video.clip, options)
+        numbers = {number for unit in cut.units for number in unit}
+        if cut.layout.media_tokens >= options.context_tokens:
+            raise InvalidRequest(
+                f"{len(numbers)} frames are {cut.layout.media_tokens} tokens, and the maximum "
+                f"context length is {options.context_tokens} tokens (--max-model-len); "
+                "ask for fewer frames or pixels in mm_processor_kwargs"
+            )
+        try:
+            frames = {n: np.asarray(cut.resize(frame)) for n, frame in video.frames(numbers)}
+        except FewerFrames:
+            return self._cut_video(video, options)
+        return cut.layout, [np.stack([frames[number] for number in unit]) for unit in cut.units]

@@ -8,21 +8,15 @@ from PIL import Image
 
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
-from epd.models.family import (
-    DecoderConfig,
-    Detail,
-    MediaLayout,
-    Model,
-    Pixels,
-    SpanLayout,
-    Tower,
-    UnitShape,
-    Vision,
-)
+from epd.models.families import text
+from epd.models.family import Model, Tower, Vision
+from epd.models.layout import MediaLayout, Pixels, Preprocessing, SpanLayout, UnitShape
 
 if TYPE_CHECKING:
     from epd.models.networks.weights import Weights
     from epd_kernels.ops import Kernels
+
+LANGUAGE_PREFIXES = ("model.text_model",)
 
 _IMAGE = "<image>"
 _FENCE = "<fake_token_around_image>"
@@ -31,16 +25,12 @@ _MAX_EDGE = 4096
 
 
 def describe(checkpoint: Checkpoint) -> Model:
-    config = checkpoint.config
-    text = config["text_config"]
-    if text["model_type"] != "llama":
-        raise StartupError(f"Idefics3 on a {text['model_type']} language model is not supported")
-    language = DecoderConfig.read(text, tied_embeddings=config["tie_word_embeddings"])
-    return Model(checkpoint, language, "model.text_model", Idefics3Vision(checkpoint))
+    language = text.backbone(checkpoint.config)
+    return Model(checkpoint, language, LANGUAGE_PREFIXES, Idefics3Vision(checkpoint))
 
 
 class Idefics3Vision(Vision):
-    markers = (
+    markers: tuple[str, ...] = (
         _IMAGE,
         _FENCE,
         _OVERVIEW,
@@ -51,43 +41,49 @@ class Idefics3Vision(Vision):
         config, processor = checkpoint.config, checkpoint.image_processor
         self._checkpoint = checkpoint
         self.placeholders = {"image": _IMAGE}
-        self.media_token_id = config["image_token_id"]
+        self._token_id = config["image_token_id"]
         self.width = config["text_config"]["hidden_size"]
         self._tile = config["vision_config"]["image_size"]
         self._patches = (self._tile // config["vision_config"]["patch_size"]) ** 2
         self._rows = self._patches // config["scale_factor"] ** 2
         if processor.get("max_image_size", {}).get("longest_edge") != self._tile:
             raise StartupError(f"the image processor's max_image_size must be {self._tile}")
-        self._edge = processor.get("size", {}).get("longest_edge", 4 * 364)
+        self._overview_text = f"{_FENCE}{_OVERVIEW}{_IMAGE * self._rows}{_FENCE}"
+        self.resolution = {
+            "longest_edge": processor.get("size", {}).get("longest_edge", 4 * 364),
+            "do_image_splitting": processor.get("do_image_splitting", True),
+        }
         self._resizes = processor.get("do_resize", True)
-        self._splits = processor.get("do_image_splitting", True)
         self._filter = Image.Resampling(processor.get("resample", Image.Resampling.LANCZOS))
 
-    def cut(self, image: Image.Image, detail: Detail) -> tuple[MediaLayout, list[Pixels]]:
+    def cut(self, image: Image.Image, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
         tile = self._tile
         # The processor resizes in up to three steps, and each one shows in the pixels.
         if self._resizes:
-            image = image.resize(_fit_longest_edge(*image.size, self._edge), self._filter)
-        text = ""
+            edge = options.longest_edge or self.resolution["longest_edge"]
+            image = image.resize(fit_longest_edge(*image.size, edge), self._filter)
+        splits = options.do_image_splitting
+        splits = bool(self.resolution["do_image_splitting"]) if splits is None else splits
+        prompt = ""
         tiles: list[Image.Image] = []
-        if self._splits and detail != "low":
+        if splits and options.detail != "low":
             image = image.resize(_fit_tiles(*image.size, tile), self._filter)
             if image.size != (tile, tile):
-                text, tiles = self._grid(image)
+                prompt, tiles = self._grid(image)
         tiles.append(image.resize((tile, tile), self._filter))
-        text += f"{_FENCE}{_OVERVIEW}{_IMAGE * self._rows}{_FENCE}"
         spans = tuple(SpanLayout(self._rows, (index,)) for index in range(len(tiles)))
         size = image.size if len(tiles) > 1 else (tile, tile)
-        return MediaLayout(text, spans, size), [np.asarray(tile)[None] for tile in tiles]
+        layout = MediaLayout(prompt + self._overview_text, self._token_id, spans, size)
+        return layout, [np.asarray(tile)[None] for tile in tiles]
 
     def _grid(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
-        text, tiles = "", []
+        prompt, tiles = "", []
         for row, top in enumerate(range(0, image.height, self._tile), start=1):
             for column, left in enumerate(range(0, image.width, self._tile), start=1):
-                text += f"{_FENCE}<row_{row}_col_{column}>{_IMAGE * self._rows}"
+                prompt += f"{_FENCE}<row_{row}_col_{column}>{_IMAGE * self._rows}"
                 tiles.append(image.crop((left, top, left + self._tile, top + self._tile)))
-            text += "\n"
-        return text + "\n", tiles
+            prompt += "\n"
+        return prompt + "\n", tiles
 
     def rows(self, shape: UnitShape) -> int:
         if shape != self.sample_shape():
@@ -106,7 +102,7 @@ class Idefics3Vision(Vision):
         return Idefics3Tower(self._checkpoint, weights, kernels)
 
 
-def _fit_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:
+def fit_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:
     """Scale the longer side to `edge` and round the shorter up to an even number."""
     ratio = width / height
     if width >= height:

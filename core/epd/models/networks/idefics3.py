@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 
 from epd.models.checkpoint import Checkpoint
-from epd.models.networks.siglip import Normaliser, Siglip
+from epd.models.networks.normaliser import Normaliser
+from epd.models.networks.siglip import Siglip
 from epd.models.networks.weights import Weights
 from epd_kernels.ops import Kernels
 

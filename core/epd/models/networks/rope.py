@@ -1,26 +1,88 @@
-"""Rotary position tables."""
+"""Rotary position tables.
+
+Values are rounded to float32 where transformers rounds. The functions run in float64, where two
+machines' maths libraries differ by too little to show after rounding.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from epd.models.family import DecoderConfig
+from epd.models.language import DecoderConfig
+
+Floats = NDArray[np.float32]
 
 
 class Rope:
     """Cosines and sines by position, computed once so that they cannot depend on a batch."""
 
     def __init__(self, config: DecoderConfig, max_len: int, device: torch.device) -> None:
-        # Rounded to float32 where transformers rounds. The functions run in float64, where two
-        # machines' maths libraries differ by too little to show after rounding.
-        exponents = np.arange(0, config.head_dim, 2, dtype=np.float32) / config.head_dim
-        periods = float(config.rope["rope_theta"]) ** exponents.astype(np.float64)
-        frequencies = 1 / periods.astype(np.float32)
-        angles = (np.arange(max_len, dtype=np.float32)[:, None] * frequencies).astype(np.float64)
-        self._cos = torch.from_numpy(np.cos(angles)).to(device, torch.float32)
-        self._sin = torch.from_numpy(np.sin(angles)).to(device, torch.float32)
+        rates = frequencies(config.rope, config.head_dim)
+        gain = np.float32(_yarn_gain(config.rope) if config.rope["rope_type"] == "yarn" else 1)
+        tables = rotations(rates, max_len + config.spare_positions)
+        self._cos, self._sin = (torch.from_numpy(table * gain).to(device) for table in tables)
+        axes = config.frequency_axes
+        self._axes = torch.tensor(axes, device=device) if axes else None
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """[tokens, axes] -> two of [tokens, dim / 2]"""
-        rows = positions[:, 0]
-        return self._cos.index_select(0, rows), self._sin.index_select(0, rows)
+        if self._axes is None:
+            rows = positions[:, 0]
+            return self._cos.index_select(0, rows), self._sin.index_select(0, rows)
+        rows = positions.index_select(1, self._axes).long()  # [tokens, dim / 2]
+        return self._cos.gather(0, rows), self._sin.gather(0, rows)
+
+
+def rotations(rates: Floats, positions: int) -> tuple[Floats, Floats]:
+    """Cosines and sines, [positions, rates]."""
+    angles = (np.arange(positions, dtype=np.float32)[:, None] * rates).astype(np.float64)
+    return np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
+
+
+def frequencies(rope: Mapping[str, Any], dim: int) -> Floats:
+    """Radians per position, [dim / 2]. Scaling slows each by a share of its `factor`."""
+    exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
+    periods = float(rope["rope_theta"]) ** exponents.astype(np.float64)
+    rates: Floats = np.reciprocal(periods.astype(np.float32))
+    match rope["rope_type"]:
+        case "linear":
+            slowed = np.ones_like(rates)
+        case "llama3":
+            turns = rope["original_max_position_embeddings"] * rates / (2 * math.pi)
+            low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+            slowed = 1 - np.clip((turns - low) / max(high - low, 1e-9), 0, 1)
+        case "yarn":
+            slowed = _yarn_ramp(rope, dim)
+        case _:
+            return rates
+    scaled = slowed * rates / np.float32(rope["factor"]) + (1 - slowed) * rates
+    return np.asarray(scaled, dtype=np.float32)
+
+
+def _yarn_ramp(rope: Mapping[str, Any], dim: int) -> Floats:
+    def index_that_turns(times: float) -> float:
+        period = rope["original_max_position_embeddings"] / (times * 2 * math.pi)
+        return dim * math.log(period) / (2 * math.log(rope["rope_theta"]))
+
+    low = index_that_turns(rope.get("beta_fast") or 32)
+    high = index_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, dim - 1)
+    return np.clip((np.arange(dim // 2, dtype=np.float32) - low) / (high - low or 0.001), 0, 1)
+
+
+def _yarn_gain(rope: Mapping[str, Any]) -> float:
+    def gain(strength: float) -> float:
+        return 0.1 * strength * math.log(max(rope["factor"], 1)) + 1
+
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        return gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
+    return gain(1)

@@ -3,32 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from epd.models.networks.weights import Weights, activation
 from epd_kernels.ops import Kernels
-
-
-class Normaliser:
-    """Rescales and normalises 8-bit RGB by table, with the image processor's rounding."""
-
-    def __init__(self, processor: Mapping[str, Any], kernels: Kernels) -> None:
-        scale = processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
-        table = (np.arange(256) * scale).astype(np.float32)[None].repeat(3, axis=0)
-        if processor.get("do_normalize", True):
-            mean, std = (
-                np.array(processor.get(name, 0.5), dtype=np.float32).reshape(-1, 1)
-                for name in ("image_mean", "image_std")
-            )
-            table = (table - mean) / std
-        self._table = torch.from_numpy(table).flatten().to(kernels.device, kernels.dtype)
-        self._channels = torch.tensor([0, 256, 512], dtype=torch.int32, device=kernels.device)
-
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """uint8 [..., 3] -> [..., 3]"""
-        return self._table.index_select(0, (pixels + self._channels).flatten()).view(pixels.shape)
 
 
 class _Layer:

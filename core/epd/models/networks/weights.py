@@ -15,6 +15,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu": "gelu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
 }
 
 
@@ -37,6 +38,13 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    def prefix(self, spellings: Sequence[str], member: str) -> str:
+        """The spelling of a module's name under which the checkpoint has its tensor `member`."""
+        for prefix in spellings:
+            if f"{prefix}.{member}" in self:
+                return prefix
+        raise StartupError(f"the checkpoint lacks the tensor {spellings[0]}.{member}")
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor as stored, which must have the `shape` that the config implies."""

@@ -1,1 +1,1 @@
-"""From a media URL to bytes (`sources`), and from bytes to a picture (`images`)."""
+"""From a media URL to bytes (`sources`), and from bytes to pictures (`images`, `videos`)."""

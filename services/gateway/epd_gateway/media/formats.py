@@ -22,6 +22,8 @@ _SIGNATURES = (
     (rb".{128}DICM", "a DICOM file"),
     (rb"\x1a\x45\xdf\xa3", "a WebM or Matroska video"),
     (rb"RIFF....AVI ", "an AVI video"),
+    (rb"....(moov|mdat|wide|free)(?=.*\0)", "an MP4 or MOV video"),
+    (rb"(G.{187}){3}|(....G.{187}){3}", "an MPEG transport stream"),
     (rb"\0\0\x01[\xb3\xba]|FLV\x01", "a video"),
     (rb"RIFF....WAVE|ID3|fLaC|OggS", "an audio file"),
     (rb"PK\x03\x04", "a ZIP archive or an Office document"),

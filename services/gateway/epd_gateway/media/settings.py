@@ -7,7 +7,7 @@ from pathlib import Path
 from epd.errors import StartupError
 from epd.options import option
 
-_MEDIA_LIMITS = {"image": 128}
+_MEDIA_LIMITS = {"image": 128, "video": 8}
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,18 @@ class MediaSettings:
     )
     max_media_bytes: int = option(64 * 2**20, "Largest media file, in bytes.", min=1)
     max_image_pixels: int = option(128_000_000, "Largest image, as width times height.", min=1)
+    max_frame_pixels: int = option(
+        8192 * 4320, "Largest frame of a video, as width times height.", min=1
+    )
+    max_video_pixels: int = option(
+        10**11, "Longest video, as the pixels of all its frames: 26 minutes of 1080p30.", min=1
+    )
+    max_video_frames: int = option(768, "Most frames sampled from one video.", min=1)
+    mm_processor_kwargs: str = option(
+        "{}",
+        "Resolution and frame rate, as JSON: min_pixels, max_pixels, size, do_image_splitting, "
+        "max_tiles, fps, num_frames, max_frames. Requests may choose within these bounds.",
+    )
     media_fetch_timeout_s: float = option(
         15.0, "Seconds allowed for fetching one URL, redirects included.", min=0.001
     )
@@ -37,7 +49,8 @@ class MediaSettings:
     def item_limits(self) -> dict[str, int]:
         try:
             limits = _MEDIA_LIMITS | json.loads(self.limit_mm_per_prompt)
-            if all(isinstance(limit, int) and limit >= 0 for limit in limits.values()):
+            counts = all(isinstance(limit, int) and limit >= 0 for limit in limits.values())
+            if counts and limits.keys() <= {"audio", *_MEDIA_LIMITS}:
                 return dict(limits)
         except (ValueError, TypeError):
             pass

@@ -1,0 +1,73 @@
+"""Qwen3-VL, dense: interleaved M-RoPE, features for several layers, and timestamps in the text."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from epd.models.checkpoint import Checkpoint
+from epd.models.families.qwen_vision import (
+    END,
+    IMAGE,
+    LANGUAGE_PREFIXES,
+    START,
+    VIDEO,
+    Area,
+    QwenVision,
+    padded_size,
+    with_mrope,
+)
+from epd.models.family import DecoderConfig, Model, Tower
+from epd.models.layout import Clip, MediaLayout, Preprocessing, VideoCut
+
+if TYPE_CHECKING:
+    from epd.models.networks.weights import Weights
+    from epd_kernels.ops import Kernels
+
+
+def describe(checkpoint: Checkpoint) -> Model:
+    config = checkpoint.config
+    tied = config["tie_word_embeddings"]
+    language = DecoderConfig.read(config["text_config"], tied_embeddings=tied, qk_norm=True)
+    sections = language.rope.get("mrope_section", [24, 20, 20])
+    # The axes take turns, and time gets the frequencies that rows and columns leave.
+    axes = [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(language.head_dim // 2)]
+    return Model(checkpoint, with_mrope(language, axes), LANGUAGE_PREFIXES, Qwen3Vision(checkpoint))
+
+
+class Qwen3Vision(QwenVision):
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.placeholders = {"image": IMAGE, "video": START + VIDEO + END}
+        self.width *= 1 + len(checkpoint.config["vision_config"]["deepstack_visual_indexes"])
+        self._clip_area = Area.read(self._video, Area(128 * 32 * 32, 768 * 32 * 32))
+
+    def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
+        wanted = int(options.frames_at_rate(clip, self._video.get("fps") or 2))
+        least = self._video.get("min_frames") or 4
+        count = min(max(wanted, least), self._frame_limit(options), clip.frames)
+        units = self._grouped(np.linspace(0, clip.frames - 1, count).round().astype(int).tolist())
+        size = self._frame_size(clip, len(units) * self._group, options)
+
+        spans = tuple(self._span(index, size) for index in range(len(units)))
+        seconds = ((unit[0] / clip.fps + unit[-1] / clip.fps) / 2 for unit in units)
+        text = "".join(f"<{s:.1f} seconds>{START}{VIDEO * spans[0].length}{END}" for s in seconds)
+        layout = MediaLayout(text, self._checkpoint.config["video_token_id"], spans, size)
+        return VideoCut(layout, units, self._resizer(size))
+
+    def _frame_size(self, clip: Clip, frames: int, options: Preprocessing) -> tuple[int, int]:
+        """The checkpoint's area is that of all frames together; the options' is that of one."""
+        area = self._clip_area.capped(int(options.token_budget * 0.8) * self._group * self._step**2)
+        if options.max_pixels:
+            area = area.capped(options.max_pixels * frames)
+        if options.min_pixels:
+            area = area.changed(options.min_pixels * frames, None)
+        width, height = padded_size(clip.size)
+        if min(width, height) < self._step:
+            scale = self._step / min(width, height)
+            width, height = int(width * scale), int(height * scale)
+        return area.fit((width, height), self._step, frames)
+
+    def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower:
+        from epd.models.networks.qwen_vl import QwenTower
+
+        return QwenTower(self._checkpoint, weights, kernels)

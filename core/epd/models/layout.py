@@ -1,0 +1,106 @@
+"""What a family is told about a media item, and how it answers that the item enters a prompt."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+Detail = Literal["low", "high"]
+Pixels = NDArray[np.uint8]  # [frames, height, width, 3]
+UnitShape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """All that an item's units depend on besides its file. None leaves a choice to the family."""
+
+    context_tokens: int
+    detail: Detail = "high"
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    longest_edge: int | None = None
+    do_image_splitting: bool | None = None
+    max_tiles: int | None = None
+    fps: float | None = None
+    num_frames: int | None = None  # asks for this many or, with a rate, for no more
+    max_frames: int | None = None
+    frame_ceiling: int = 2**31  # the server's, which also holds for a family's default
+
+    @property
+    def token_budget(self) -> int:
+        """What one item may take by default, so that a question and an answer still fit."""
+        return self.context_tokens * 3 // 4
+
+    def frame_limit(self, default: int, tokens_per_frame: int) -> int:
+        asked = [limit for limit in (self.num_frames, self.max_frames) if limit]
+        fitting = max(min(default, self.token_budget // tokens_per_frame), 1)
+        return min(min(asked, default=fitting), self.frame_ceiling)
+
+    def frames_at_rate(self, clip: "Clip", default_fps: float | None) -> float:
+        """How many frames the rate asks for, before any limit. Without a rate, all."""
+        fps = self.fps or (None if self.num_frames else default_fps)
+        return clip.frames if fps is None else min(clip.duration_s * fps, clip.frames)
+
+
+@dataclass(frozen=True)
+class Clip:
+    """A video as a viewer shows it."""
+
+    frames: int
+    fps: float
+    size: tuple[int, int]  # width and height
+
+    @property
+    def duration_s(self) -> float:
+        return self.frames / self.fps
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A span's M-RoPE positions, counted from the start of the run of spans that it is in."""
+
+    time: int
+    rows: int
+    columns: int
+
+    def offsets(self) -> NDArray[np.int32]:
+        """[tokens, 3]"""
+        offsets = np.indices((1, self.rows, self.columns), dtype=np.int32).reshape(3, -1).T
+        offsets[:, 0] = self.time
+        return offsets
+
+
+@dataclass(frozen=True)
+class SpanLayout:
+    length: int
+    units: tuple[int, ...]  # indexes into the item's units
+    recipe: tuple[int, ...] = ()
+    grid: Grid | None = None  # None counts positions as text does
+
+
+@dataclass(frozen=True)
+class MediaLayout:
+    """How one media item appears in a prompt."""
+
+    text: str  # replaces the item's placeholder; its media tokens are the spans, in order
+    token_id: int  # of those media tokens
+    spans: tuple[SpanLayout, ...]
+    size: tuple[int, int]  # width and height after resizing
+
+    @property
+    def media_tokens(self) -> int:
+        return sum(span.length for span in self.spans)
+
+
+@dataclass(frozen=True)
+class VideoCut:
+    """How a video becomes units. It is known, and can be refused, before the frames are decoded."""
+
+    layout: MediaLayout
+    units: tuple[tuple[int, ...], ...]  # each unit's frames, by their number in the clip
+    resize: "Callable[[Image], Image]"

@@ -1,0 +1,51 @@
+"""Makes video files."""
+
+import base64
+import io
+from dataclasses import dataclass
+from fractions import Fraction
+
+import av
+import numpy as np
+
+from tests.support.requests import picture
+
+
+def video_file(frames, fps=4, container="mp4", codec="libx264rgb", prepare=None, **options):
+    """By default lossless, so that a test knows the pixels. `prepare` is given the stream."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=container, options=options) as file:
+        stream = file.add_stream(codec, rate=Fraction(fps))
+        stream.width, stream.height = frames[0].size
+        formats = {"libx264rgb": "rgb24", "gif": "rgb8", "mjpeg": "yuvj420p", "png": "rgb24"}
+        stream.pix_fmt = formats.get(codec, "yuv420p")
+        stream.codec_context.thread_count = 1
+        if codec == "libx264rgb":
+            stream.options = {"crf": "0", "preset": "ultrafast"}
+        if prepare:
+            prepare(stream)
+        for frame in frames:
+            frame = av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def video_part(data):
+    url = "data:video/mp4;base64," + base64.b64encode(data).decode()
+    return {"type": "video_url", "video_url": {"url": url}}
+
+
+@dataclass
+class Footage:
+    frames: list
+    fps: float | Fraction = 4
+
+    @property
+    def part(self):
+        return video_part(video_file(self.frames, self.fps))
+
+
+def footage(seed, frames=13, fps=4, width=90, height=62):
+    """Noise that differs in every frame."""
+    return Footage([picture(1000 * seed + i, width, height) for i in range(frames)], fps)
