@@ -61,10 +61,15 @@ def footprint(
     weight_bytes: float = value_bytes
     if not on_gpu and settings.kernels in ("auto", "cpu"):
         weight_bytes = stored_bytes / max(sum(sizes.values()), 1)
+    language = model.language
+    table = language.vocab_size * language.hidden_size  # the embeddings, which are not quantised
+    linear_bytes = 1 if settings.quantization == "int8" else weight_bytes
     return Footprint(
         vision_bytes=math.ceil(max(sizes["other"], 1) * weight_bytes) if model.vision else 0,
-        language_bytes=math.ceil(model.language.parameters * weight_bytes),
-        kv_bytes_per_token=model.language.kv_values_per_token * value_bytes,
+        language_bytes=math.ceil(
+            (language.parameters - table) * linear_bytes + table * weight_bytes
+        ),
+        kv_bytes_per_token=language.kv_values_per_token * value_bytes,
         process_bytes=_GPU_PROCESS_BYTES if on_gpu else _HOST_PROCESS_BYTES,
         pool_bytes=pool_bytes,
     )

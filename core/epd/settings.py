@@ -61,6 +61,9 @@ class DeviceSettings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "Type of weights and KV on a GPU. Default: bfloat16. A CPU computes in float32."
     )
+    quantization: Literal["none", "int8"] = option(
+        "none", "Round the language model's weights to 8 bits as they load."
+    )
     exact: bool = option(True, "Keep results bit-exact. Off, a GPU uses the vendor's matmul.")
     threads: int | None = option(None, "Compute threads on a CPU. Default: one per core.", min=1)
     gpu_memory_utilization: float = option(

@@ -112,6 +112,12 @@ class Kernels(Protocol):
     def device_class(self) -> str:
         """Equal on any two devices that give the same bits."""
 
+    def with_int8_weights(self) -> "Kernels":
+        """This backend, but its linear layers round their weights as `quantization.to_int8` does.
+
+        Activations keep their type. An output's sum is multiplied by its scale before the bias.
+        """
+
     def linear(
         self,
         weight: Tensor,  # [outputs, inputs]

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd_kernels.ops import Activation, Linear, Logprobs, Norm, PagedBatch, SamplingBatch
+from epd_kernels.quantization import to_int8
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -24,11 +25,15 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
 @dataclass(frozen=True)
 class _Linear:
     weight: Tensor
+    scales: Tensor | None  # of an int8 weight
     bias: Tensor | None
     finish: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = self.finish(F.linear(x, self.weight, self.bias))
+        weight = self.weight
+        if self.scales is not None:
+            weight = (weight * self.scales[:, None]).to(x.dtype)
+        y = self.finish(F.linear(x, weight, self.bias))
         return y if residual is None else y + residual
 
 
@@ -40,9 +45,22 @@ class ReferenceKernels:
     exact: bool = False
     numerics_version: int = 1
     device_class: str = "any"
+    int8: bool = False
+
+    def with_int8_weights(self) -> "ReferenceKernels":
+        return replace(self, int8=True)
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)
+
+    def _linear(
+        self, weight: Tensor, bias: Tensor | None, finish: Callable[[Tensor], Tensor]
+    ) -> Linear:
+        bias = None if bias is None else self._own(bias)
+        if not self.int8:
+            return _Linear(self._own(weight), None, bias, finish)
+        values, scales = to_int8(weight)
+        return _Linear(values.to(self.device), scales.to(self.device), bias, finish)
 
     def linear(
         self,
@@ -56,14 +74,14 @@ class ReferenceKernels:
             y = _ACTIVATIONS[activation](y)
             return y.float() if float32_output else y
 
-        return _Linear(self._own(weight), None if bias is None else self._own(bias), finish)
+        return self._linear(weight, bias, finish)
 
     def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
         def finish(y: Tensor) -> Tensor:
             gate, value = y.chunk(2, dim=-1)
             return _ACTIVATIONS[activation](gate) * value
 
-        return _Linear(self._own(weight), None if bias is None else self._own(bias), finish)
+        return self._linear(weight, bias, finish)
 
     def rms_norm(self, weight: Tensor, eps: float) -> Norm:
         weight = self._own(weight)

@@ -31,8 +31,8 @@ _WARM_SAMPLING = Sampling(
 )
 
 
-def fingerprint(model: Model, device: Device, **more: object) -> dict[str, str]:
-    """The named fields that a role's bits depend on."""
+def fingerprint(model: Model, device: Device, *, block_size: int | None = None) -> dict[str, str]:
+    """The named fields that the vision tower's bits depend on, or with a `block_size` the KV's."""
     kernels = device.kernels
     fields = {
         "weights": model.checkpoint.weights_digest,
@@ -40,8 +40,9 @@ def fingerprint(model: Model, device: Device, **more: object) -> dict[str, str]:
         "dtype": str(kernels.dtype).removeprefix("torch."),
         "kernels": kernels.name,  # in any mode, since a block's layout is the backend's own
         "exact": kernels.exact,
-        **more,
     }
+    if block_size is not None:
+        fields |= {"block_size": block_size, "quantization": device.quantization}
     if kernels.exact:
         fields |= {"numerics": kernels.numerics_version, "device_class": kernels.device_class}
     return {name: str(value) for name, value in fields.items()}
@@ -62,7 +63,7 @@ def build_engine(
         raise StartupError(f"--block-size must be one of {BLOCK_SIZES}, not {block_size}")
     limits = _limits(settings, max_len, device, samples)
     weights = Weights(model.checkpoint.weight_files)
-    decoder = model.load_decoder(weights, device.kernels, max_len, samples=samples)
+    decoder = model.load_decoder(weights, device.language_kernels, max_len, samples=samples)
     device.loaded()
 
     def start(blocks: int) -> Runner:

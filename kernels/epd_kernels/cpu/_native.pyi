@@ -22,7 +22,7 @@ def pack(runtime: Runtime, /, *args: int) -> None:
     """weight, source, source format"""
 
 def linear(runtime: Runtime, /, *args: int) -> None:
-    """weight, bias, activation, rows, x (a matrix), residual (a matrix), out"""
+    """weight, scales, bias, activation, rows, x (a matrix), residual (a matrix), out"""
 
 def norm(runtime: Runtime, /, *args: float) -> None:
     """weight, bias, width, eps, rows, x (a matrix), out"""

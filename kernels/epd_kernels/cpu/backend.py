@@ -1,5 +1,7 @@
 """`ops.Kernels` on the C extension."""
 
+import copy
+
 import torch
 from torch import Tensor
 
@@ -26,6 +28,12 @@ class CpuKernels:
         self._runtime = _native.create_runtime(threads, self.instruction_set)
         self._resources = Resources(self._runtime, WeightArena(), ResultCache())
         self._empty = self._resources.results.empty
+        self._int8 = False
+
+    def with_int8_weights(self) -> "CpuKernels":
+        other = copy.copy(self)  # shares the threads
+        other._int8 = True
+        return other
 
     def linear(
         self,
@@ -35,12 +43,12 @@ class CpuKernels:
         *,
         float32_output: bool = False,
     ) -> PackedLinear:
-        return PackedLinear(self._resources, weight, bias, activation, gated=False)
+        return PackedLinear(self._resources, weight, bias, activation, gated=False, int8=self._int8)
 
     def gated_linear(
         self, weight: Tensor, bias: Tensor | None, activation: Activation
     ) -> PackedLinear:
-        return PackedLinear(self._resources, weight, bias, activation, gated=True)
+        return PackedLinear(self._resources, weight, bias, activation, gated=True, int8=self._int8)
 
     def rms_norm(self, weight: Tensor, eps: float) -> RowNorm:
         return RowNorm(self._resources, weight, None, eps)

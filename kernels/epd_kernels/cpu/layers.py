@@ -8,9 +8,10 @@ from torch import Tensor
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.memory import ResultCache, WeightArena
 from epd_kernels.ops import Activation
+from epd_kernels.quantization import to_int8
 
 # The numbers are those of the enums in csrc/kernels.h.
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
 _ACTIVATIONS: dict[Activation | None, int] = {
     None: 0,
     "silu": 1,
@@ -39,9 +40,10 @@ class PackedLinear:
         activation: Activation | None,
         *,
         gated: bool,
+        int8: bool,
     ) -> None:
         rows, inputs = checks.sizes("weight", weight, 2)
-        if weight.dtype not in _FORMATS or not weight.is_cpu:
+        if weight.dtype not in _FORMATS or not weight.is_floating_point() or not weight.is_cpu:
             raise ValueError(f"cannot pack a {weight.dtype} weight on {weight.device}")
         if rows == 0 or inputs == 0 or (gated and rows % 2):
             raise ValueError(f"a weight cannot have shape {[rows, inputs]}")
@@ -51,7 +53,7 @@ class PackedLinear:
         self._inputs, self._outputs = inputs, rows // 2 if gated else rows
         self._bias = None if bias is None else _own_vector("bias", bias, rows)
 
-        weight = weight.contiguous()
+        weight, self._scales = to_int8(weight) if int8 else (weight.contiguous(), None)
         source, dtype = weight.data_ptr(), weight.dtype
         if dtype is torch.float32 and _native.fits_bf16(source, weight.numel()):
             dtype = torch.bfloat16
@@ -59,7 +61,12 @@ class PackedLinear:
         self._panels = resources.weights.allocate(_native.packed_bytes(0, *layout))
         packed = (self._panels.data_ptr(), *layout)
         _native.pack(self._runtime, *packed, source, _FORMATS[weight.dtype])
-        self._parameters = (*packed, _address(self._bias), _ACTIVATIONS[activation])
+        self._parameters = (
+            *packed,
+            _address(self._scales),
+            _address(self._bias),
+            _ACTIVATIONS[activation],
+        )
 
     @property
     def weight_bytes(self) -> int:

@@ -1,10 +1,13 @@
 """`ops.Kernels`, on the Triton kernels of this package."""
 
+import copy
+
 import torch
 import triton
 from torch import Tensor
 
 from epd_kernels.ops import Activation, Linear, Logprobs, Norm, PagedBatch, SamplingBatch
+from epd_kernels.quantization import to_int8
 from epd_kernels.triton.arithmetic import INTERPRETED
 from epd_kernels.triton.launch import Launcher
 from epd_kernels.triton.logprobs import logprobs
@@ -42,6 +45,12 @@ class TritonKernels:
         # The number of multiprocessors only moves work between programs, so it is left out.
         card = f"sm_{self._launch.capability} triton {triton.__version__}"
         self.device_class = "interpreter" if INTERPRETED else card
+        self._int8 = False
+
+    def with_int8_weights(self) -> "TritonKernels":
+        other = copy.copy(self)
+        other._int8 = True
+        return other
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True).contiguous()
@@ -55,10 +64,22 @@ class TritonKernels:
         gated: bool,
         out_dtype: torch.dtype,
     ) -> Linear:
-        layer = ExactLinear if self.exact else VendorLinear
         bias = None if bias is None else self._own(bias)
-        return layer(
-            self._launch, self._own(weight), bias, activation, gated=gated, out_dtype=out_dtype
+        if self._int8:  # the vendor's library would need the activations in int8 too
+            weight, scales = (x.to(self.device) for x in to_int8(weight))
+        elif self.exact:
+            weight, scales = self._own(weight), None
+        else:
+            return VendorLinear(self._launch, self._own(weight), bias, activation, gated, out_dtype)
+        return ExactLinear(
+            self._launch,
+            weight,
+            scales,
+            bias,
+            activation,
+            gated=gated,
+            dtype=self.dtype,
+            out_dtype=out_dtype,
         )
 
     def linear(

@@ -38,6 +38,7 @@ _BAND_TOKENS = tl.constexpr(2048)
 def matmul_kernel(
     x: tl.tensor,  # [tokens, inputs]
     weight: tl.tensor,  # [inputs / STEP, features, STEP], padded with zeros
+    scales: tl.tensor,  # float32 [features], read if the weight is int8
     bias: tl.tensor,  # float32 [features]
     residual: tl.tensor,  # [tokens, outputs]
     out: tl.tensor,  # [tokens, outputs]
@@ -79,9 +80,11 @@ def matmul_kernel(
         for i in tl.static_range(STEPS):
             k = start + i * STEP
             x_tile = tl.load(x + k + x_offsets, mask=present & (step < inputs - k), other=0.0)
-            acc = dot(tl.load(weight + weight_offsets), tl.trans(x_tile), acc)
+            acc = dot(tl.load(weight + weight_offsets).to(x_tile.dtype), tl.trans(x_tile), acc)
             weight += feature_tiles * (FEATURES * STEP)
 
+    if weight.dtype.element_ty == tl.int8:
+        acc *= tl.load(scales + features)[:, None]
     acc += tl.load(bias + features)[:, None]
     if GATED:
         runs = tl.reshape(acc, (FEATURES // (2 * _GATE_RUN), 2, _GATE_RUN, TOKENS))
@@ -106,11 +109,13 @@ class ExactLinear:
     def __init__(
         self,
         launch: Launcher,
-        weight: Tensor,  # on the device, in the activations' type
+        weight: Tensor,  # on the device, in the activations' `dtype` or in int8
+        scales: Tensor | None,  # of an int8 weight
         bias: Tensor | None,
         activation: Activation | None,
         *,
         gated: bool,
+        dtype: torch.dtype,
         out_dtype: torch.dtype,
     ) -> None:
         self._launch = launch
@@ -119,7 +124,7 @@ class ExactLinear:
         self._out_dtype = out_dtype
         self._outputs = len(weight) // 2 if gated else len(weight)
         self._inputs = weight.shape[1]
-        tiles = tiles_for(launch.capability, weight.dtype)
+        tiles = tiles_for(launch.capability, dtype)
         self._step = tiles.matmul_step
         lean = (
             activation in (None, "silu")
@@ -130,6 +135,9 @@ class ExactLinear:
 
         bias = weight.new_zeros(len(weight)) if bias is None else bias
         self._bias = self._arrange_features(bias.float()[:, None]).flatten()
+        self._scales = self._bias
+        if scales is not None:
+            self._scales = self._arrange_features(scales[:, None]).flatten()
         stage = self._step * max(tile.steps for tile in self.tiles)
         weight = F.pad(self._arrange_features(weight), (0, -self._inputs % stage))
         # Any tile's step is one contiguous run, and all programs stream through memory together.
@@ -138,7 +146,7 @@ class ExactLinear:
         if not INTERPRETED:
             # Compile every tile now, so that no later row count meets the compiler.
             for tile in self.tiles:
-                self.run(weight.new_zeros(1, self._inputs), None, tile)
+                self.run(weight.new_zeros(1, self._inputs, dtype=dtype), None, tile)
 
     def _arrange_features(self, rows: Tensor) -> Tensor:
         """Interleave runs of gate and value rows, and pad to a whole number of any tile."""
@@ -172,6 +180,7 @@ class ExactLinear:
             (self._programs(tile, tokens),),
             x,
             self._weight,
+            self._scales,
             self._bias,
             skip,
             out,

@@ -17,24 +17,26 @@ DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "quick_gelu"]
 
 
-@examples(80)
+@examples(120)
 @given(
     rows=st.integers(1, 20) | st.sampled_from([127, 128, 192, 193]),
     inputs=st.integers(1, 70) | st.sampled_from([127, 128, 129, 767, 768, 769]),
     outputs=st.integers(1, 70) | st.just(129),
     dtype=st.sampled_from(DTYPES),
     activation=st.sampled_from([None, *ACTIVATIONS]),
-    flags=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    flags=st.tuples(*[st.booleans()] * 4),
 )
-@example(rows=389, inputs=771, outputs=33, dtype=DTYPES[0], activation="silu", flags=(True,) * 3)
+@example(rows=389, inputs=771, outputs=33, dtype=DTYPES[0], activation="silu", flags=(1, 1, 1, 0))
+@example(rows=389, inputs=771, outputs=33, dtype=DTYPES[0], activation="silu", flags=(1, 1, 1, 1))
 def test_linear_is_right_and_a_row_keeps_its_bits(rows, inputs, outputs, dtype, activation, flags):
-    gated, biased, with_residual = flags[0] and activation is not None, flags[1], flags[2]
+    gated, (biased, with_residual, int8) = flags[0] and activation is not None, flags[1:]
     weight = (normal(0, outputs * (1 + gated), inputs) / inputs**0.5).to(dtype)
     bias = normal(1, len(weight)).to(dtype) if biased else None
     x = normal(2, rows, inputs + 3)[:, 3:]
     residual = normal(3, rows, outputs + 1)[:, 1:] if with_residual else None
 
     def layer(backend):
+        backend = backend.with_int8_weights() if int8 else backend
         return (backend.gated_linear if gated else backend.linear)(weight, bias, activation)
 
     linear = layer(kernels())
@@ -75,6 +77,20 @@ def test_float32_is_narrowed_only_when_that_loses_nothing():
     assert stored.weight_bytes == narrowed.weight_bytes == kept.weight_bytes // 2
     assert torch.equal(narrowed(torch.eye(131)), narrow.float().T)
     assert torch.equal(kept(torch.eye(131)), wide.T)
+
+
+def test_int8_rounds_each_row_to_the_nearest_of_its_own_steps():
+    weight = normal(0, 1088, 130) * torch.logspace(-20, 20, 1088)[:, None]
+    weight[0] = 0
+    weight[1, :4] = torch.tensor([-127, 0.4, 0.6, 126.6])
+    int8, identity = kernels().with_int8_weights().linear(weight), torch.eye(130)
+    rounded = int8(identity).T
+    step = weight.abs().amax(1, keepdim=True) / 127
+    assert ((rounded - weight).abs() <= 0.5001 * step).all()
+    assert rounded[1, :4].tolist() == [-127, 0, 1, 127]
+    plain = kernels().linear(weight)
+    assert torch.equal(plain(identity).T, weight)
+    assert int8.weight_bytes * 4 == plain.weight_bytes
 
 
 def test_layers_own_their_weights():

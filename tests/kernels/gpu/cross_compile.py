@@ -70,6 +70,7 @@ def describe(binary):
     mma = re.findall(r"\b((?:wg)?mma)\.\S*?m\d+n\d+(k\d+)(\S*)", ptx)
     return {
         "name": binary.name,
+        "int8": "*i8" in binary.src.signature.values(),
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared_bytes": binary.metadata.shared,
@@ -170,6 +171,7 @@ def serve(compiler):
     decoders = [
         LanguageLayer(kernels, 3584, 28, 4, 18944, 152064, 28),  # Qwen2.5-VL-7B
         LanguageLayer(kernels, 4096, 32, 8, 14336, 128256, 32),  # Llama-3-8B
+        LanguageLayer(kernels.with_int8_weights(), 3584, 28, 4, 18944, 152064, 28),
         LanguageLayer(vendor, 3584, 28, 4, 18944, 152064, 28),
     ]
     towers = [

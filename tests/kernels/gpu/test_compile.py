@@ -57,10 +57,12 @@ def test_each_check_catches_a_kernel_built_to_fail_it(fault):
 
 
 @each_card
-@pytest.mark.parametrize("name", MULTIPLIERS)
-def test_all_tiles_of_a_kernel_multiply_with_one_instruction(card, name):
+@pytest.mark.parametrize(
+    ("name", "int8"), [*((n, False) for n in MULTIPLIERS), ("matmul_kernel", True)]
+)
+def test_all_tiles_of_a_kernel_multiply_with_one_instruction(card, name, int8):
     """`kWidth` decides which inputs share an instruction, so it is part of the order too."""
-    variants = [binary for binary in binaries(card) if binary["name"] == name]
+    variants = [b for b in binaries(card) if (b["name"], b["int8"]) == (name, int8)]
     (instruction,) = {mma for binary in variants for mma in binary["mma"]}
     assert instruction.startswith("wgmma.k16" if card == 90 else "mma.k16")
     assert len({tuple(binary["k_widths"]) for binary in variants}) == 1

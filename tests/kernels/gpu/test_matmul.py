@@ -91,6 +91,25 @@ def test_a_row_has_the_same_bits_in_any_tile_and_batch(dtype, kind, seed, shape,
         assert torch.equal(layer.run(x[some], residual[some], tile), together[some]), tile
 
 
+@each_dtype
+@pytest.mark.parametrize("kind", [KINDS[1], KINDS[-1]], ids=["head", "gated"])
+def test_int8_weights_are_right_and_a_row_keeps_its_bits(dtype, kind):
+    random = Random(0, dtype)
+    weight, bias = parameters(random, kind, 200, 72)
+    weight *= 1 + random.order(len(weight))[:, None].to(weight) / len(weight)
+    x, residual = random.normal(70, 200), random.normal(70, 72)
+    layer = build(backend(dtype).with_int8_weights(), kind, weight, bias)
+
+    y = layer(x, residual)
+
+    expected = build(ORACLE.with_int8_weights(), kind, weight, bias)(wide(x), wide(residual))
+    assert_close(y, expected, dtype)
+    for tile in layer.tiles:
+        assert torch.equal(layer.run(x[3:20], residual[3:20], tile), y[3:20]), tile
+    inexact = build(backend(dtype, exact=False).with_int8_weights(), kind, weight, bias)
+    assert torch.equal(inexact(x[:1], residual[:1]), y[:1])
+
+
 def test_covers_every_row_of_a_batch_longer_than_one_band_of_programs():
     random = Random(0, torch.float16)
     weight, x = random.normal(136, 16, scale=0.25), random.normal(2048 + 300, 16)

@@ -19,7 +19,7 @@
 #define GROUP_PANELS 4
 #define GROUP_COLUMNS (GROUP_PANELS * LANES)
 
-typedef enum { F32, F16, BF16 } weight_format;
+typedef enum { F32, F16, BF16, I8 } weight_format;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } activation;
 typedef enum { OK, NO_MEMORY, BAD_SLOT, BAD_BLOCK, BAD_STARTS, BAD_CONTEXT, BAD_TOKEN } status;
 
@@ -56,8 +56,12 @@ static inline int64_t weight_groups(const packed_weight *w) {
     return ceil_div(w->outputs, w->gated ? GROUP_COLUMNS / 2 : GROUP_COLUMNS);
 }
 
+static inline int64_t value_bytes(int64_t format) {
+    return format == F32 ? 4 : format == I8 ? 1 : 2;
+}
+
 // The bytes that one input takes in a panel.
-static inline int64_t input_bytes(int64_t format) { return LANES * (format == F32 ? 4 : 2); }
+static inline int64_t input_bytes(int64_t format) { return LANES * value_bytes(format); }
 
 static inline int64_t panel_bytes(const packed_weight *w) {
     return round_up(w->inputs, 2) * input_bytes(w->format);
@@ -65,7 +69,7 @@ static inline int64_t panel_bytes(const packed_weight *w) {
 
 typedef struct {
     packed_weight weight;
-    const float *bias;  // [outputs], or [2 * outputs] if gated; may be null
+    const float *scales, *bias;  // [outputs], or [2 * outputs] if gated; may be null
     int64_t activation, rows;
     matrix x, residual;  // the residual may be null
     float *out;

@@ -35,6 +35,7 @@ typedef struct {
 INLINE vec load_input(const char *pair, int64_t format, int second) {
     if (format == F32) return vec_load((const float *)pair + second * LANES);
     if (format == F16) return vec_load_f16((const uint16_t *)pair + second * LANES);
+    if (format == I8) return vec_load_i8((const int8_t *)pair + second * LANES);
     return second ? vec_bits_and(vec_load(pair), 0xffff0000) : vec_bits_left(vec_load(pair), 16);
 }
 
@@ -70,6 +71,7 @@ INLINE void multiply_tiles(int rows, const slice *s, matrix x, float *sums) {
         float *c = sums + panel * LANES;
         if (s->format == BF16) multiply_tile(rows, BF16, s, panel, x, c);
         else if (s->format == F16) multiply_tile(rows, F16, s, panel, x, c);
+        else if (s->format == I8) multiply_tile(rows, I8, s, panel, x, c);
         else multiply_tile(rows, F32, s, panel, x, c);
     }
 }
@@ -131,6 +133,13 @@ INLINE vec activate(vec x, int64_t kind) {
     }
 }
 
+// The sums of `count` of the weight's rows from `first`, with their scales and bias.
+INLINE vec affine(const linear_args *a, const float *sums, int64_t first, int64_t count) {
+    vec y = vec_load(sums);
+    if (a->scales) y = vec_mul(y, vec_load_first(a->scales + first, count, 0));
+    return a->bias ? vec_add(y, vec_load_first(a->bias + first, count, 0)) : y;
+}
+
 static void finish(const linear_args *args, int64_t group, int64_t first_row, int64_t rows,
                    const linear_scratch *scratch) {
     const linear_args a = *args;
@@ -141,16 +150,8 @@ static void finish(const linear_args *args, int64_t group, int64_t first_row, in
         const float *sums = scratch->sums[row - first_row];
         for (int64_t column = first; column < end; column += LANES, sums += span * LANES) {
             int64_t count = end - column;
-            vec y = vec_load(sums);
-            if (a.bias) y = vec_add(y, vec_load_first(a.bias + column, count, 0));
-            y = activate(y, a.activation);
-            if (a.weight.gated) {
-                vec value = vec_load(sums + LANES);
-                if (a.bias) {
-                    value = vec_add(value, vec_load_first(a.bias + outputs + column, count, 0));
-                }
-                y = vec_mul(y, value);
-            }
+            vec y = activate(affine(&a, sums, column, count), a.activation);
+            if (a.weight.gated) y = vec_mul(y, affine(&a, sums + LANES, outputs + column, count));
             if (a.residual.data) {
                 const float *residual = a.residual.data + row * a.residual.stride + column;
                 y = vec_add(y, vec_load_first(residual, count, 0));

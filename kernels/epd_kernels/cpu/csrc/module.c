@@ -107,6 +107,7 @@ FUNCTION(linear) {
     runtime *r = next_runtime(&in);
     linear_args a;
     a.weight = next_weight(&in);
+    a.scales = next_address(&in);
     a.bias = next_address(&in);
     a.activation = next_int(&in);
     a.rows = next_int(&in);

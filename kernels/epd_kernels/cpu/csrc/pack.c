@@ -30,6 +30,8 @@ static void pack_column(const packing *p, char *panel, int lane, const char *row
     const uint16_t *row_halves = (const uint16_t *)row;
     if (p->weight->format == F32) {
         for (int64_t k = first; k < end; k++) words[k * LANES + lane] = row_words[k];
+    } else if (p->weight->format == I8) {
+        for (int64_t k = first; k < end; k++) panel[k * LANES + lane] = row[k];
     } else if (p->weight->format == F16) {
         for (int64_t k = first; k < end; k++) halves[k * LANES + lane] = row_halves[k];
     } else if (p->source_format == BF16) {
@@ -52,7 +54,7 @@ static void pack_panel(const void *context, int64_t index, void *scratch) {
     char *panel = w->panels + index * panel_bytes(w);
     int64_t output = (w->gated ? index / 2 : index) * LANES;
     int64_t row = output + (w->gated && index % 2 ? w->outputs : 0);
-    int64_t row_bytes = w->inputs * (p->source_format == F32 ? 4 : 2);
+    int64_t row_bytes = w->inputs * value_bytes(p->source_format);
     int64_t lanes = min64(LANES, w->outputs - output);
     if (lanes < LANES) memset(panel, 0, (size_t)panel_bytes(w));
     for (int64_t k = 0; k < w->inputs; k += chunk) {

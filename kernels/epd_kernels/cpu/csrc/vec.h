@@ -26,6 +26,7 @@ typedef float unaligned_part __attribute__((vector_size(4 * PART_LANES), aligned
 INLINE vec vec_splat(float x) { LANEWISE(vec, part_splat(x)); }
 INLINE vec vec_load(const void *p) { LANEWISE(vec, ((const unaligned_part *)p)[i]); }
 INLINE vec vec_load_f16(const uint16_t *p) { LANEWISE(vec, part_load_f16(p + i * PART_LANES)); }
+INLINE vec vec_load_i8(const int8_t *p) { LANEWISE(vec, part_load_i8(p + i * PART_LANES)); }
 INLINE void vec_store(float *p, vec a) { EACH_PART((unaligned_part *)p)[i] = a.p[i]; }
 
 INLINE vec vec_add(vec a, vec b) { LANEWISE(vec, a.p[i] + b.p[i]); }

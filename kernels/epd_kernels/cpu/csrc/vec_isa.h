@@ -51,6 +51,9 @@ INLINE unsigned part_flags(upart mask) { return _mm512_movepi32_mask((__m512i)ma
 INLINE part part_load_f16(const uint16_t *p) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)p));
 }
+INLINE part part_load_i8(const int8_t *p) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)p)));
+}
 
 #elif defined(ISA_AVX2)
 
@@ -62,6 +65,9 @@ INLINE unsigned part_flags(upart mask) { return (unsigned)_mm256_movemask_ps((__
 INLINE part part_load_f16(const uint16_t *p) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)p));
 }
+INLINE part part_load_i8(const int8_t *p) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)p)));
+}
 
 #else
 
@@ -71,6 +77,9 @@ INLINE part part_min(part a, part b) { return part_select((upart)(a < b), a, b);
 INLINE unsigned part_flags(upart mask) {
     upart flags = mask & (upart){1, 2, 4, 8};
     return flags[0] | flags[1] | flags[2] | flags[3];
+}
+INLINE part part_load_i8(const int8_t *p) {
+    return __builtin_convertvector(((ipart){p[0], p[1], p[2], p[3]}), part);
 }
 
 #if defined(ISA_NEON)
