@@ -128,6 +128,7 @@ class ExactLinear:
         self._step = tiles.matmul_step
         lean = (
             activation in (None, "silu")
+            and scales is None
             and out_dtype != torch.float32
             and grain(self._inputs) == grain(self._outputs) == 8
         )

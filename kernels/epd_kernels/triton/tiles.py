@@ -18,7 +18,7 @@ class MatmulTile:
     steps: int  # steps along K in one pipeline stage
     warps: int
     stages: int
-    lean: bool = False  # has no registers left for GELU, float32 results or narrow loads
+    lean: bool = False  # has no registers left for GELU, int8, float32 results or narrow loads
 
 
 @dataclass(frozen=True)
