@@ -31,10 +31,7 @@ def test_the_bits_are_the_same_in_any_batch_chunk_and_topology(alone, new_fleet)
 
 def test_logprobs_move_a_little(alone, cold):
     for body in REQUESTS[2:]:
-        first = [
-            reply.tokens[0]["logprob"]
-            for reply in (alone.ask(body), cold(body))
-        ]
+        first = [reply.tokens[0]["logprob"] for reply in (alone.ask(body), cold(body))]
         assert 0 < abs(first[0] - first[1]) < 0.2
 
 

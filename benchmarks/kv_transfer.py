@@ -1,0 +1,86 @@
+"""Times a decode worker's pull of a prompt's KV from a prefill worker, at 1 and 10 times a size.
+
+Usage: python benchmarks/kv_transfer.py [--model NAME] [--tokens N]
+
+Both are real processes, which read the EPD_* variables that are set.
+"""
+
+import argparse
+import statistics
+import time
+from contextlib import closing
+
+import uvloop
+from launching import service
+
+from epd.fleet.channels import Channels, Conversation
+from epd.keys import fingerprint_digest
+from epd.models.registry import open_model
+from epd.settings import DEFAULT_MODEL, FleetSettings
+from epd.v1.decode_pb2 import DecodeRequest, Sampling
+from epd.v1.decode_pb2_grpc import DecodeServiceStub
+from epd.v1.plan_pb2 import Plan, PrefixSource
+from epd.v1.prefill_pb2 import PrefillRequest
+from epd.v1.prefill_pb2_grpc import PrefillServiceStub
+from epd.v1.worker_pb2 import DescribeRequest
+from epd.v1.worker_pb2_grpc import WorkerServiceStub
+
+ROUNDS = 9
+
+
+async def pull_s(channels: Channels, decoder: str, plan: Plan, source: PrefixSource) -> float:
+    start = DecodeRequest.Start(plan=plan, sampling=Sampling(max_tokens=1))
+    method = DecodeServiceStub(channels.to(decoder)).Decode
+    with closing(Conversation(decoder, method, channels, DecodeRequest(start=start))) as decode:
+        reserved = (await decode.receive()).reserved
+        if reserved.cached_tokens or not reserved.needs_prefill:
+            raise SystemExit("decode would not pull the whole prompt")
+        started = time.perf_counter()
+        decode.send(DecodeRequest(pull=source))
+        await decode.receive()
+        elapsed_s = time.perf_counter() - started
+        await decode.receive()  # its step must not overlap the next pull
+    return elapsed_s
+
+
+async def measure(prefiller: str, decoder: str, tokens: int, values_per_token: int) -> None:
+    channels = Channels(FleetSettings())
+    stub = WorkerServiceStub(channels.to(decoder))
+    fields = (
+        await stub.Describe(DescribeRequest(), metadata=channels.metadata)
+    ).worker.language.fields
+    token_bytes = values_per_token * (4 if fields["dtype"] == "float32" else 2)
+    medians_s = []
+    for length in (tokens, 10 * tokens):
+        plan = Plan(fingerprint=fingerprint_digest(fields), tokens=[5] * (length + 1))
+        method = PrefillServiceStub(channels.to(prefiller)).Prefill
+        start = PrefillRequest(start=PrefillRequest.Start(plan=plan))
+        with closing(Conversation(prefiller, method, channels, start)) as prefill:
+            while (await prefill.receive()).finished_tokens < length:
+                pass
+            source = PrefixSource(address=prefiller, tokens=length)
+            times_s = [await pull_s(channels, decoder, plan, source) for _ in range(ROUNDS)]
+        medians_s.append(median_s := statistics.median(times_s))
+        size = length * token_bytes
+        print(
+            f"{length} tokens, {size / 1e6:.1f} MB: median {median_s * 1e3:.1f} ms "
+            f"({median_s / medians_s[0]:.1f}x), {size / median_s / 1e9:.2f} GB/s"
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--tokens", type=int, default=352, help="default: a photo of five tiles")
+    options = parser.parse_args()
+    values = open_model(options.model).language.kv_values_per_token
+    always_pull = ("--no-enable-prefix-caching", "--max-local-prefill-tokens", "0")
+    with (
+        service("prefill", options.model) as prefill,
+        service("decode", options.model, *always_pull) as decode,
+    ):
+        uvloop.run(measure(prefill.address(), decode.address(), options.tokens, values))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,31 @@
+"""The scripts in benchmarks/ run to their last line."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+SCRIPTS = Path(__file__).parents[2] / "benchmarks"
+
+
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("gateway.py --tiny --model", r"latency added.*\ntokens in 4 streams.*\nunseen 400x300"),
+        ("scheduler.py --tiny", r"2 waiting, 640 tokens each: \d+ microseconds"),
+        ("kv_transfer.py --tokens 20 --model", r"200 tokens, [\d.]+ MB: median"),
+        ("weights_read.py --model", r"int8, [\d.]+ MB"),
+        ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
+    ],
+    ids=lambda value: value.split()[0],
+)
+def test_a_script_runs_in_its_tiny_form(tiny_vlm, command, expected):
+    script, *flags = command.split()
+    model = [tiny_vlm] if flags[-1] == "--model" else []
+    result = subprocess.run(
+        [sys.executable, SCRIPTS / script, *flags, *model], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert re.search(expected, result.stdout), result.stdout
