@@ -14,7 +14,7 @@ from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.runner import Runner
 from epd.engine.scheduler import Limits, Scheduler
-from epd.engine.sequence import Chunk, Sequence
+from epd.engine.sequence import Chunk, Sample, Sequence
 from epd.errors import StartupError
 from epd.fleet.announcer import Holdings
 from epd.keys import fingerprint_digest
@@ -62,6 +62,7 @@ def build_engine(
     if block_size not in BLOCK_SIZES:
         raise StartupError(f"--block-size must be one of {BLOCK_SIZES}, not {block_size}")
     limits = _limits(settings, max_len, device, samples)
+    device.keep_room_for_steps()  # of an encoder in this process
     weights = Weights(model.checkpoint.weight_files)
     decoder = model.load_decoder(weights, device.language_kernels, max_len, samples=samples)
     device.loaded()
@@ -69,14 +70,16 @@ def build_engine(
     def start(blocks: int) -> Runner:
         store = KvStore(model.language, blocks, block_size, device)
         runner = Runner(decoder, model.vision, store, limits, device)
-        _warm_up(runner, model, limits, samples, thorough=device.is_gpu)
         eager = not device.is_gpu if settings.enforce_eager is None else settings.enforce_eager
         if samples and not eager:
             runner.capture_graphs()
+        # After the capture, which empties the allocator: the peak must hold graphs and a step.
+        _warm_up(runner, model, limits, samples, thorough=device.is_gpu)
         return runner
 
     # A rehearsal without a pool shows how much memory the steps and the graphs need.
     block_bytes = start(0).store.block_bytes
+    device.keep_room_for_steps()
     least = -(-max_len // block_size)
     blocks = pool_blocks(device.memory(), settings.kv_cache_memory_bytes, block_bytes, least)
     runner = start(blocks)
@@ -86,9 +89,18 @@ def build_engine(
     caching = settings.enable_prefix_caching
     cache = PrefixCache(pool, block_size, caching, runner.store.copy, holdings.add)
     probe = partial(_warm_up, runner, model, limits, samples, thorough=False)
-    thread = DeviceThread("engine", runner.run, probe, device.bind_thread)
+    thread = DeviceThread("engine", partial(_step, runner, device), probe, device.bind_thread)
     digest = fingerprint_digest(fingerprint(model, device, block_size=block_size))
     return Engine(model, digest, Scheduler(cache, limits), runner.store, thread, counters)
+
+
+def _step(runner: Runner, device: Device, chunks: list[Chunk]) -> list[Sample | None]:
+    try:
+        return runner.run(chunks)
+    except Exception:
+        # What it had launched still reads the staging buffers, and writes blocks soon to be freed.
+        device.synchronize()
+        raise
 
 
 def _limits(settings: EngineSettings, max_len: int, device: Device, samples: bool) -> Limits:

@@ -23,7 +23,9 @@ class Device:
         self.torch = _choose(settings.device)
         self.is_gpu = self.torch.type == "cuda"
         self._share = settings.gpu_memory_utilization
-        self.bind_thread()
+        self._step_bytes = 0
+        if self.is_gpu:
+            torch.cuda.set_device(self.torch)
         dtype = settings.dtype
         if dtype == "auto":
             dtype = "bfloat16" if self.is_gpu else "float32"
@@ -47,9 +49,15 @@ class Device:
         self._copy_stream = torch.cuda.Stream(self.torch) if self.is_gpu else None
 
     def bind_thread(self) -> None:
-        """Every thread that launches work calls this first."""
+        """A role's thread calls this first, and gets a stream of its own.
+
+        On a shared one, each decode step would wait behind a whole step of the worker's encoder.
+        """
         if self.is_gpu:
             torch.cuda.set_device(self.torch)
+            torch.cuda.default_stream(self.torch).synchronize()  # where the weights were loaded
+            torch.cuda.empty_cache()  # another stream cannot reuse what warm-up left there
+            torch.cuda.set_stream(torch.cuda.Stream(self.torch))
 
     def staging(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Host memory that the device can copy to and from without the host waiting."""
@@ -101,23 +109,30 @@ class Device:
 
         return record
 
+    def keep_room_for_steps(self) -> None:
+        """Count as used the most that has been taken, and freed again, since the last count.
+
+        Counts add up, because a worker's roles run at the same time.
+        """
+        if self.is_gpu:
+            torch.cuda.synchronize(self.torch)
+            peak = torch.cuda.max_memory_reserved(self.torch)
+            self.loaded()
+            self._step_bytes += peak - torch.cuda.memory_reserved(self.torch)
+
     def memory(self) -> Memory:
-        """Measure once the weights are loaded and the largest step has run."""
+        """Measure once the weights are loaded and room is kept for the steps."""
         if not self.is_gpu:
             return Memory.of_host(self._share)
-        torch.cuda.synchronize(self.torch)
-        peak = torch.cuda.max_memory_reserved(self.torch)
-        torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(self.torch)
-        activations = peak - torch.cuda.memory_reserved(self.torch)
         return Memory(
             allowance=int(total * self._share),
-            used=peak + _CUDA_CONTEXT_BYTES,
-            free=free - activations - _CUDA_CONTEXT_BYTES // 2,
+            used=torch.cuda.memory_reserved(self.torch) + self._step_bytes + _CUDA_CONTEXT_BYTES,
+            free=free - self._step_bytes - _CUDA_CONTEXT_BYTES // 2,
         )
 
     def loaded(self) -> None:
-        """Forget the memory that loading took, so that `memory` sees only what a step needs."""
+        """Forget the memory that loading took, which no step needs."""
         if self.is_gpu:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(self.torch)

@@ -66,7 +66,7 @@ class TritonKernels:
     ) -> Linear:
         bias = None if bias is None else self._own(bias)
         if self._int8:  # the vendor's library would need the activations in int8 too
-            weight, scales = (x.to(self.device) for x in to_int8(weight))
+            weight, scales = to_int8(weight.to(self.device))
         elif self.exact:
             weight, scales = self._own(weight), None
         else:
