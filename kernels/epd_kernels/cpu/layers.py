@@ -53,7 +53,10 @@ class PackedLinear:
         self._inputs, self._outputs = inputs, rows // 2 if gated else rows
         self._bias = None if bias is None else _own_vector("bias", bias, rows)
 
-        weight, self._scales = to_int8(weight) if int8 else (weight.contiguous(), None)
+        self._scales: Tensor | None = None
+        if int8:
+            weight, self._scales = to_int8(weight)
+        weight = weight.contiguous()
         source, dtype = weight.data_ptr(), weight.dtype
         if dtype is torch.float32 and _native.fits_bf16(source, weight.numel()):
             dtype = torch.bfloat16
