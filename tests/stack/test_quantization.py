@@ -1,10 +1,12 @@
-"""`--quantization int8` is another model, close to the first, and as exact with itself."""
+"""`--quantization int8` is another model, and as exact with itself."""
 
 import pytest
+import torch
 
 from epd.models.registry import open_model
 from epd.settings import DeviceSettings
 from epd_cli.survey import footprint
+from tests.support.oracle import Oracle
 from tests.support.requests import chat, completion, letters, picture
 from tests.support.stack import Fleet
 
@@ -29,10 +31,16 @@ def test_the_bits_are_the_same_in_any_batch_chunk_and_topology(alone, new_fleet)
         assert [reply.bits for reply in fleet.ask_together(REQUESTS)] == references
 
 
-def test_logprobs_move_a_little(alone, cold):
-    for body in REQUESTS[2:]:
-        first = [reply.tokens[0]["logprob"] for reply in (alone.ask(body), cold(body))]
-        assert 0 < abs(first[0] - first[1]) < 0.2
+def test_it_is_transformers_model_with_the_language_weights_rounded(alone, tiny_vlm):
+    oracle, parts = Oracle(tiny_vlm), [picture(2), "Describe the image."]
+    reply = alone.ask(chat(*parts, max_tokens=16))
+    with pytest.raises(AssertionError):
+        oracle.assert_agrees(reply, parts)
+    for name, layer in oracle.model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and ("text_model" in name or name == "lm_head"):
+            step = layer.weight.data.abs().amax(1, keepdim=True) * (1 / 127)
+            layer.weight.data = (layer.weight.data / step).round() * step
+    oracle.assert_agrees(reply, parts)
 
 
 def test_only_the_language_fingerprint_changes(alone):
