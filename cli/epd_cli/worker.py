@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import logging
 import os
 import secrets
 import socket
@@ -18,6 +19,7 @@ from epd.fleet.announcer import Holdings
 from epd.fleet.channels import Channels, join_address
 from epd.fleet.credentials import cluster_token, server_tls
 from epd.fleet.directory import Directory
+from epd.fleet.nixl_agent import Agent
 from epd.fleet.server import Server
 from epd.fleet.worker import Part, Worker
 from epd.keys import fingerprint_digest
@@ -36,6 +38,8 @@ from epd_encoder import servicer as encode
 from epd_encoder.build import build_encoder
 from epd_prefill import servicer as prefill
 
+log = logging.getLogger(__name__)
+
 
 class _Roles:
     """Loads each role's part of the model, and adds its service to the server."""
@@ -47,12 +51,15 @@ class _Roles:
         compute: Compute,
         server: Server,
         holdings: Holdings,
+        counters: Counter[str],
+        nixl: Agent | None,
     ) -> None:
         self.parts: list[Part] = []
         self.reports: list[Callable[[worker_pb2.Load], None]] = []
         self.threads: list[DeviceThread[Any, Any]] = []
-        self.counters: Counter[str] = Counter()
-        self.transfer = transfer.TransferServicer(self.counters)
+        self.counters = counters
+        self.transfer = transfer.TransferServicer(self.counters, nixl)
+        self._nixl = nixl
         self._identity = identity
         self._model = model
         self._compute = compute
@@ -85,7 +92,7 @@ class _Roles:
         )
         fields = fingerprint(model, device, block_size=settings.block_size)
         self._identity.language.fields.update(fields)
-        puller = transfer.Puller(engine, channels, settings.link_bytes_per_second)
+        puller = transfer.Puller(engine, channels, settings.link_bytes_per_second, self._nixl)
         if prefills:
             prefiller = prefill.PrefillServicer(engine, puller, self._embedding_bytes)
             self._server.add(prefill.SERVICE, prefiller, drains=True)
@@ -122,22 +129,44 @@ async def serve_worker(
         max_model_len=model.context_length(naming.max_model_len),
     )
     holdings = Holdings(announced=directory is not None)
-    roles = _Roles(identity, model, compute, server, holdings)
+    counters: Counter[str] = Counter()
+    nixl = _open_transport(identity.id, listen, fleet, counters)
+    roles = _Roles(identity, model, compute, server, holdings, counters, nixl)
     if "e" in initials:  # first, so that the KV pool is sized from the memory that is left
         roles.add_encoder()
     if initials != "e":
         roles.add_engine(Channels(fleet), prefills="p" in initials, decodes="d" in initials)
     server.add(transfer.SERVICE, roles.transfer)
-    worker = Worker(identity, server, roles.parts, roles.reports, roles.counters)
+    worker = Worker(identity, server, roles.parts, roles.reports, counters)
 
     if port := telemetry.metrics_port or 0:
-        serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), roles.counters))
+        serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), counters))
     await server.start()
     stop = process.listening(identity.address)
     await race(
         worker.serve(directory, holdings, stop, fleet.drain_timeout_s),
         watch(roles.threads, compute.device.watchdog_timeout_s),
     )
+
+
+def _open_transport(
+    name: str, listen: ListenSettings, fleet: FleetSettings, counters: Counter[str]
+) -> Agent | None:
+    """gRPC needs nothing beyond the worker's own server."""
+    agent = None
+    if fleet.transport == "nixl":
+        agent = Agent(name, counters, loopback_only=_is_loopback(listen.host))
+        if fleet.tls_cert:
+            log.warning("TLS does not cover NIXL: embeddings and KV travel unencrypted")
+    log.info("Transport for embeddings and KV: %s", agent or "gRPC")
+    return agent
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _advertised_host(listen: ListenSettings, redis_url: str | None) -> str:
@@ -148,6 +177,6 @@ def _advertised_host(listen: ListenSettings, redis_url: str | None) -> str:
     if redis_host := urlsplit(redis_url or "").hostname:
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((redis_host, 6379))  # picks a route, and sends nothing
-            if not ipaddress.ip_address(host := probe.getsockname()[0]).is_loopback:
+            if not _is_loopback(host := probe.getsockname()[0]):
                 return str(host)
     return socket.gethostname()

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -17,6 +18,36 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Receipt:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ReceiptEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Receipt.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    RECEIPT_UNSPECIFIED: _Receipt.ValueType  # 0
+    RECEIPT_READ: _Receipt.ValueType  # 1
+    """The read is complete. The worker answers with `intact`."""
+    RECEIPT_DECLINED: _Receipt.ValueType  # 2
+    """No read was started. The worker sends the piece as data."""
+    RECEIPT_ABANDONED: _Receipt.ValueType  # 3
+    """A read was started, and may still run. The worker sends the piece as data, and never uses
+    that buffer again. A call that ends during a loan counts as this.
+    """
+
+class Receipt(_Receipt, metaclass=_ReceiptEnumTypeWrapper):
+    """What became of a loan."""
+
+RECEIPT_UNSPECIFIED: Receipt.ValueType  # 0
+RECEIPT_READ: Receipt.ValueType  # 1
+"""The read is complete. The worker answers with `intact`."""
+RECEIPT_DECLINED: Receipt.ValueType  # 2
+"""No read was started. The worker sends the piece as data."""
+RECEIPT_ABANDONED: Receipt.ValueType  # 3
+"""A read was started, and may still run. The worker sends the piece as data, and never uses
+that buffer again. A call that ends during a loan counts as this.
+"""
+Global___Receipt: _TypeAlias = Receipt  # noqa: Y015
 
 @_typing.final
 class PullBlocksRequest(_message.Message):
@@ -100,3 +131,100 @@ class PullEmbeddingResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PullEmbeddingResponse: _TypeAlias = PullEmbeddingResponse  # noqa: Y015
+
+@_typing.final
+class BorrowRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    EMBEDDING_FIELD_NUMBER: _builtins.int
+    RECEIPT_FIELD_NUMBER: _builtins.int
+    receipt: Global___Receipt.ValueType
+    @_builtins.property
+    def blocks(self) -> Global___PullBlocksRequest:
+        """The first message is one of these two."""
+
+    @_builtins.property
+    def embedding(self) -> Global___PullEmbeddingRequest: ...
+    def __init__(
+        self,
+        *,
+        blocks: Global___PullBlocksRequest | None = ...,
+        embedding: Global___PullEmbeddingRequest | None = ...,
+        receipt: Global___Receipt.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "embedding", b"embedding", "receipt", b"receipt", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "embedding", b"embedding", "receipt", b"receipt", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["blocks", "embedding", "receipt"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___BorrowRequest: _TypeAlias = BorrowRequest  # noqa: Y015
+
+@_typing.final
+class BorrowResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Loan(_message.Message):
+        """A buffer in the worker's host memory that holds the next piece until the receipt."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        AGENT_FIELD_NUMBER: _builtins.int
+        METADATA_FIELD_NUMBER: _builtins.int
+        ADDRESS_FIELD_NUMBER: _builtins.int
+        SIZE_FIELD_NUMBER: _builtins.int
+        agent: _builtins.str
+        """The NIXL agent's name, which is new at every start."""
+        metadata: _builtins.bytes
+        """NIXL's description of the agent and of this buffer."""
+        address: _builtins.int
+        """An agent never has two buffers at one address, even one after the other."""
+        size: _builtins.int
+        """In bytes, at most 4 MiB."""
+        def __init__(
+            self,
+            *,
+            agent: _builtins.str = ...,
+            metadata: _builtins.bytes = ...,
+            address: _builtins.int = ...,
+            size: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "agent", b"agent", "metadata", b"metadata", "size", b"size"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LOAN_FIELD_NUMBER: _builtins.int
+    INTACT_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    intact: _builtins.bool
+    """The loan lasted until its receipt. Without this, what was read means nothing."""
+    data: _builtins.bytes
+    """The next bytes, at most 1 MiB."""
+    dtype: _builtins.str
+    """As in PullEmbeddingResponse. Empty for blocks."""
+    @_builtins.property
+    def loan(self) -> Global___BorrowResponse.Loan: ...
+    def __init__(
+        self,
+        *,
+        loan: Global___BorrowResponse.Loan | None = ...,
+        intact: _builtins.bool = ...,
+        data: _builtins.bytes = ...,
+        dtype: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "intact", b"intact", "loan", b"loan", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "dtype", b"dtype", "intact", b"intact", "loan", b"loan", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["loan", "intact", "data"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___BorrowResponse: _TypeAlias = BorrowResponse  # noqa: Y015

@@ -46,6 +46,11 @@ class TransferServiceStub:
                 request_serializer=epd_dot_v1_dot_transfer__pb2.PullEmbeddingRequest.SerializeToString,
                 response_deserializer=epd_dot_v1_dot_transfer__pb2.PullEmbeddingResponse.FromString,
                 _registered_method=True)
+        self.Borrow = channel.stream_stream(
+                '/epd.v1.TransferService/Borrow',
+                request_serializer=epd_dot_v1_dot_transfer__pb2.BorrowRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_transfer__pb2.BorrowResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServiceServicer:
@@ -69,6 +74,15 @@ class TransferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Borrow(self, request_iterator, context):
+        """Either pull, for a caller that can read the worker's memory with NIXL. The same bytes come in
+        pieces that ignore block boundaries, each as a loan or, where the worker has no NIXL or no
+        free buffer, as data. The caller answers every loan with a receipt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -81,6 +95,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.PullEmbedding,
                     request_deserializer=epd_dot_v1_dot_transfer__pb2.PullEmbeddingRequest.FromString,
                     response_serializer=epd_dot_v1_dot_transfer__pb2.PullEmbeddingResponse.SerializeToString,
+            ),
+            'Borrow': grpc.stream_stream_rpc_method_handler(
+                    servicer.Borrow,
+                    request_deserializer=epd_dot_v1_dot_transfer__pb2.BorrowRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_transfer__pb2.BorrowResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -139,6 +158,33 @@ class TransferService:
             '/epd.v1.TransferService/PullEmbedding',
             epd_dot_v1_dot_transfer__pb2.PullEmbeddingRequest.SerializeToString,
             epd_dot_v1_dot_transfer__pb2.PullEmbeddingResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Borrow(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/epd.v1.TransferService/Borrow',
+            epd_dot_v1_dot_transfer__pb2.BorrowRequest.SerializeToString,
+            epd_dot_v1_dot_transfer__pb2.BorrowResponse.FromString,
             options,
             channel_credentials,
             insecure,

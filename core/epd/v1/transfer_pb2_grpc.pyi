@@ -42,6 +42,11 @@ class TransferServiceStub:
     """
     PullEmbedding: _grpc.UnaryStreamMultiCallable[_transfer_pb2.PullEmbeddingRequest, _transfer_pb2.PullEmbeddingResponse]
     """Streams one unit's embedding, or ends with NOT_FOUND."""
+    Borrow: _grpc.StreamStreamMultiCallable[_transfer_pb2.BorrowRequest, _transfer_pb2.BorrowResponse]
+    """Either pull, for a caller that can read the worker's memory with NIXL. The same bytes come in
+    pieces that ignore block boundaries, each as a loan or, where the worker has no NIXL or no
+    free buffer, as data. The caller answers every loan with a receipt.
+    """
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
@@ -57,6 +62,11 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """
     PullEmbedding: _aio.UnaryStreamMultiCallable[_transfer_pb2.PullEmbeddingRequest, _transfer_pb2.PullEmbeddingResponse]  # type: ignore[assignment]
     """Streams one unit's embedding, or ends with NOT_FOUND."""
+    Borrow: _aio.StreamStreamMultiCallable[_transfer_pb2.BorrowRequest, _transfer_pb2.BorrowResponse]  # type: ignore[assignment]
+    """Either pull, for a caller that can read the worker's memory with NIXL. The same bytes come in
+    pieces that ignore block boundaries, each as a loan or, where the worker has no NIXL or no
+    free buffer, as data. The caller answers every loan with a receipt.
+    """
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     """Serves a worker's tensors by content key. Data is always pulled, a pull never waits for a
@@ -81,5 +91,16 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.PullEmbeddingResponse], _abc.AsyncIterator[_transfer_pb2.PullEmbeddingResponse]]:
         """Streams one unit's embedding, or ends with NOT_FOUND."""
+
+    @_abc_1.abstractmethod
+    def Borrow(
+        self,
+        request_iterator: _MaybeAsyncIterator[_transfer_pb2.BorrowRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.BorrowResponse], _abc.AsyncIterator[_transfer_pb2.BorrowResponse]]:
+        """Either pull, for a caller that can read the worker's memory with NIXL. The same bytes come in
+        pieces that ignore block boundaries, each as a loan or, where the worker has no NIXL or no
+        free buffer, as data. The caller answers every loan with a receipt.
+        """
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,0 +1,119 @@
+"""Fleets of real workers on each transport, whose pulls a test can hold, break and inspect."""
+
+import asyncio
+import importlib.util
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import grpc
+import pytest
+
+from epd.v1 import worker_pb2, worker_pb2_grpc
+from tests.support.client import eventually
+from tests.support.stack import Fleet
+from tests.support.stubs import authorization
+
+needs_nixl = pytest.mark.skipif(
+    importlib.util.find_spec("nixl") is None, reason="the `nixl` extra is not installed"
+)
+
+# Over TCP a read needs its holder to be running. Over shared memory it does not.
+TCP = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+SHARED_MEMORY = {"UCX_TLS": "sm,tcp", "UCX_NET_DEVICES": "lo"}
+
+
+@dataclass
+class Cue:
+    """Once armed, it catches the next task that comes by, and holds it until released."""
+
+    path: Path
+
+    def arm(self):
+        self.path.with_suffix(".armed").touch()
+
+    def wait(self):
+        eventually(self.path.exists, f"{self.path.name} is reached")
+
+    def release(self):
+        self.path.unlink(missing_ok=True)
+
+    async def catch(self):
+        try:
+            self.path.with_suffix(".armed").rename(self.path)
+        except FileNotFoundError:
+            return False
+        while self.path.exists():
+            await asyncio.sleep(0.005)
+        return True
+
+
+@dataclass
+class Hooks:
+    """Runs in a worker before it starts."""
+
+    folder: Path
+    environment: dict
+    constants: dict = field(default_factory=dict)
+
+    def __post_init__(self):
+        self.before_pull = Cue(self.folder / "pull")
+        self.before_read = Cue(self.folder / "read")
+        self.break_loan = Cue(self.folder / "loan")
+
+    def __call__(self):
+        from epd.errors import Refused
+        from epd.fleet import loans, nixl_agent, transfer
+
+        for name in [name for name in os.environ if name.startswith("UCX_")]:
+            del os.environ[name]
+        os.environ.update(self.environment)
+        vars(nixl_agent).update(self.constants)
+        loans.BUFFER_BYTES = nixl_agent.BUFFER_BYTES
+        precede(transfer._Pull, "wait", self.before_pull)
+        precede(nixl_agent.Agent, "read", self.before_read)
+        precede(loans, "expect", self.break_loan, Refused("the call broke"))
+
+        def count_taken(buffers, name, value):
+            if name == "taken" and hasattr(buffers, name):
+                buffers._counters["buffers_taken"] += value - buffers.taken
+            object.__setattr__(buffers, name, value)
+
+        nixl_agent.Buffers.__setattr__ = count_taken
+
+
+def precede(owner, name, cue, error=None):
+    original = getattr(owner, name)
+
+    async def hooked(*arguments):
+        if await cue.catch() and error:
+            raise error
+        return await original(*arguments)
+
+    setattr(owner, name, hooked)
+
+
+class Rig(Fleet):
+    """Decode computes no prompt of its own, so every request pulls."""
+
+    def __init__(self, model, transport, environment=TCP, **constants):
+        super().__init__(model)
+        self.flags |= {"transport": transport, "max_local_prefill_tokens": 0}
+        self._environment = environment
+        self._constants = constants
+
+    def start(self, kind, environment=None, **options):
+        folder = self.folder / f"cues-{len(self.services)}"
+        folder.mkdir()
+        hooks = Hooks(folder, environment or self._environment, self._constants)
+        service = super().start(kind, **{**options, "prepare": hooks})
+        service.cues = hooks
+        return service
+
+
+def counters_of(service):
+    with grpc.insecure_channel(service.address) as channel:
+        describe = worker_pb2_grpc.WorkerServiceStub(channel).Describe
+        answer = describe(worker_pb2.DescribeRequest(), metadata=authorization())
+    return Counter(dict(answer.counters))
