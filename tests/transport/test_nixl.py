@@ -135,6 +135,13 @@ def test_workers_with_different_transports_pull_from_each_other(new_rig, referen
 
 
 @needs_nixl
+def test_a_worker_with_several_roles_reads_from_itself(new_rig, reference):
+    fleet = new_rig("epd")
+    assert fleet.cold(BODY).bits == reference
+    assert fleet.counters()["nixl_bytes"] == fleet.counters()["pulled_unit_bytes"] > 0
+
+
+@needs_nixl
 def test_a_worker_on_loopback_keeps_ucx_there_and_says_why_it_cannot_start(new_rig):
     # Shared memory alone cannot detect a dead peer, so NIXL refuses it.
     worker = new_rig("").start("e", environment={"UCX_TLS": "sm"})

@@ -202,7 +202,8 @@ class Agent:
 
     async def _read(self, peer: _Peer, loan: BorrowResponse.Loan, buffer: Buffer) -> bytes | None:
         try:
-            if loan.address not in peer.loaded:
+            # A worker with several roles pulls from itself, and NIXL knows its own buffers.
+            if loan.agent != self.name and loan.address not in peer.loaded:
                 self._library.load(loan.metadata)
                 peer.loaded.add(loan.address)
             await self._library.read(loan.agent, loan.address, buffer.address, loan.size)

@@ -28,7 +28,8 @@ export function useKey(value) {
 
 async function request(path, { headers = {}, ...options }) {
   // A header holds bytes, and fetch refuses a character that is not one.
-  if (key) headers.Authorization = `Bearer ${String.fromCharCode(...new TextEncoder().encode(key))}`;
+  const bytes = String.fromCharCode(...new TextEncoder().encode(key));
+  if (key) headers.Authorization = `Bearer ${bytes}`;
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new ApiError("The gateway cannot be reached");
   });

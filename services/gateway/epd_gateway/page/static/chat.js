@@ -76,6 +76,8 @@ async function ask(draft) {
   const controller = new AbortController();
   let failed = false;
   let ending;
+  let waitedS = 0;
+  const clock = setInterval(() => (answer.dataset.waited = `${++waitedS} s `), 1000);
   setRunning(controller);
   try {
     ending = receipt(await stream(messages, answer, controller.signal));
@@ -85,6 +87,7 @@ async function ask(draft) {
       ? element("p", { className: "muted" }, "Stopped")
       : element("p", { className: "error", role: "alert" }, error.message);
   }
+  clearInterval(clock);
   setRunning(null);
   if (!turn.isConnected) return; // a new chat was started
   answer.classList.remove("pending");

@@ -85,9 +85,12 @@ message.onkeydown = (event) => {
 };
 
 addEventListener("paste", (event) => {
-  if (event.clipboardData.files.length === 0) return;
+  const data = event.clipboardData;
+  // Text copied from a word processor comes with a picture of itself.
+  const isText = data.types.includes("text/html") && data.getData("text/plain").trim();
+  if (data.files.length === 0 || isText) return;
   event.preventDefault();
-  attach([...event.clipboardData.files]);
+  attach([...data.files]);
 });
 
 addEventListener("dragover", (event) => {

@@ -13,12 +13,13 @@ export function showNoTimeline() {
 export function showTimeline(result) {
   const { timeline, seconds, recoveries } = result.stats;
   const waits = Object.entries(seconds).filter(([, s]) => s > 0);
-  const waited = waits.map(([stage, s]) => `${stage} ${duration(s)}`).join(" · ");
+  const unbroken = (text) => text.replaceAll(" ", "\u00a0");
+  const waited = waits.map(([stage, s]) => unbroken(`${stage} ${duration(s)}`)).join(" · ");
   const recovered = `Resumed ${plural(recoveries, "time")}, after a lost worker, pull or place.`;
   byId("timeline").replaceChildren(
     figures(result),
     chart(timeline),
-    element("p", { className: "muted" }, `Waited for: ${waited}`),
+    element("p", { className: "muted" }, `Bars include waiting. Each stage added: ${waited}`),
     recoveries ? element("p", { className: "warning" }, recovered) : "",
     element("p", { className: "muted id" }, result.id),
   );
