@@ -124,9 +124,8 @@ def check_serving(model, tiny):
         print(f"{name}: {'the same bits as' if run == alone else 'DIFFERENT BITS from'} alone")
     ratio = exact_s / inexact_s
     verdict = "meaningless on a CPU" if tiny else "met" if ratio <= 1.1 else "MISSED"
-    print(
-        f"exact {exact_s:.2f} s, --no-exact {inexact_s:.2f} s: {ratio:.2f}x (at most 1.10: {verdict})"
-    )
+    print(f"exact {exact_s:.2f} s, --no-exact {inexact_s:.2f} s")
+    print(f"that is {ratio:.2f}x, against a target of at most 1.10x: {verdict}")
     return all(run == alone for run in runs.values())
 
 

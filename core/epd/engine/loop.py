@@ -152,8 +152,9 @@ class Engine:
             raise InvalidRequest(f"{len(plan.tokens)} tokens leave no room in {max_len}")
         if min(plan.tokens) < 0 or max(plan.tokens) >= vocabulary:
             raise InvalidRequest(f"token ids must be from 0 to {vocabulary - 1}")
-        if plan.positions.min() < 0 or plan.next_position > len(plan.tokens):
-            raise InvalidRequest("positions must be from 0 to the number of tokens")
+        most = len(plan.tokens) + self.model.language.spare_positions
+        if plan.positions.min() < 0 or plan.next_position > most:
+            raise InvalidRequest(f"positions must be from 0 to {most - 1}")
         if plan.spans and self.model.vision is None:
             raise InvalidRequest("this model takes no media")
         if sampling and generated >= min(sampling.max_tokens, len(plan.tokens)):
