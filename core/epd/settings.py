@@ -106,7 +106,9 @@ class EngineSettings:
         1e9, "Speed of the link to peers, for weighing a KV pull against computing.", min=1
     )
     enforce_eager: bool | None = option(
-        None, "Run decode steps without CUDA graphs or their padding. Default: only on a CPU."
+        None,
+        "Run decode steps without graphs or their padding. "
+        "Default: a GPU has graphs for every batch, and a CPU for up to 8 sequences.",
     )
 
 

@@ -12,7 +12,7 @@ from epd.engine.loop import Engine
 from epd.engine.memory import gibibytes, pool_blocks
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
-from epd.engine.runner import Runner
+from epd.engine.runner import Runner, graph_sizes
 from epd.engine.scheduler import Limits, Scheduler
 from epd.engine.sequence import Chunk, Sample, Sequence
 from epd.errors import StartupError
@@ -25,6 +25,8 @@ from epd.settings import EngineSettings
 from epd_kernels.ops import BLOCK_SIZES
 
 log = logging.getLogger(__name__)
+
+_CPU_GRAPHS = 8
 
 _WARM_SAMPLING = Sampling(
     max_tokens=1, temperature=1, top_k=2, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS
@@ -70,9 +72,8 @@ def build_engine(
     def start(blocks: int) -> Runner:
         store = KvStore(model.language, blocks, block_size, device)
         runner = Runner(decoder, model.vision, store, limits, device)
-        eager = not device.is_gpu if settings.enforce_eager is None else settings.enforce_eager
-        if samples and not eager:
-            runner.capture_graphs()
+        if samples:
+            runner.capture_graphs(_graph_sizes(settings.enforce_eager, limits, device))
         # After the capture, which empties the allocator: the peak must hold graphs and a step.
         _warm_up(runner, model, limits, samples, thorough=device.is_gpu)
         return runner
@@ -101,6 +102,14 @@ def _step(runner: Runner, device: Device, chunks: list[Chunk]) -> list[Sample | 
         # What it had launched still reads the staging buffers, and writes blocks soon to be freed.
         device.synchronize()
         raise
+
+
+def _graph_sizes(enforce_eager: bool | None, limits: Limits, device: Device) -> list[int]:
+    if enforce_eager is None and not device.is_gpu:
+        # A CPU pays for each row of padding, and a large batch hides Python's share of a step.
+        largest = min(limits.step_sequences, _CPU_GRAPHS) if device.kernels.name == "cpu" else 0
+        return list(range(1, largest + 1))
+    return [] if enforce_eager else graph_sizes(limits.step_sequences)
 
 
 def _limits(settings: EngineSettings, max_len: int, device: Device, samples: bool) -> Limits:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -11,6 +12,9 @@ from epd.engine.memory import Memory
 from epd.errors import StartupError
 from epd.settings import DeviceSettings
 from epd_kernels import backends
+
+if TYPE_CHECKING:
+    from epd_kernels.cpu import CpuKernels
 
 Computation = Callable[[], Tensor]
 
@@ -94,6 +98,8 @@ class Device:
         pool = torch.cuda.graph_pool_handle() if self.is_gpu else None
 
         def record(compute: Computation) -> Computation:
+            if self.kernels.name == "cpu":
+                return cast("CpuKernels", self.kernels).record(compute)
             compute()  # compiles the kernels, which cannot happen during a capture
             if not self.is_gpu:
                 return compute

@@ -45,8 +45,9 @@ class Runner:
         self._graphs: dict[int, Computation] = {}
 
     @torch.inference_mode()
-    def capture_graphs(self) -> None:
-        self._graph_sizes = graph_sizes(self._limits.step_sequences)
+    def capture_graphs(self, sizes: list[int]) -> None:
+        """A decode step is padded to the next of these ascending sizes, or else runs eagerly."""
+        self._graph_sizes = sizes
         record = self._device.graph_recorder()
         for size in reversed(self._graph_sizes):
             self._buffers.fill([], padding=size)
@@ -75,7 +76,7 @@ class Runner:
             for chunk, end in zip(chunks, ends, strict=True)
             for first, rows in self._media(chunk)
         ]
-        if self._graphs and ends[-1] == len(chunks) and not media:
+        if ends[-1] == len(chunks) <= max(self._graph_sizes, default=0) and not media:
             size = self._graph_sizes[bisect.bisect_left(self._graph_sizes, len(chunks))]
             self._buffers.fill(chunks, padding=size - len(chunks))
             return self._graphs[size]()

@@ -1,6 +1,7 @@
 """`ops.Kernels` on the C extension."""
 
 import copy
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.layers import PackedLinear, Resources, RowNorm
 from epd_kernels.cpu.memory import ResultCache, WeightArena
+from epd_kernels.cpu.runtime import Runtime
 from epd_kernels.ops import MAX_TOP_LOGPROBS, Activation, Logprobs, PagedBatch, SamplingBatch
 
 _RUN = 16  # positions that attention keeps side by side
@@ -25,7 +27,7 @@ class CpuKernels:
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or _native.instruction_sets()[0]
-        self._runtime = _native.create_runtime(threads, self.instruction_set)
+        self._runtime = Runtime(threads, self.instruction_set)
         self._resources = Resources(self._runtime, WeightArena(), ResultCache())
         self._empty = self._resources.results.empty
         self._int8 = False
@@ -34,6 +36,13 @@ class CpuKernels:
         other = copy.copy(self)  # shares the threads
         other._int8 = True
         return other
+
+    def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Run `compute`, and return a function that repeats it on its inputs' current values.
+
+        As in a CUDA graph, shapes and addresses are fixed, and each replay overwrites the result.
+        """
+        return self._runtime.record(compute)
 
     def linear(
         self,
@@ -60,8 +69,8 @@ class CpuKernels:
         tokens, heads, dim = checks.sizes("x", x, 3)
         checks.head_dim(dim)
         out = self._empty(tokens, heads, dim)
-        _native.rope(
-            self._runtime,
+        self._runtime.run(
+            _native.rope,
             tokens,
             heads,
             dim,
@@ -79,8 +88,8 @@ class CpuKernels:
         pages = checks.pool(pool, heads, dim)
         kv_heads = pages[3]
         out = self._empty(tokens, heads, dim)
-        _native.rope_write_kv(
-            self._runtime,
+        self._runtime.run(
+            _native.rope_write_kv,
             tokens,
             heads,
             *checks.heads("q", q, tokens, heads, dim),
@@ -98,8 +107,8 @@ class CpuKernels:
         tokens, heads, dim = checks.sizes("q", q, 3)
         sequences, width = checks.sizes("block_tables", batch.block_tables, 2)
         out = self._empty(tokens, heads, dim)
-        _native.paged_attention(
-            self._runtime,
+        self._runtime.run(
+            _native.paged_attention,
             tokens,
             heads,
             *checks.heads("q", q, tokens, heads, dim),
@@ -124,8 +133,8 @@ class CpuKernels:
         segments = max(starts.numel() - 1, 0)
         workspace = self._empty(heads, tokens // _RUN + segments, 2, _RUN * dim)
         out = self._empty(tokens, heads, dim)
-        _native.varlen_attention(
-            self._runtime,
+        self._runtime.run(
+            _native.varlen_attention,
             tokens,
             heads,
             dim,
@@ -143,8 +152,8 @@ class CpuKernels:
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         rows, vocabulary = _logits_shape(logits)
         out = logits.new_empty(rows, dtype=torch.int32)
-        _native.sample(
-            self._runtime,
+        self._runtime.run(
+            _native.sample,
             rows,
             vocabulary,
             *checks.matrix("logits", logits, rows, vocabulary),
@@ -164,8 +173,8 @@ class CpuKernels:
         top = min(top, vocabulary)
         ids = logits.new_empty(rows, top, dtype=torch.int32)
         out = Logprobs(self._empty(rows), ids, self._empty(rows, top))
-        _native.logprobs(
-            self._runtime,
+        self._runtime.run(
+            _native.logprobs,
             rows,
             vocabulary,
             *checks.matrix("logits", logits, rows, vocabulary),

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.memory import ResultCache, WeightArena
+from epd_kernels.cpu.runtime import Runtime
 from epd_kernels.ops import Activation
 from epd_kernels.quantization import to_int8
 
@@ -26,7 +27,7 @@ _ABSENT = (0, 0)
 class Resources:
     """What a backend shares with its layers, which may outlive it."""
 
-    runtime: "_native.Runtime"
+    runtime: Runtime
     weights: WeightArena
     results: ResultCache
 
@@ -63,7 +64,7 @@ class PackedLinear:
         layout = (_FORMATS[dtype], inputs, self._outputs, gated)
         self._panels = resources.weights.allocate(_native.packed_bytes(0, *layout))
         packed = (self._panels.data_ptr(), *layout)
-        _native.pack(self._runtime, *packed, source, _FORMATS[weight.dtype])
+        self._runtime.run(_native.pack, *packed, source, _FORMATS[weight.dtype])
         self._parameters = (
             *packed,
             _address(self._scales),
@@ -82,7 +83,7 @@ class PackedLinear:
         if residual is not None:
             added = checks.matrix("residual", residual, rows, self._outputs)
         out = self._empty(rows, self._outputs)
-        _native.linear(self._runtime, *self._parameters, rows, *source, *added, out.data_ptr())
+        self._runtime.run(_native.linear, *self._parameters, rows, *source, *added, out.data_ptr())
         return out
 
 
@@ -102,7 +103,7 @@ class RowNorm:
         rows = checks.sizes("x", x, 2)[0]
         source = checks.matrix("x", x, rows, self._width)
         out = self._empty(rows, self._width)
-        _native.norm(self._runtime, *self._parameters, rows, *source, out.data_ptr())
+        self._runtime.run(_native.norm, *self._parameters, rows, *source, out.data_ptr())
         return out
 
 

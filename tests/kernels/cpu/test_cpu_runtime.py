@@ -157,3 +157,36 @@ def test_a_bad_argument_is_refused(call, changes, message):
 def test_a_bad_layer_or_backend_is_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.parametrize("rows", [2, 300], ids=["small results", "cached results"])
+def test_a_replay_follows_its_inputs_with_the_bits_of_an_eager_call(rows):
+    table, ids = normal(0, 9, 256).bfloat16(), torch.zeros(rows, dtype=torch.int32)
+    layer = kernels().linear(normal(1, 256, 256))
+
+    def compute():
+        x = layer(table.index_select(0, ids).float())
+        x[:, :3] *= 2
+        return layer(torch.cat(x.chunk(2, dim=1)[::-1], dim=1).view(rows, -1), x)
+
+    replay = kernels().record(compute)
+    for seed in range(3):
+        ids.copy_(torch.arange(seed, seed + rows) % 9)
+        expected = compute()
+        bystanders = [layer(torch.zeros(rows, 256)) for _ in range(8)]
+        assert same_bits(replay(), expected)
+        assert not any(each.any() for each in bystanders)
+
+
+def test_a_computation_that_reads_a_value_cannot_be_recorded():
+    x = torch.ones(1)
+    with pytest.raises(ValueError, match="reads a tensor's value"):
+        kernels().record(lambda: x * x.item())
+
+
+def test_a_recording_leaves_out_other_threads_calls():
+    layer, x = kernels().linear(torch.ones(1, 1)), torch.ones(1, 1)
+    with ThreadPoolExecutor(1) as other:
+        replay = kernels().record(lambda: other.submit(layer, x).result())
+    x *= 2
+    assert replay().item() == 1
