@@ -1,5 +1,84 @@
 """The commands that talk to a running gateway."""
 
+from pathlib import Path
+from typing import Annotated, Any
+
 import typer
 
+from epd_cli.flags import with_settings
+from epd_cli.terminal.settings import Asking, Connection
+
 app = typer.Typer()
+
+_ENVIRONMENT = "Every flag is also a variable: --api-key is EPD_API_KEY."
+
+
+def _flag(variable: str, help: str, **limits: Any) -> Any:
+    return typer.Option(envvar=variable, show_envvar=False, help=help, **limits)
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def chat(
+    *,
+    prompt: Annotated[
+        str | None, typer.Argument(help="A question. Without one, a conversation starts.")
+    ] = None,
+    image: Annotated[
+        list[str] | None, _flag("EPD_IMAGE", "A picture's file or URL. May be repeated.")
+    ] = None,
+    asking: Asking,
+    connection: Connection,
+) -> None:
+    """Ask a running gateway about pictures, and stream its answer."""
+    from epd_cli.terminal.chat import converse
+    from epd_cli.terminal.gateway import reporting
+
+    with reporting("chat", connection):
+        converse(connection, asking, prompt, image or [])
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def batch(
+    *,
+    source: Annotated[
+        Path,
+        typer.Argument(exists=True, help="A folder of pictures, or an OpenAI batch JSONL file."),
+    ],
+    prompt: Annotated[
+        str | None, _flag("EPD_PROMPT", "The question for each picture in a folder.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        _flag("EPD_OUTPUT", "The JSONL file of results. Default: SOURCE's name + .results.jsonl."),
+    ] = None,
+    concurrency: Annotated[int, _flag("EPD_CONCURRENCY", "Requests at a time.", min=1)] = 16,
+    priority: Annotated[
+        int, _flag("EPD_PRIORITY", "Lower goes first, and live requests have 0.")
+    ] = 10,
+    asking: Asking,
+    connection: Connection,
+) -> None:
+    """Answer many requests. Run again, it does only those that are missing or failed."""
+    from epd_cli.terminal import batch_items
+    from epd_cli.terminal.batch import run_batch
+    from epd_cli.terminal.gateway import reporting
+
+    with reporting("batch", connection):
+        items = batch_items.read(source, prompt, asking)
+        output = output or Path(f"{source.resolve().name.removesuffix('.jsonl')}.results.jsonl")
+        if run_batch(connection, items, output, concurrency, priority):
+            raise typer.Exit(1)
+
+
+@app.command(epilog=_ENVIRONMENT)
+@with_settings
+def status(*, connection: Connection) -> None:
+    """Show a running gateway's workers. Exits with 1 if it cannot serve."""
+    from epd_cli.terminal.gateway import reporting
+    from epd_cli.terminal.status import show_status
+
+    with reporting("status", connection):
+        if not show_status(connection):
+            raise typer.Exit(1)

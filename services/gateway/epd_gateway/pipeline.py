@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -37,6 +38,9 @@ class _Prompt:
     traces: list[Trace]  # one per choice
     holder: dict[str, int] = field(default_factory=dict)  # tokens held, by worker id
     computed: asyncio.Event = field(default_factory=asyncio.Event)
+    begun: defaultdict[int, asyncio.Event] = field(  # by choice: its first token is out
+        default_factory=lambda: defaultdict(asyncio.Event)
+    )
     generated: int = 0
 
     @property
@@ -137,7 +141,10 @@ class Pipeline:
             now = time.monotonic()
             self.metrics.token(last_token_at and now - last_token_at, delta.finish_reason)
             last_token_at = now
+            if choice > 0:  # OpenAI's SDK takes it that choices first appear in order
+                await prompt.begun[choice - 1].wait()
             await emit(delta)
+            prompt.begun[choice].set()
             return delta.finish_reason is not None
 
         if choice > 0:

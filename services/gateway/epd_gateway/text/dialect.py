@@ -41,6 +41,8 @@ class Dialect:
         self.call_format: CallFormat | None = None
         if "d4e5f6" in text and self._learn("tool", called):
             self.call_format = next((f for f in (TAGGED, BARE) if f.spell(_CALL) in text), None)
+        busy = Message("assistant", (_MARK,), tool_calls=(_CALL, _CALL))
+        self._calls_stand_alone = _MARK not in self._try([*question, busy], _TOOLS)
 
     def translate(
         self, messages: Sequence[Message], tools: Sequence[Function]
@@ -49,8 +51,11 @@ class Dialect:
         messages = _with_one_system_first(messages)
         if self.call_format is None:
             messages, tools = as_plain_chat(messages, tools), ()
-        elif not self._takes_parts["tool"]:
-            messages = list(_with_tool_media_moved(messages))
+        else:
+            if self._calls_stand_alone:
+                messages = list(_with_calls_apart(messages))
+            if not self._takes_parts["tool"]:
+                messages = list(_with_tool_media_moved(messages))
         shown = [
             replace(message, role="user")
             if message.role == "system" and not (self._has_late_system if i else self._has_system)
@@ -118,6 +123,13 @@ def _with_one_system_first(messages: Sequence[Message]) -> Sequence[Message]:
     if not leading or len(texts) < len(parts):
         return messages
     return [replace(leading[0], parts=("\n".join(texts),)), *messages[len(leading) :]]
+
+
+def _with_calls_apart(messages: Sequence[Message]) -> Iterator[Message]:
+    for message in messages:
+        if any(message.parts) or not message.tool_calls:
+            yield replace(message, tool_calls=())
+        yield from (Message("assistant", (), tool_calls=(call,)) for call in message.tool_calls)
 
 
 def _with_tool_media_moved(messages: Sequence[Message]) -> Iterator[Message]:

@@ -1,0 +1,80 @@
+"""The requests of a batch. Each is read only when its turn comes."""
+
+import codecs
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from blake3 import blake3
+
+from epd_cli.terminal.gateway import CHAT, CommandError, Json, chat_body, image_part, user_message
+from epd_cli.terminal.settings import Asking
+
+_PICTURES = "avif bmp gif heic heif jfif jpeg jpg png tif tiff webp"
+_ROUTES = (CHAT, "/v1/completions")
+
+
+@dataclass(frozen=True)
+class Item:
+    custom_id: str
+    id: str  # a digest of what is asked, by which a later run knows its own results
+    load: Callable[[], tuple[str, Json]]  # the route and the body; raises CommandError or OSError
+
+
+def read(source: Path, prompt: str | None, asking: Asking) -> list[Item]:
+    if source.is_dir() != (prompt is not None):
+        raise CommandError("a folder needs --prompt, and a JSONL file takes none")
+    items = list(_lines(source) if prompt is None else _pictures(source, prompt, asking))
+    if not items:
+        raise CommandError(f"{source} has no {'pictures' if source.is_dir() else 'requests'}")
+    return items
+
+
+def _id(data: bytes) -> str:
+    return f"batch_req_{blake3(data).hexdigest(12)}"
+
+
+def _pictures(folder: Path, prompt: str, asking: Asking) -> Iterator[Item]:
+    def load(path: Path) -> tuple[str, Json]:
+        return CHAT, chat_body([user_message([image_part(path, asking)], prompt)], asking)
+
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        is_hidden = any(part.startswith(".") for part in name.parts)
+        if path.suffix[1:].lower() in _PICTURES.split() and not (is_hidden or path.is_dir()):
+            asked = json.dumps([str(name), prompt, vars(asking)])
+            yield Item(str(name), _id(asked.encode()), partial(load, path))
+
+
+def _lines(path: Path) -> Iterator[Item]:
+    def load(offset: int) -> tuple[str, Json]:
+        with path.open("rb") as file:
+            file.seek(offset)
+            request = json.loads(file.readline())
+        if request.get("url", CHAT) not in _ROUTES or not isinstance(request.get("body"), dict):
+            raise CommandError(f"a request needs a `body`, and a `url` of {' or '.join(_ROUTES)}")
+        return request.get("url", CHAT), request["body"]
+
+    def refuse(reason: str) -> tuple[str, Json]:
+        raise CommandError(reason)
+
+    seen: set[str] = set()
+    offset = 0
+    with path.open("rb") as file:
+        for number, line in enumerate(file, start=1):
+            if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise CommandError(f"{path} is in UTF-16; save it as UTF-8")
+            start, offset = offset, offset + len(line)
+            if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
+                continue
+            name, loader = f"line-{number}", partial(load, start)
+            try:
+                name = str(json.loads(line).get("custom_id", name))
+            except (ValueError, AttributeError, RecursionError):
+                loader = partial(refuse, "the line is not a JSON object")
+            if name in seen:
+                name, loader = f"line-{number}", partial(refuse, f"custom_id {name!r} is taken")
+            seen.add(name)
+            yield Item(name, _id(line), loader)

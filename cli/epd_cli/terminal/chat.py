@@ -1,0 +1,97 @@
+"""`epd chat`. Answers go to standard output, and all else to standard error."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Iterator
+
+import httpx
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from epd_cli.console import say
+from epd_cli.terminal.gateway import (
+    CHAT,
+    CommandError,
+    Json,
+    chat_body,
+    client_options,
+    error_message,
+    image_part,
+    printable,
+    user_message,
+)
+from epd_cli.terminal.settings import Asking, Connection
+
+_HELP = "Type a question. /image FILE attaches a picture, /clear starts afresh, /quit ends."
+
+
+def converse(connection: Connection, asking: Asking, prompt: str | None, images: list[str]) -> None:
+    attached = [image_part(image, asking) for image in images]
+    with httpx.Client(**client_options(connection)) as http:
+        if prompt is not None:
+            _answer(http, chat_body([user_message(attached, prompt)], asking))
+            return
+        if (models := http.get("/v1/models")).is_error:
+            raise CommandError(error_message(models))
+        say(_HELP)
+        history: list[Json] = []
+        for line in _lines():
+            command, _, argument = line.partition(" ")
+            try:
+                if command == "/clear":
+                    history, attached = [], []
+                elif command == "/image":
+                    attached.append(image_part(argument.strip().strip("'\""), asking))
+                else:
+                    question, attached = user_message(attached, line), []
+                    text = _answer(http, chat_body([*history, question], asking))
+                    history += [question, {"role": "assistant", "content": text}]
+            except (CommandError, OSError) as error:
+                say(printable(str(error)))
+            except KeyboardInterrupt:
+                say("\nStopped.")
+
+
+def _lines() -> Iterator[str]:
+    with contextlib.suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` its line editing)
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if sys.stdin.isatty() else "").strip()) != "/quit":
+            if line:
+                yield line
+
+
+def _answer(http: httpx.Client, body: Json) -> str:
+    columns = (TextColumn("Encoding"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
+    console = Console(stderr=True)
+    bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+    task, pieces, finish_reason = bar.add_task(""), list[str](), None
+    with contextlib.ExitStack() as encoding:
+        for event in _events(http, body | {"stream": True, "return_progress": True}):
+            if progress := event.get("progress"):
+                bar.update(task, completed=progress["units_encoded"], total=progress["units"])
+                if not (bar.disable or bar.live.is_started):
+                    encoding.enter_context(bar)
+            for choice in event["choices"]:
+                encoding.close()
+                pieces.append(choice["delta"]["content"])
+                finish_reason = choice["finish_reason"]
+                print(printable(pieces[-1]), end="", flush=True)
+    print(flush=True)
+    if finish_reason == "length":
+        say("(cut off by --max-tokens)")
+    return "".join(pieces)
+
+
+def _events(http: httpx.Client, body: Json) -> Iterator[Json]:
+    with http.stream("POST", CHAT, content=json.dumps(body)) as response:
+        if response.is_error:
+            response.read()
+            raise CommandError(error_message(response))
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                event = json.loads(line.removeprefix("data: "))
+                if "error" in event:
+                    raise CommandError(event["error"]["message"])
+                yield event

@@ -1,0 +1,82 @@
+"""What the terminal's commands share: reaching the gateway, writing requests, and failing."""
+
+import base64
+import contextlib
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from epd_cli.terminal.settings import Asking, Connection
+
+Json = dict[str, Any]
+
+CHAT = "/v1/chat/completions"
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+class CommandError(Exception):
+    """Its message is for the person at the terminal."""
+
+
+@contextlib.contextmanager
+def reporting(command: str, connection: Connection) -> Iterator[None]:
+    try:
+        yield
+        return
+    except (httpx.TransportError, httpx.InvalidURL) as error:
+        reason = f"no answer from {connection.base_url} ({error}). Is `epd serve` running there?"
+    except BrokenPipeError:
+        raise
+    except (CommandError, OSError) as error:
+        reason = str(error)
+    print(f"epd {command}: {printable(reason)}", file=sys.stderr)
+    raise SystemExit(1)
+
+
+def printable(text: str) -> str:
+    """Without the characters that would give orders to a terminal."""
+    return _CONTROLS.sub("", text)
+
+
+def client_options(connection: Connection) -> Json:
+    """For httpx. There is no limit on waiting, since a picture may take minutes on a CPU."""
+    url, key = httpx.URL(connection.base_url), connection.api_key
+    return {
+        "base_url": url,
+        "headers": {"Authorization": f"Bearer {key}".encode()} if key else {},
+        "timeout": httpx.Timeout(None, connect=10),
+        "limits": httpx.Limits(max_connections=None),
+        "trust_env": url.host not in ("127.0.0.1", "::1", "localhost"),  # or a proxy gets it
+    }
+
+
+def error_message(response: httpx.Response) -> str:
+    try:
+        message = str(response.json()["error"]["message"])
+    except (ValueError, KeyError, TypeError):
+        return f"{response.url} answered {response.status_code}, and not as a gateway does"
+    return f"{message} (--api-key)" if response.status_code == 401 else message
+
+
+def image_part(source: str | Path, asking: Asking) -> Json:
+    """`source` is a file or a URL. The gateway tells a file's format by its content."""
+    url = str(source)
+    if isinstance(source, Path) or not url.startswith(("http://", "https://", "data:")):
+        data = Path(source).expanduser().read_bytes()
+        url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, "detail": asking.detail}}
+
+
+def user_message(images: list[Json], text: str) -> Json:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+
+
+def chat_body(messages: list[Json], asking: Asking) -> Json:
+    system = [{"role": "system", "content": asking.system}] if asking.system else []
+    limits = {"max_tokens": asking.max_tokens, "temperature": asking.temperature}
+    return {"messages": [*system, *messages], **limits}

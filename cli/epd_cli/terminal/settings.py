@@ -1,0 +1,35 @@
+"""The flags of the commands that talk to a gateway."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from epd.options import option
+
+
+@dataclass(frozen=True)
+class Connection:
+    """Gateway"""
+
+    url: str | None = option(None, "The gateway's URL. Default: from --host and --port.")
+    host: str = option("127.0.0.1", "The gateway's host.")
+    port: int = option(8000, "The gateway's HTTP port.", min=0, max=65535)
+    api_key: str | None = option(None, "The gateway's key, if it has one.")
+
+    @property
+    def base_url(self) -> str:
+        if self.url:
+            url = self.url if "://" in self.url else f"http://{self.url}"
+            return url.rstrip("/").removesuffix("/v1")
+        # EPD_HOST may be set for a server here that listens everywhere.
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+
+@dataclass(frozen=True)
+class Asking:
+    """Request"""
+
+    system: str | None = option(None, "A system prompt.")
+    detail: Literal["auto", "low", "high"] = option("auto", "low is quicker, and sees less.")
+    max_tokens: int = option(512, "Longest answer.", min=1)
+    temperature: float = option(0.0, "0 always takes the likeliest token.", min=0)

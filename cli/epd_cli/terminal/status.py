@@ -1,0 +1,52 @@
+"""`epd status`."""
+
+import httpx
+from rich.console import Console
+from rich.table import Table
+
+from epd_cli.terminal.gateway import CommandError, Json, client_options, error_message, printable
+from epd_cli.terminal.settings import Connection
+
+_TIMEOUT_S = 30
+_PIPE_COLUMNS = 200
+
+
+def show_status(connection: Connection) -> bool:
+    """Returns whether the gateway can serve."""
+    with httpx.Client(**client_options(connection)) as http:
+        http.timeout = httpx.Timeout(_TIMEOUT_S)
+        if (response := http.get("/cluster")).is_error:
+            raise CommandError(error_message(response))
+        cluster, health = response.json(), http.get("/health").json()
+
+    table = Table("Worker", "Address", "State", "Device", box=None, pad_edge=False)
+    for heading in ("Running", "Waiting", "KV used"):
+        table.add_column(heading, justify="right")
+    for column in table.columns:
+        column.overflow = "fold"
+    for worker in cluster["workers"]:
+        table.add_row(*map(printable, _row(worker)))
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else _PIPE_COLUMNS
+    summary = (
+        f"{cluster['model']} at {connection.base_url}: {health.get('reason', 'ready')}\n"
+        f"Requests in progress: {cluster['requests']}. Redis: {cluster['redis']}. "
+        f"gRPC: {cluster['grpc_address']}\n"
+    )
+    console.print(printable(summary))
+    console.print(table)
+    return bool(health["status"] == "ok")
+
+
+def _row(worker: Json) -> list[str]:
+    load, device, kernels = worker["load"], worker["device"], worker["kernels"]
+    return [
+        worker["id"],
+        worker["address"],
+        worker["state"],
+        device if kernels == device else f"{device} ({kernels})",
+        str(load["running"]),
+        str(load["waiting"] + load["queued_units"]),
+        f"{load['pinned_blocks'] / load['total_blocks']:.0%}" if load["total_blocks"] else "-",
+    ]

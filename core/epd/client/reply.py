@@ -1,0 +1,61 @@
+"""A whole reply, collected from its stream."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from epd.v1 import decode_pb2
+from epd.v1 import gateway_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Choice:
+    deltas: tuple[pb.Delta, ...]  # one per token, with its id and logprobs
+
+    @property
+    def text(self) -> str:
+        return "".join(delta.text for delta in self.deltas)
+
+    @property
+    def finish_reason(self) -> str:
+        """One of "stop", "length" and "tool_calls"."""
+        name = decode_pb2.FinishReason.Name(self.deltas[-1].finish_reason)
+        return name.removeprefix("FINISH_REASON_").lower()
+
+    @property
+    def tool_calls(self) -> list[pb.ToolCall]:
+        calls: dict[int, pb.ToolCall] = {}
+        for piece in (piece for delta in self.deltas for piece in delta.tool_calls):
+            first = pb.ToolCall(index=piece.index, id=piece.id, name=piece.name)
+            calls.setdefault(piece.index, first).arguments += piece.arguments
+        return list(calls.values())
+
+    @property
+    def message(self) -> pb.Message:
+        """For the next turn's history."""
+        parts = [pb.Part(text=self.text)]
+        return pb.Message(role="assistant", parts=parts, tool_calls=self.tool_calls)
+
+
+@dataclass(frozen=True)
+class Reply:
+    choices: tuple[Choice, ...]
+    usage: pb.Usage
+    prompt_token_ids: tuple[tuple[int, ...], ...]  # under `return_token_ids`
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+
+def collect(events: Iterable[pb.ChatResponse | pb.CompleteResponse]) -> Reply:
+    deltas: dict[int, list[pb.Delta]] = {}
+    prompts, usage = [], pb.Usage()
+    for event in events:
+        if event.HasField("delta"):
+            deltas.setdefault(event.delta.choice, []).append(event.delta)
+        elif event.HasField("prompt"):
+            prompts.append(tuple(event.prompt.tokens))
+        elif event.HasField("usage"):
+            usage = event.usage
+    choices = tuple(Choice(tuple(deltas[index])) for index in sorted(deltas))
+    return Reply(choices, usage, tuple(prompts))
