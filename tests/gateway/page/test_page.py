@@ -1,0 +1,171 @@
+"""The page in headless Chromium, on a fleet that demands an API key."""
+
+import json
+
+import httpx
+import pytest
+
+from tests.support.requests import file_of, picture
+
+expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
+
+CHAT = "**/v1/chat/completions"
+HTML = '<img src=x onerror="document.title=1"><b>&amp;'
+
+
+def enter_key(page, key):
+    expect(page.get_by_label("API key")).to_be_focused()
+    page.keyboard.type(key)
+    page.keyboard.press("Enter")
+
+
+@pytest.fixture
+def chat(page, fleet):
+    enter_key(page, fleet.flags["api_key"])
+    expect(page.get_by_label("Message")).to_be_focused()
+    page.get_by_label("Max tokens").fill("6")
+    return page
+
+
+def pick(page, name, content):
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Add picture").press("Enter")
+    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": content})
+
+
+def send(page, text):
+    """Returns the request's body."""
+    with page.expect_request(CHAT) as request:
+        page.get_by_label("Message").fill(text)
+        page.keyboard.press("Enter")
+    return request.value.post_data_json
+
+
+def ask(page, text):
+    receipts = page.locator(".receipt")
+    before = receipts.count()
+    body = send(page, text)
+    expect(receipts).to_have_count(before + 1)
+    return body
+
+
+def steer(page, **fields):
+    """Adds fields to the page's next request, to choose what the model does."""
+
+    def add(route):
+        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
+
+    page.route(CHAT, add, times=1)
+
+
+def figure(page, name):
+    return page.locator(f"dt:text-is('{name}') + dd")
+
+
+def test_the_files_need_no_key_and_come_with_a_strict_policy(fleet):
+    with httpx.Client(base_url=fleet.url, trust_env=False) as stranger:
+        policy = stranger.get("/").raise_for_status().headers["content-security-policy"]
+        assert "default-src 'none'" in policy and "unsafe" not in policy
+        assert stranger.get("/page/main.js").headers["content-type"].startswith("text/javascript")
+        assert stranger.get("/page/routes.py").status_code == 404
+        for path in ("/cluster", "/page/..%2Froutes.py"):  # neither is the page's
+            assert stranger.get(path).status_code == 401
+
+
+def test_the_key_is_asked_for_checked_and_kept_for_the_tab(page, fleet):
+    enter_key(page, "wrong ☃")
+    expect(page.locator("#key-note")).to_have_text("That key is wrong.")
+    expect(page.locator("#workers li")).to_have_count(0)
+    enter_key(page, fleet.flags["api_key"])
+    expect(page.locator("#health")).to_have_text("Ready")
+    page.reload()
+    expect(page.locator("#model")).to_contain_text("tiny")
+    expect(page.locator("#workers .id")).to_have_text(
+        [fleet.workers(role)[0]["id"] for role in ("encoder", "prefill", "decode")]
+    )
+    expect(page.get_by_label("API key")).to_be_hidden()
+
+
+def test_a_chat_about_a_picture_shows_what_was_encoded_and_reused_and_where(chat, fleet):
+    pick(chat, "noise.png", file_of(picture(1)))
+    first = ask(chat, "What is this?")
+    answer = fleet.ask(first).text
+    assert chat.locator(".answer").text_content() == answer
+    expect(chat.locator(".lane .stage")).to_have_text(["encode", "prefill", "transfer", "decode"])
+    expect(chat.locator(".lane .id")).to_have_text(
+        [fleet.workers(role)[0]["id"] for role in ("encoder", "prefill", "decode", "decode")]
+    )
+    expect(chat.locator(".lane.encode .bar:not(.reused)")).to_have_count(9)
+
+    second = ask(chat, "And then?")
+    assert second["messages"][:2] == [*first["messages"], {"role": "assistant", "content": answer}]
+    expect(figure(chat, "Tiles encoded")).to_have_text("0")
+    expect(figure(chat, "Tiles reused")).to_have_text("9")
+    chat.locator(".receipt").first.press("Enter")
+    expect(figure(chat, "Tiles encoded")).to_have_text("9")
+
+    chat.get_by_role("button", name="New chat").click()
+    pick(chat, "same.png", file_of(picture(1)))
+    assert len(ask(chat, "What is that?")["messages"]) == 1
+
+
+@pytest.mark.parametrize(("event", "seed"), [("drop", 2), ("paste", 3)])
+def test_a_picture_can_be_dropped_or_pasted_and_sent_at_low_detail(chat, event, seed):
+    script = """([kind, bytes]) => {
+        const data = new DataTransfer();
+        for (const name of ["kept", "unwanted"]) {
+            data.items.add(new File([new Uint8Array(bytes)], name));
+        }
+        const init = { dataTransfer: data, clipboardData: data, bubbles: true, cancelable: true };
+        document.body.dispatchEvent(new (kind == "drop" ? DragEvent : ClipboardEvent)(kind, init));
+    }"""
+    chat.evaluate(script, [event, list(file_of(picture(seed, 64, 48)))])
+    chat.get_by_role("button", name="Remove unwanted").click()
+    chat.get_by_label("Detail").select_option("low")
+    assert len(ask(chat, "")["messages"][0]["content"]) == 1
+    expect(chat.locator(".question figcaption")).to_have_text("kept")
+    expect(figure(chat, "Tiles encoded")).to_have_text("1")
+
+
+def test_model_output_messages_and_file_names_stay_text(chat):
+    pick(chat, HTML, file_of(picture(4)))
+    expect(chat.locator("#attachments figcaption")).to_have_text(HTML)
+    steer(chat, structured_outputs={"choice": [HTML]}, max_tokens=100)
+    ask(chat, HTML)
+    expect(chat.locator("#turns").locator("figcaption, p")).to_have_text([HTML] * 3)
+    expect(chat.locator("b, img[src=x]")).to_have_count(0)
+    assert chat.title() == "epd"
+
+
+def test_a_bad_file_shows_the_error_and_does_not_spoil_the_chat(chat):
+    pick(chat, "report.pdf", b"%PDF-1.7\n" + bytes(100))
+    send(chat, "Read this")
+    expect(chat.locator("#turns").get_by_role("alert")).to_contain_text("PDF")
+    expect(chat.get_by_label("Message")).to_have_value("Read this")
+    chat.get_by_role("button", name="Remove report.pdf").click()
+    assert len(ask(chat, "Never mind")["messages"]) == 1
+
+
+def test_load_is_live_and_stop_ends_the_work(chat, fleet):
+    fleet.one("p").pause()  # so that the request cannot end by itself
+    try:
+        send(chat, "x y " * 100)
+        expect(chat.locator("#workers li.decode .load")).to_contain_text("1 running")
+        chat.get_by_role("button", name="Stop").click()
+        expect(chat.locator("#turns")).to_contain_text("Stopped")
+        expect(chat.locator("#workers li.decode .load")).to_contain_text("0 running")
+    finally:
+        fleet.one("p").resume()
+    fleet.admit(fleet.one("p"))
+    fleet.assert_drains()
+
+
+def test_an_answer_that_breaks_off_is_an_error(chat):
+    chunk = json.dumps({"choices": [{"delta": {"content": "Half"}}]})
+    endings = {"": "The connection broke", 'data: {"error": {"message": "<b>no"}}\n\n': "<b>no"}
+    for ending, shown in endings.items():
+        body = f"data: {chunk}\n\n{ending}"
+        chat.route(CHAT, lambda route, _, body=body: route.fulfill(body=body), times=1)
+        assert len(send(chat, "Go on")["messages"]) == 1
+        expect(chat.locator("article").last.get_by_role("alert")).to_contain_text(shown)
+        expect(chat.locator(".answer").last).to_have_text("Half")
