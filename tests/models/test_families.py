@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import families
-from tests.support.client import eventually
-from tests.support.clips import Footage, footage
-from tests.support.requests import chat, letters, picture
+from tests.support.clips import body_of, footage
+from tests.support.hooks import Gate
+from tests.support.requests import letters, picture
 from tests.support.stack import Fleet
 
 WITH_VIDEO = [make.__name__ for make in families.WITH_VIDEO]
@@ -23,34 +23,35 @@ def messages_for(name):
             ["Compare", picture(2, 30, 100), "with", picture(3, 150, 64), "please"],
         ]
     if name in WITH_VIDEO:
-        messages += [[footage(1)], ["Is", picture(4, 200, 131), "in", footage(2, 23, 7), "?"]]
+        messages += [[footage(1)], ["Does", footage(2, 23, 7), "show", picture(4, 200, 131), "?"]]
     return messages
 
 
-def body_of(parts, **options):
-    sent = (part.part if isinstance(part, Footage) else part for part in parts)
-    return chat(*sent, **{"max_tokens": 32, **options})
-
-
 @pytest.fixture(scope="module", params=families.MAKERS)
-def served(request, folder_of):
-    name = request.param
-    topology = "p/d" if name in TEXT_ONLY else "e/e/p/d"
+def served(request, folder_of, tmp_path_factory):
+    name, gate = request.param, Gate(tmp_path_factory.mktemp("gate"))
+    topology = "p/d" if name in TEXT_ONLY else "e/p/d"
     flags = {"max_num_batched_tokens": 37, "max_local_prefill_tokens": 0}
-    with Fleet(folder_of(name)).with_workers(topology, **flags) as fleet:
+    with Fleet(folder_of(name)).with_workers(topology, {"d": gate}, **flags) as fleet:
         messages = messages_for(name)
         bodies = [body_of(parts) for parts in messages]
         cold = [fleet.cold(body) for body in bodies]
-        yield SimpleNamespace(name=name, fleet=fleet, messages=messages, bodies=bodies, cold=cold)
+        yield SimpleNamespace(
+            name=name, fleet=fleet, gate=gate, messages=messages, bodies=bodies, cold=cold
+        )
 
 
-def test_logprobs_agree_with_transformers(served, oracle_of):
+def test_token_ids_and_logprobs_agree_with_transformers(served, oracle_of):
+    oracle = oracle_of(served.name)
     for parts, reply in zip(served.messages, served.cold, strict=True):
+        prompt = served.fleet.post(body_of(parts, max_tokens=1, return_token_ids=True)).json()
+        assert prompt["prompt_token_ids"] == oracle.inputs(parts)["input_ids"][0].tolist()
         assert len(reply.tokens) == 32
-        oracle_of(served.name).assert_agrees(reply, parts)
+        oracle.assert_agrees(reply, parts)
 
 
 def test_batched_and_warm_runs_give_the_cold_bits(served):
+    served.fleet.reset()
     batched = served.fleet.ask_together(served.bodies)
     warm = served.fleet.ask_together(served.bodies)
     assert [r.bits for r in batched] == [r.bits for r in warm] == [r.bits for r in served.cold]
@@ -60,18 +61,17 @@ def test_batched_and_warm_runs_give_the_cold_bits(served):
 
 
 def test_a_killed_and_resumed_run_gives_the_cold_bits(served):
-    fleet = served.fleet
-    body = body_of(served.messages[-1], max_tokens=300, stream_options={"include_usage": True})
-    expected = fleet.cold(body)
-    doomed = [service for service in fleet.services if service.kind != "gateway"]
+    """Nothing cached survives, so the media and its positions must come from the gateway again."""
+    fleet, decode = served.fleet, served.fleet.one("d")
 
-    def replace_every_worker():
-        for service in doomed:
-            service.kill()
-        for service in doomed:
-            service.start()
+    def lose_everything():
+        fleet.reset()
+        decode.kill()
+        served.gate.open()
+        decode.start()
 
-    reply = fleet.follow(body, at={3: replace_every_worker})
+    served.gate.shut(after_steps=5)
+    body = {**served.bodies[-1], "stream_options": {"include_usage": True}}
+    reply = fleet.follow(body, at={5: lose_everything})
     assert reply.stats["recoveries"] >= 1
-    assert reply.bits == expected.bits
-    eventually(lambda: len(fleet.workers()) == len(doomed))
+    assert reply.bits == served.cold[-1].bits

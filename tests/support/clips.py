@@ -8,7 +8,7 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from tests.support.requests import picture
+from tests.support.requests import chat, picture
 
 
 def video_file(frames, fps=4, container="mp4", codec="libx264rgb", prepare=None, **options):
@@ -49,3 +49,9 @@ class Footage:
 def footage(seed, frames=13, fps=4, width=90, height=62):
     """Noise that differs in every frame."""
     return Footage([picture(1000 * seed + i, width, height) for i in range(frames)], fps)
+
+
+def body_of(parts, **options):
+    """A request of texts, pictures and `Footage`, for 32 tokens."""
+    sent = (part.part if isinstance(part, Footage) else part for part in parts)
+    return chat(*sent, **{"max_tokens": 32, **options})

@@ -65,6 +65,8 @@ class Checkpoint:
     def image_processor(self) -> dict[str, Any]:
         nested = self.read_json("processor_config.json").get("image_processor")
         processor = nested or self.read_json("preprocessor_config.json")
+        if not processor and "vision_config" in self.read_json("config.json"):
+            raise StartupError(f"{self.folder} has no preprocessor_config.json for its images")
         return {key: value for key, value in processor.items() if value is not None}
 
     @cached_property

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from threading import Event
 
 import numpy as np
 from cachetools import LRUCache
@@ -42,6 +43,13 @@ class Item:
 _Cut = tuple[Item, Sequence[Pixels]]
 
 
+@dataclass
+class _Flight:
+    cut: asyncio.Future[_Cut]
+    abandoned: Event
+    waiters: int = 0
+
+
 class Tiler:
     """Pixels are kept within a budget. Those that an encoder asks for later are cut again."""
 
@@ -58,7 +66,7 @@ class Tiler:
         self._pixels = LRUCache[bytes, Sequence[Pixels]](
             budget, lambda units: min(sum(unit.nbytes for unit in units), budget)
         )
-        self._cutting: dict[bytes, asyncio.Future[_Cut]] = {}
+        self._cutting: dict[bytes, _Flight] = {}
 
     async def describe(self, source: Source) -> Item:
         options = f"{source.kind} {source.options}"
@@ -74,20 +82,28 @@ class Tiler:
         self._pixels.clear()
 
     async def _cut_once(self, key: bytes, source: Source) -> _Cut:
-        def remember(cutting: asyncio.Future[_Cut]) -> None:
-            del self._cutting[key]
-            if not cutting.cancelled() and cutting.exception() is None:
-                self._items[key], self._pixels[key] = cutting.result()
+        """The work is shared by all who wait for it, and stops when the last of them leaves."""
+        if (flight := self._cutting.get(key)) is None:
+            loop, abandoned = asyncio.get_running_loop(), Event()
+            cut = loop.run_in_executor(
+                self._threads[source.kind], self._cut, key, source, abandoned
+            )
+            flight = self._cutting[key] = _Flight(cut, abandoned)
+        flight.waiters += 1
+        try:
+            self._items[key], self._pixels[key] = await asyncio.shield(flight.cut)
+            return flight.cut.result()
+        finally:
+            flight.waiters -= 1
+            if flight.waiters == 0:
+                del self._cutting[key]
+                flight.cut.cancel()
+                flight.abandoned.set()
 
-        if key not in self._cutting:
-            loop, threads = asyncio.get_running_loop(), self._threads[source.kind]
-            self._cutting[key] = loop.run_in_executor(threads, self._cut, key, source)
-            self._cutting[key].add_done_callback(remember)
-        return await asyncio.shield(self._cutting[key])
-
-    def _cut(self, key: bytes, source: Source) -> _Cut:
+    def _cut(self, key: bytes, source: Source, abandoned: Event) -> _Cut:
         if source.kind == "video":
-            layout, pixels = self._cut_video(Video(source.data, self._settings), source.options)
+            video = Video(source.data, self._settings, abandoned)
+            layout, pixels = self._cut_video(video, source.options)
         else:
             image = decode_image(source.data, self._settings.max_image_pixels)
             layout, pixels = self._vision.cut(image, source.options)

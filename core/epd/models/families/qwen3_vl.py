@@ -44,7 +44,8 @@ class Qwen3Vision(QwenVision):
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         wanted = int(options.frames_at_rate(clip, self._video.get("fps") or 2))
         least = self._video.get("min_frames") or 4
-        count = min(max(wanted, least), self._frame_limit(options), clip.frames)
+        limit = self._frame_limit(options, options.min_pixels or 0)
+        count = min(max(wanted, least), limit, clip.frames)
         units = self._grouped(np.linspace(0, clip.frames - 1, count).round().astype(int).tolist())
         size = self._frame_size(clip, len(units) * self._group, options)
 

@@ -100,7 +100,7 @@ class QwenVision(Vision):
     def _resizer(self, size: tuple[int, int]) -> Callable[[Image.Image], Image.Image]:
         return lambda image: _padded(image).resize(size, self._filter)
 
-    def _frame_limit(self, options: Preprocessing, least_pixels: int = 0) -> int:
+    def _frame_limit(self, options: Preprocessing, least_pixels: int) -> int:
         tokens = max(least_pixels // self._step**2, _LEAST_TOKENS_PER_FRAME)
         return options.frame_limit(self._video.get("max_frames") or 768, tokens)
 

@@ -5,7 +5,9 @@ import io
 import itertools
 import struct
 from collections.abc import Collection, Iterator
+from concurrent.futures import CancelledError
 from dataclasses import replace
+from threading import Event
 
 import av
 from av.container import InputContainer
@@ -58,14 +60,18 @@ class FewerFrames(Exception):
 class Video:
     """Its methods block. They raise `InvalidRequest` for a bad file or one past a limit."""
 
-    def __init__(self, data: bytes, settings: MediaSettings) -> None:
-        """Counts the frames, since headers lie or are silent, and decodes only the first."""
+    def __init__(self, data: bytes, settings: MediaSettings, abandoned: Event) -> None:
+        """Counts the frames, since headers lie or are silent, and decodes only the first.
+
+        Once `abandoned` is set, decoding ends with `CancelledError`.
+        """
         kind = identify(data)
         if kind not in _DEMUXERS:
             raise InvalidRequest(
                 f"The file is {kind}. Videos must be MP4, MOV, WebM, Matroska, AVI, MPEG-TS or GIF."
             )
         self._data, self._demuxer, self._settings = data, _DEMUXERS[kind], settings
+        self._abandoned = abandoned
         with self._open() as (container, stream):
             frames, fps = self._count(container, stream)
         with self._open() as (container, stream):
@@ -148,6 +154,8 @@ class Video:
         """Passes over damaged packets, as players do."""
         pixels = 0
         for packet in itertools.chain(_packets(container, stream), [None]):  # None flushes
+            if self._abandoned.is_set():
+                raise CancelledError
             try:
                 frames = stream.codec_context.decode(packet)
             except av.FFmpegError:

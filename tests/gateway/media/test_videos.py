@@ -1,0 +1,190 @@
+"""Video files as people send them."""
+
+import io
+import struct
+from concurrent.futures import CancelledError
+from fractions import Fraction
+from threading import Event
+
+import av
+import numpy as np
+import pytest
+from PIL import Image
+
+from epd.errors import InvalidRequest
+from epd_gateway.media.settings import MediaSettings
+from epd_gateway.media.videos import FewerFrames, Video
+from tests.support.clips import footage, video_file
+from tests.support.requests import file_of, picture
+
+COLOURS = [(20 * i, 200 - 15 * i, 90) for i in range(12)]
+FLAT = [Image.new("RGB", (64, 48), colour) for colour in COLOURS]
+
+
+def opened(data, **settings):
+    return Video(data, MediaSettings(**settings), Event())
+
+
+def all_frames(video):
+    return [np.asarray(frame) for _, frame in video.frames(range(video.clip.frames))]
+
+
+def remuxed(data, container, edit):
+    """`edit` maps the list of packets to the list to write."""
+    buffer = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format=container) as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in edit([packet for packet in source.demux() if packet.size]):
+            packet.stream = stream
+            target.mux(packet)
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("container", "codec"),
+    [
+        *(("mp4", codec) for codec in ("libx264", "libx265", "mpeg4")),
+        *(("webm", codec) for codec in ("libvpx", "libvpx-vp9", "libsvtav1")),
+        ("mov", "libx264"),
+        ("matroska", "ffv1"),
+        ("avi", "mjpeg"),
+        ("mpegts", "libx264"),
+    ],
+)
+def test_common_formats_give_the_chosen_frames(container, codec):
+    frames = [frame.resize((128, 96)) for frame in FLAT]
+    video = opened(video_file(frames, 25, container, codec))
+    assert (video.clip.frames, video.clip.fps, video.clip.size) == (12, 25, (128, 96))
+    chosen = dict(video.frames({0, 5, 11}))
+    assert list(chosen) == [0, 5, 11]
+    for number, frame in chosen.items():
+        assert frame.getpixel((30, 20)) == pytest.approx(COLOURS[number], abs=8)
+
+
+def test_an_animated_gif_is_a_video():
+    data = file_of(FLAT[0], "GIF", save_all=True, append_images=FLAT[1:], duration=100)
+    video = opened(data)
+    assert video.clip.fps == pytest.approx(10)
+    assert [tuple(frame[0, 0]) for frame in all_frames(video)] == COLOURS
+
+
+@pytest.mark.parametrize("degrees", [0, 90, 180, -90])
+@pytest.mark.parametrize("mirrored", [False, True])
+def test_a_rotation_tag_is_obeyed(degrees, mirrored):
+    stored = picture(0, 64, 48)
+    data = video_file([stored], prepare=lambda s: s.set_display_rotation(degrees, hflip=mirrored))
+    shown = stored.rotate(degrees, expand=True)
+    shown = shown.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if mirrored else shown
+    video = opened(data)
+    assert video.clip.size == shown.size
+    assert np.array_equal(all_frames(video), [shown])
+
+
+def test_wide_pixels_are_stretched():
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+
+    assert opened(video_file(FLAT, prepare=widen)).clip.size == (96, 48)
+
+
+def test_the_colour_matrix_and_range_of_hd_video_are_obeyed():
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format="mp4") as file:
+        stream = file.add_stream("libx264", rate=1, width=64, height=48, pix_fmt="yuv444p")
+        stream.codec_context.colorspace, stream.codec_context.color_range = 1, 2  # BT.709, full
+        red = np.broadcast_to(np.array([54, 99, 255], "uint8")[:, None, None], (3, 48, 64))
+        frame = av.VideoFrame.from_ndarray(red.copy(), "yuv444p")
+        frame.colorspace, frame.color_range = 1, 2
+        file.mux([*stream.encode(frame), *stream.encode()])
+    assert all_frames(opened(buffer.getvalue()))[0][0, 0] == pytest.approx([255, 0, 0], abs=3)
+
+
+@pytest.mark.parametrize("claimed", [0, 3, 5000])
+def test_a_wrong_frame_count_in_the_header_is_ignored(claimed):
+    data = bytearray(video_file(FLAT, 25, "avi", "mjpeg"))
+    struct.pack_into("<I", data, data.index(b"avih") + 24, claimed)
+    struct.pack_into("<I", data, data.index(b"strh") + 40, claimed)
+    with av.open(io.BytesIO(data)) as container:
+        assert container.streams.video[0].frames == claimed
+    assert len(all_frames(opened(bytes(data)))) == 12
+
+
+def test_frames_that_an_editor_trimmed_off_are_not_shown():
+    def trim(packets):
+        shift = packets[4].pts
+        for packet in packets:
+            packet.pts, packet.dts = packet.pts - shift, packet.dts - shift
+        return packets
+
+    frames = footage(0, 10).frames
+    assert np.array_equal(all_frames(opened(remuxed(video_file(frames), "mp4", trim))), frames[4:])
+
+
+def test_packets_that_give_no_frame_correct_the_count():
+    def short_groups(stream):
+        stream.gop_size = 4
+
+    frames = footage(0, 12).frames
+    data = video_file(frames, container="matroska", prepare=short_groups)
+    video = opened(remuxed(data, "matroska", lambda packets: packets[1:]))
+    with pytest.raises(FewerFrames):
+        all_frames(video)
+    assert np.array_equal(all_frames(video), frames[4:])
+
+
+def test_a_recording_that_was_cut_short_plays_as_far_as_it_goes():
+    frames = footage(0, 12).frames
+    data = video_file(frames, container="matroska", live="1")
+    shown = all_frames(opened(data[: len(data) // 2]))
+    assert len(shown) > 3 and np.array_equal(shown, frames[: len(shown)])
+
+
+@pytest.mark.parametrize(
+    ("data", "reason"),
+    [
+        (b"", "is empty"),
+        (b"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\nclip.ts\n", "is plain text"),
+        (b"ffconcat version 1.0\nfile clip.mp4\n", "is plain text"),
+        (file_of(FLAT[0]), "is PNG"),
+        (video_file(FLAT)[:200], "truncated or damaged"),
+        (video_file(FLAT, container="mov", codec="png"), "codec, png"),
+    ],
+    ids=["empty", "playlist", "script", "picture", "no index", "rare codec"],
+)
+def test_what_is_no_video_is_refused_by_name(data, reason):
+    with pytest.raises(InvalidRequest, match=reason):
+        opened(data)
+
+
+def test_decoding_stops_when_nobody_waits_for_it():
+    abandoned = Event()
+    frames = Video(video_file(FLAT), MediaSettings(), abandoned).frames({0, 11})
+    next(frames)
+    abandoned.set()
+    with pytest.raises(CancelledError):
+        next(frames)
+
+
+def test_damage_anywhere_gives_frames_or_a_refusal():
+    outcomes, random = set(), np.random.default_rng(0)
+    for container in ("mp4", "matroska", "mpegts", "avi"):
+        whole = np.frombuffer(video_file(FLAT, 25, container, "libx264"), "uint8")
+        for _ in range(40):
+            data = whole.copy()
+            data[random.integers(len(data), size=12)] = random.integers(256, size=12)
+            try:
+                outcomes.add(bool(all_frames(opened(data.tobytes()))))
+            except (InvalidRequest, FewerFrames):
+                outcomes.add(False)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("container", ["mp4", "mpegts"])
+def test_limits_name_their_flags(container):
+    data = video_file([FLAT[0].resize((640, 480))] * 4, 25, container, "libx264")
+    assert opened(data, max_frame_pixels=640 * 480, max_video_pixels=4 * 640 * 480).clip.frames == 4
+    for pixels in (640 * 480 - 1, 100):
+        with pytest.raises(InvalidRequest, match="--max-frame-pixels"):
+            opened(data, max_frame_pixels=pixels)
+    with pytest.raises(InvalidRequest, match="--max-video-pixels"):
+        opened(data, max_video_pixels=4 * 640 * 480 - 1)
