@@ -112,6 +112,19 @@ def test_a_demanded_call_is_valid_whole_and_streamed(request, stack, tool_choice
             assert [name for name, _ in calls_of(choice.message)] == ["Write"]
 
 
+def test_a_call_has_no_argument_that_its_tool_lacks(api, sdk):
+    parameters = {"properties": {"n": {"const": 1}}, "required": ["n"]}
+    reply = sdk.chat.completions.create(
+        model="tiny",
+        messages=ASK,
+        tools=[{"type": "function", "function": {"name": "f", "parameters": parameters}}],
+        tool_choice=named("f"),
+        logit_bias={str(token(api, ",")): 100},
+        max_tokens=80,
+    )
+    assert calls_of(reply.choices[0].message) == [("f", '{"n": 1}')]
+
+
 def test_parallel_calls_can_be_forbidden(api, sdk):
     asked = {"model": "tiny", "messages": ASK, "tools": TOOLS, "tool_choice": "required"}
     asked |= {"logit_bias": {str(token(api, "<end_of_utterance>")): -100}, "max_tokens": 300}

@@ -10,7 +10,8 @@ from epd_gateway.request import Function, Media, Message, Request, ToolCall
 from epd_gateway.text.grammar import Source, format_rule, json_rule
 from epd_gateway.text.tokenizer import Tokenizer
 
-_NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+_NO_ARGUMENTS: dict[str, object] = {"properties": {}}
+_COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ def _arguments_rule(function: Function, free: bool) -> str:
     if free and not function.strict:
         return json_rule({"type": "object"})
     schema = {**(function.parameters or _NO_ARGUMENTS), "type": "object"}
+    if "properties" in schema and not _COMBINERS.intersection(schema):
+        schema.setdefault("additionalProperties", False)  # a function takes no invented argument
     return json_rule(schema, lenient=not function.strict, coerce_one_of=not function.strict)
 
 
