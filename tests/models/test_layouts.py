@@ -7,11 +7,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from epd.models.families.smolvlm import _in_words
 from epd.models.layout import Clip, Preprocessing
 from epd.models.registry import open_model
 from epd.plan import Span
+from epd.settings import EmbeddingSettings
 from tests.support import families
 from tests.support.checkpoints import edit_json
 from tests.support.clips import footage
@@ -148,3 +150,25 @@ def test_smolvlm_spells_the_frame_count_as_num2words_does():
         *("seven hundred and sixty-eight", "one thousand", "one thousand and one"),
         "one thousand, two hundred and thirty-four",
     ]
+
+
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "llava_onevision"])
+def test_a_photo_and_a_minute_fit_a_full_size_models_defaults(family, tmp_path):
+    """transformers' default configs have the published towers' sizes and contexts."""
+    from transformers import AutoConfig
+
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    families.write(tmp_path, "preprocessor_config.json", {"max_pixels": 12845056})
+    model = open_model(str(tmp_path), weights=False)
+    vision, context = model.vision, model.context_length(None)
+    budget = EmbeddingSettings().budget_bytes(model.embedding_bytes(context))
+
+    photo, units = vision.cut(Image.new("RGB", (4032, 3024)), Preprocessing(context))
+    minute = vision.cut_video(Clip(1800, 30, (1920, 1080)), Preprocessing(context))
+    width, height = minute.layout.size
+    for layout, shapes in (
+        (photo, [unit.shape for unit in units]),
+        (minute.layout, [(len(unit), height, width, 3) for unit in minute.units]),
+    ):
+        assert 4000 < layout.media_tokens < 0.8 * context
+        assert model.embedding_bytes(sum(map(vision.rows, shapes))) <= budget
