@@ -25,6 +25,7 @@ from epd_cli.placement import Seat, place
 from epd_cli.process import LISTENING
 from epd_cli.settings import Compute, ListenSettings, ServeSettings, role_name
 from epd_cli.supervisor import Child, Family, family
+from epd_gateway.media.options import ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import GatewaySettings, LimitSettings
 
@@ -49,6 +50,7 @@ def serve_all(
         cluster_token(fleet)
         console.say(f"Fetching {name}")
         model = open_model(name, naming.revision)
+        ProcessorOptions(model.vision, media)  # refuses a bad flag before anything is loaded
         cards = survey.cards(compute.device)
         pool_bytes, on_gpu = compute.engine.kv_cache_memory_bytes, cards[0].device != "cpu"
         placement = place(

@@ -73,8 +73,10 @@ class DeviceSettings:
         min=0,
         max=1,
     )
-    watchdog_timeout_s: float = option(
-        120.0, "A worker exits if a single step takes longer than this.", min=2
+    watchdog_timeout_s: float | None = option(
+        None,
+        "A worker exits if one step takes longer than this. Default: 60 on a GPU, 600 on a CPU.",
+        min=2,
     )
 
 

@@ -45,7 +45,12 @@ class Server:
     They are not generators, so that a cancelled call unwinds at once and releases its pins.
     """
 
-    def __init__(self, secret: str | None, max_message_bytes: int = MAX_MESSAGE_BYTES) -> None:
+    def __init__(
+        self,
+        secret: str | None,
+        max_message_bytes: int = MAX_MESSAGE_BYTES,
+        draining_error: type[RequestError] = Refused,
+    ) -> None:
         self._server = grpc.aio.server(
             options=(
                 *KEEPALIVE_OPTIONS,
@@ -58,6 +63,7 @@ class Server:
             )
         )
         self._secret = secret
+        self._draining_error = draining_error
         self._names: list[str] = []
         self._health: Any = health.aio.HealthServicer()
         self._deadlines: set[asyncio.Timeout] = set()
@@ -113,7 +119,7 @@ class Server:
     @contextlib.asynccontextmanager
     async def _until_drained(self) -> AsyncIterator[None]:
         if self.draining:
-            raise Refused("the server is draining")
+            raise self._draining_error("the server is draining")
         deadline = asyncio.timeout(None)
         self._deadlines.add(deadline)
         try:
@@ -121,7 +127,7 @@ class Server:
                 yield
         except TimeoutError:
             if deadline.expired():
-                raise Refused("the server has drained") from None
+                raise self._draining_error("the server has drained") from None
             raise
         finally:
             self._deadlines.discard(deadline)

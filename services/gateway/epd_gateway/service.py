@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 
-from epd.errors import StartupError
+from epd.errors import StartupError, Unavailable
 from epd.fleet.channels import Channels, join_address
 from epd.fleet.directory import Directory
 from epd.fleet.server import Server
@@ -53,7 +53,8 @@ async def serve_gateway(
     if not fleet.redis and not settings.workers:
         raise StartupError("the gateway finds its workers through --redis or --workers: give one")
     listener = _listen(settings.host, settings.port)
-    rpc = Server(None, limits.max_body_bytes)  # the servicer checks the key, and logs a refusal
+    # The servicer checks the key, so that a refusal is logged like any other request.
+    rpc = Server(None, limits.max_body_bytes, draining_error=Unavailable)
     grpc_address = join_address(settings.host, _bind_grpc(rpc, settings))
 
     directory = Directory(fleet.redis, name) if fleet.redis else None
