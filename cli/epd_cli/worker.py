@@ -141,12 +141,11 @@ async def serve_worker(
 
     if port := telemetry.metrics_port or 0:
         serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), counters))
-    patience_s = 600 if identity.device == "cpu" else 60
     await server.start()
     stop = process.listening(identity.address)
     await race(
         worker.serve(directory, holdings, stop, fleet.drain_timeout_s),
-        watch(roles.threads, compute.device.watchdog_timeout_s or patience_s),
+        watch(roles.threads, compute.device.watchdog_timeout_s, on_cpu=identity.device == "cpu"),
     )
 
 

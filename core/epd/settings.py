@@ -73,10 +73,8 @@ class DeviceSettings:
         min=0,
         max=1,
     )
-    watchdog_timeout_s: float | None = option(
-        None,
-        "A worker exits if one step takes longer than this. Default: 60 on a GPU, 600 on a CPU.",
-        min=2,
+    watchdog_timeout_s: float = option(
+        60.0, "A worker exits if a step makes no progress for this long.", min=2
     )
 
 

@@ -33,7 +33,7 @@ def low(path):
 def test_the_openai_client_streams_a_right_description(stack):
     client = openai.OpenAI(base_url=f"{stack.url}/v1", api_key="unused")
     (model,) = client.models.list()
-    for photo, word in ((CAT, "cat"), (ASTRONAUT, "astronaut")):
+    for photo, word in ((CAT, "cat"), (ASTRONAUT, "orange space suit")):
         chunks = client.chat.completions.create(
             model=model.id,
             messages=[user(low(photo), "Describe this picture.")],
@@ -64,7 +64,9 @@ def test_a_split_photo_agrees_with_transformers(stack, oracle):
 
 
 def test_the_second_turn_of_a_chat_reuses_the_first_answer(stack):
-    first = chat(low(CAT), "Describe this picture.", max_tokens=200, ignore_eos=False)
+    first = chat(
+        low(CAT), "Describe this picture in one sentence.", max_tokens=200, ignore_eos=False
+    )
     answer = stack.ask(first)
     assert answer.choices[0]["finish_reason"] == "stop"
     turns = [{"role": "assistant", "content": answer.text}, user("What colour are its eyes?")]

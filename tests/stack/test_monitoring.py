@@ -113,17 +113,17 @@ def test_one_trace_follows_a_request_through_all_four_services(spans, new_fleet)
         ("epd-prefill", "epd-encoder", "PullEmbedding"),
         ("epd-decode", "epd-prefill", "PullBlocks"),
     }
-    try:
-        eventually(lambda: calls() == expected)
-    finally:
-        print(calls())
+    eventually(lambda: calls() >= expected)
+    assert calls() == expected
+    assert {span.trace_id.hex() for _, span in spans} == {trace_id}  # and no probe makes one
     assert not any(span.status.code for _, span in spans)
 
 
 def test_a_request_is_one_json_line_with_its_id(new_fleet):
     fleet = new_fleet("epd", log_format="json")
     reply = fleet.post(BODY).json()
-    (line,) = eventually(lambda: [x for x in fleet.gateway.log().splitlines() if reply["id"] in x])
+    request_id = reply["id"].removeprefix("chatcmpl-")
+    (line,) = eventually(lambda: [x for x in fleet.gateway.log().splitlines() if request_id in x])
     entry = json.loads(line)
-    assert (entry["service"], entry["level"]) == ("gateway", "info")
+    assert (entry["service"], entry["request_id"]) == ("gateway", request_id)
     assert entry["prompt_tokens"] == reply["usage"]["prompt_tokens"]

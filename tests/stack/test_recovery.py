@@ -225,7 +225,7 @@ def test_a_request_that_kills_workers_fails_after_three_and_takes_no_other_along
     assert sum(worker.is_alive() for worker in fleet.all("d")) == 1
 
 
-@pytest.mark.parametrize("effect", ["end the thread", "hold the GIL"])
+@pytest.mark.parametrize("effect", ["end the thread", "hang", "hold the GIL"])
 def test_a_worker_whose_engine_is_dead_or_stuck_exits(new_fleet, background, cold, effect):
     fleet = new_fleet("p")
     broken = fleet.add("d", prepare=Poison(effect), watchdog_timeout_s=3)
@@ -234,6 +234,14 @@ def test_a_worker_whose_engine_is_dead_or_stuck_exits(new_fleet, background, col
     assert eventually(lambda: broken.exit_code) == 1
     fleet.add("d")
     assert reply.result().bits == cold(body).bits
+
+
+def test_a_worker_that_is_busy_with_a_long_step_is_left_alone(new_fleet, cold):
+    fleet = new_fleet("p")
+    fleet.add("d", prepare=Poison("compute for long"), watchdog_timeout_s=3)
+    body = chat("Boo", cache_salt="poison")
+    reply = fleet.ask(body)
+    assert (reply.bits, reply.stats["recoveries"]) == (cold(body).bits, 0)
 
 
 def test_calls_that_are_silent_for_ten_keepalive_periods_go_on(caught_in, cold, monkeypatch):

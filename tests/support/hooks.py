@@ -84,6 +84,12 @@ class Poison:
             os.kill(os.getpid(), signal.SIGKILL)
         if self.effect == "end the thread":
             raise GeneratorExit
+        if self.effect == "hang":
+            time.sleep(600)
+        if self.effect == "compute for long" and not chunks[0].sequence.samples:
+            until = time.monotonic() + 5
+            while time.monotonic() < until:
+                pass
         if self.effect == "hold the GIL":
             import ctypes
 

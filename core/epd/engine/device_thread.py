@@ -3,6 +3,7 @@
 import asyncio
 import faulthandler
 import logging
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
@@ -10,6 +11,8 @@ from typing import Any, Generic, TypeVar
 from epd.errors import RequestError
 
 log = logging.getLogger(__name__)
+
+_COMPUTING_CORES = 0.1
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -58,15 +61,22 @@ class DeviceThread(Generic[Item, Result]):
         return [RequestError(f"computing the request failed with {kind}")]
 
 
-async def watch(threads: Sequence[DeviceThread[Any, Any]], timeout_s: float) -> None:
+async def watch(
+    threads: Sequence[DeviceThread[Any, Any]], timeout_s: float, *, on_cpu: bool
+) -> None:
     """Print all stacks and exit if one step, or the event loop, is stuck for `timeout_s`.
 
-    The timer is a C thread, so it fires even while something holds the GIL.
+    The timer is a C thread, so it fires even while something holds the GIL. On a CPU a step may
+    rightly take minutes, so there it is stuck only while the process computes nothing.
     """
     seen: list[int | None] = [None] * len(threads)
     ages_s = [0] * len(threads)
+    cpu_s = 0.0
     try:
         while True:
+            earlier_cpu_s, cpu_s = cpu_s, time.process_time()
+            if on_cpu and cpu_s - earlier_cpu_s > _COMPUTING_CORES:
+                seen = [None] * len(threads)
             for index, thread in enumerate(threads):
                 stuck = thread.running_step is not None and thread.running_step == seen[index]
                 ages_s[index] = ages_s[index] + 1 if stuck else 0

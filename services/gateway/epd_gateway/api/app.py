@@ -32,7 +32,13 @@ def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings
     async def report(request: Request, error: Exception) -> Response:
         return error_response(error)
 
-    app = FastAPI(title="epd", version=identity.version, redoc_url=None)
+    app = FastAPI(
+        title="epd",
+        version=identity.version,
+        redoc_url=None,
+        # Its own would trace every health check, and record URLs and errors that may quote a user.
+        telemetry={"tracing": False, "operation_spans": False, "metrics": False, "logs": False},
+    )
     app.add_exception_handler(HTTPException, report)
     app.include_router(_generation_routes(pipeline, identity))
     app.include_router(_token_routes(pipeline, identity))
