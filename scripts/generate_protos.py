@@ -13,7 +13,8 @@ TARGET = ROOT / "core/epd/v1"
 
 def generate(out: Path) -> Path:
     protos = sorted(str(path) for path in (ROOT / "protos").rglob("*.proto"))
-    outputs = [f"--{plugin}_out={out}" for plugin in ("python", "grpc_python", "mypy", "mypy_grpc")]
+    outputs = [f"--{plugin}_out={out}" for plugin in ("python", "grpc_python")]
+    outputs += [f"--{plugin}_out=quiet:{out}" for plugin in ("mypy", "mypy_grpc")]
     plugins_path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     subprocess.run(
         [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'protos'}", *outputs, *protos],

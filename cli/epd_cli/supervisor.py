@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_BACKOFF_S = 0.25
 _LONGEST_BACKOFF_S = 30.0
+_KILL_TIMEOUT_S = 10.0
 _STEADY_S = 10.0
 """A child that had been up this long is restarted without the delay that earlier deaths earned."""
 
@@ -55,6 +56,15 @@ class Child:
 
     async def keep_running(self, group: int) -> None:
         """Raises if the child dies before it was ever ready, and restarts it after that."""
+        try:
+            await self._restart_forever(group)
+        finally:
+            if self._process is not None and self._process.returncode is None:
+                with contextlib.suppress(ProcessLookupError, TimeoutError):
+                    self._process.kill()
+                    await asyncio.wait_for(self._process.communicate(), _KILL_TIMEOUT_S)
+
+    async def _restart_forever(self, group: int) -> None:
         backoff_s = _FIRST_BACKOFF_S
         while not self._stopping:
             self._process = process = await asyncio.create_subprocess_exec(
@@ -83,7 +93,7 @@ class Child:
             backoff_s = min(2 * backoff_s, _LONGEST_BACKOFF_S)
 
     async def stop(self, timeout_s: float) -> None:
-        """Ask it to drain. One that does not is killed with the group."""
+        """Ask it to drain. One that does not is killed when `keep_running` is cancelled."""
         self._stopping = True
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError, TimeoutError):

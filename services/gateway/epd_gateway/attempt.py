@@ -3,6 +3,8 @@
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 
+import grpc
+
 from epd import wire
 from epd.fleet.channels import Conversation
 from epd.plan import Sampling, Ticket
@@ -28,7 +30,7 @@ class Attempt:
 
     def __init__(self, planned: Planned, ticket: Ticket, route: Route, trace: Trace) -> None:
         self.engaged: dict[str, str] = {}
-        """The ids, by address, of the workers that took the attempt on."""
+        """The ids, by address, of the workers that were alive when the attempt reached them."""
         self._planned = planned
         self._plan = wire.plan_to_proto(planned.plan)
         self._ticket = wire.ticket_to_proto(ticket)
@@ -46,7 +48,7 @@ class Attempt:
             sampling=wire.sampling_to_proto(sampling),
             generated_tokens=generated,
         )
-        method = DecodeServiceStub(self._channels.to(member.address)).Decode
+        method = DecodeServiceStub(self._channel_to(member)).Decode
         decode = Conversation(member.address, method, self._channels, DecodeRequest(start=start))
         with closing(decode), charging(self._route.router.sequences, member, 1):
             reserved = (await decode.receive()).reserved
@@ -75,7 +77,7 @@ class Attempt:
         member = await self._route.prefill(decoder, held)
         source = PrefixSource(address=decoder.address, tokens=held)
         start = PrefillRequest.Start(ticket=self._ticket, plan=self._plan, source=source)
-        method = PrefillServiceStub(self._channels.to(member.address)).Prefill
+        method = PrefillServiceStub(self._channel_to(member)).Prefill
         prefill = Conversation(member.address, method, self._channels, PrefillRequest(start=start))
         work = self._route.tokens - held
         with closing(prefill), charging(self._route.router.prefill_tokens, member, work):
@@ -117,7 +119,7 @@ class Attempt:
             shape=unit.shape,
             request_units=request_units,
         )
-        method = EncoderServiceStub(self._channels.to(member.address)).Encode
+        method = EncoderServiceStub(self._channel_to(member)).Encode
         encode = Conversation(member.address, method, self._channels, EncodeRequest(start=start))
         with closing(encode):
             response = await encode.receive()
@@ -135,6 +137,13 @@ class Attempt:
             ready = PrefillRequest.UnitReady(key=key, address=member.address)
             prefill.send(PrefillRequest(unit_ready=ready))
             await encode.receive()
+
+    def _channel_to(self, member: Member) -> grpc.aio.Channel:
+        """A worker that is connected now is alive, and may die before its first answer is out."""
+        channel = self._channels.to(member.address)
+        if channel.get_state() is grpc.ChannelConnectivity.READY:
+            self._engage(member)
+        return channel
 
     def _engage(self, member: Member) -> None:
         self.engaged[member.address] = member.worker.id
