@@ -10,7 +10,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(shell find kerne
 .PHONY: serve test lint protos chaos gpu-check tools
 
 serve: $(VENV)/.installed
-	$(BIN)/epd serve $(MODEL)
+	@$(BIN)/epd serve $(MODEL)
 
 test: $(VENV)/.installed-dev tools
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile

@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Two tests run at once, and a tiny model gains nothing from a second thread.
+os.environ.setdefault("EPD_THREADS", "1")
 torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("tests.support")

@@ -17,7 +17,7 @@ ASTRONAUT = SAMPLE_PICTURE.with_name("astronaut.jpg")
 
 @pytest.fixture(scope="module")
 def stack():
-    with Served("--device", "cpu", "--topology", "e/p/d") as stack:
+    with Served("--device", "cpu", "--topology", "e/p/d", "--threads", 2) as stack:
         yield stack
 
 
