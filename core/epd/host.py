@@ -1,12 +1,15 @@
 """The cores, memory and folders that this process may use, within a container's limits."""
 
+import ctypes
 import math
 import os
+import platform
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_M_MMAP_THRESHOLD = -3
 
 
 def _numbers(*names: str, root: Path) -> list[int]:
@@ -41,3 +44,13 @@ def cache_folder() -> Path:
 
 def config_folder() -> Path:
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "epd"
+
+
+def return_large_buffers() -> None:
+    """Make glibc give each large buffer back when it is freed.
+
+    By default it moves them into its heaps once it has seen one freed. Short-lived pixels then lie
+    between long-lived objects, and the holes make a process grow.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)

@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from epd import host
 from epd.engine.device import Device
 from epd.engine.device_thread import DeviceThread
 from epd.errors import StartupError
@@ -28,6 +29,7 @@ def build_encoder(
     vision = model.vision
     if vision is None:
         raise StartupError("this model reads text only, so it needs no encoder")
+    host.return_large_buffers()
     tower = vision.load_tower(Weights(model.checkpoint.weight_files), device.kernels)
 
     @torch.inference_mode()

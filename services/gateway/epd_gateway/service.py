@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 import uvicorn
 
+from epd import host
 from epd.errors import StartupError, Unavailable
 from epd.fleet.channels import Channels, join_address
 from epd.fleet.directory import Directory
@@ -52,6 +53,7 @@ async def serve_gateway(
     """
     if not fleet.redis and not settings.workers:
         raise StartupError("the gateway finds its workers through --redis or --workers: give one")
+    host.return_large_buffers()
     listener = _listen(settings.host, settings.port)
     # The servicer checks the key, so that a refusal is logged like any other request.
     rpc = Server(None, limits.max_body_bytes, draining_error=Unavailable)
@@ -103,12 +105,12 @@ async def serve_gateway(
     await pipeline.planner.media.close()
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+def _listen(address: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((address, port), family=family, backlog=2048)
     except OSError as error:
-        raise StartupError(f"cannot listen on {join_address(host, port)}: {error}") from error
+        raise StartupError(f"cannot listen on {join_address(address, port)}: {error}") from error
 
 
 def _bind_grpc(server: Server, settings: GatewaySettings) -> int:
