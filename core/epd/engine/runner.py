@@ -87,7 +87,8 @@ class Runner:
             max_query=max(chunk.end - chunk.start for chunk in chunks),
             max_context=max(chunk.end for chunk in chunks),
         )
-        return self._decoder.forward(replace(inputs, media=media), self.store.layers)
+        inputs = replace(inputs, media=media, samples=any(chunk.samples for chunk in chunks))
+        return self._decoder.forward(inputs, self.store.layers)
 
     def _media(self, chunk: Chunk) -> Iterator[tuple[int, Tensor]]:
         """For each span in the chunk, its first token there and the input rows from it on."""

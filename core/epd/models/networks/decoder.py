@@ -22,6 +22,8 @@ class StepInputs:
     media: Sequence[tuple[int, Tensor]] = ()
     """(first row, [rows, width]). The first `hidden_size` columns take the place of the tokens'
     rows, and each further `hidden_size` is added to the output of one more layer."""
+    samples: bool = True
+    """If not, the step ends once the last layer's KV is written, and its states mean nothing."""
 
 
 class _Layer:
@@ -94,6 +96,8 @@ class Decoder:
             if layer.qk_norms:
                 q, k = map(_by_head, layer.qk_norms, (q, k))
             q = kernels.rope_write_kv(q, k, v, cos, sin, pool, step.slots)
+            if depth == c.layers and not step.samples:
+                break
             attended = kernels.paged_attention(q, pool, step.batch, scale)
             x = layer.out(attended.view(rows, -1), x)
             x = layer.down(layer.gate_up(layer.mlp_norm(x)), x)
