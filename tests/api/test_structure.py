@@ -9,6 +9,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from tests.api.gateways import prompt_of, sdk_for, second_gateway, token
+from tests.support.client import eventually
 from tests.support.requests import chat, image_part, letters, picture, user
 
 ASK = [{"role": "user", "content": "Go."}]
@@ -84,6 +85,17 @@ def test_masks_and_biases_keep_every_bit_in_a_batch(api):
     ]
     bodies = [chat(letters(i, 9), seed=i, **sampled, **extras[i % 4]) for i in range(8)]
     assert [r.bits for r in api.ask_together(bodies)] == [api.cold(body).bits for body in bodies]
+
+
+def test_others_are_served_while_a_worker_compiles_a_grammar(new_fleet, new_gate, background, cold):
+    gate = new_gate().shut()
+    fleet = new_fleet("pd", hooks={"pd": gate.at_grammars})
+    held = background(fleet.ask, {"messages": ASK, "structured_outputs": {"choice": ["yes"]}})
+    eventually(gate.is_holding)
+    assert fleet.ask(chat("Hello")).bits == cold(chat("Hello")).bits
+    assert not held.done()
+    gate.open()
+    assert held.result().text == "yes"
 
 
 def calls_of(message):

@@ -49,6 +49,18 @@ class Gate:
     def __call__(self):
         before_each_step(self._pass)
 
+    def at_grammars(self):
+        """A hook in place of the gate itself: it holds the compiling of grammars, and no step."""
+        from epd_decode.grammar import Grammars
+
+        original = Grammars._compile
+
+        def held(*arguments):
+            self._pass(None)
+            return original(*arguments)
+
+        Grammars._compile = held
+
     def _pass(self, batch):
         while (self.folder / "shut").exists():
             if step := next(self.folder.glob("step-*"), None):
