@@ -113,8 +113,8 @@ def test_a_body_that_is_no_request_is_refused(api, body):
 def test_other_models_routes_and_methods_are_refused_in_the_same_shape(api, sdk):
     with pytest.raises(openai.NotFoundError, match="tiny"):
         sdk.completions.create(model="gpt-4o", prompt="x")
-    assert api.http.get("/v1/embeddings").json()["error"]["message"] == "Not Found"
-    assert api.http.get("/v1/completions").json()["error"]["message"] == "Method Not Allowed"
+    for path, cause in (("/v1/embeddings", "Not Found"), ("/v1/completions", "Method Not Allowed")):
+        assert api.http.get(path).json()["error"]["message"] == f"{cause}: GET {path}"
 
 
 def test_a_schema_that_overflows_the_compilers_stack_harms_nobody(api):

@@ -30,7 +30,9 @@ _SCHEMAS = "#/components/schemas/{model}"
 
 def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings) -> FastAPI:
     async def report(request: Request, error: Exception) -> Response:
-        return error_response(error)
+        assert isinstance(error, HTTPException)
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        return error_response(HTTPException(error.status_code, message, error.headers))
 
     app = FastAPI(
         title="epd",
