@@ -76,7 +76,9 @@ def serve_all(
             for number, (seat, port) in enumerate(zip(placement.seats, ports, strict=True), 1)
         ]
         addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
-        settings = environment(replace(gateway, workers=addresses), limits, media, telemetry)
+        # The children's MODEL is a folder, so that a restart gets the same files without the hub.
+        gateway = replace(gateway, workers=addresses, model_root=gateway.model_root or name)
+        settings = environment(gateway, limits, media, telemetry)
         front = _service("gateway", ["gateway"], shared | settings)
 
         host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)

@@ -33,6 +33,7 @@ def low(path):
 def test_the_openai_client_streams_a_right_description(stack):
     client = openai.OpenAI(base_url=f"{stack.url}/v1", api_key="unused")
     (model,) = client.models.list()
+    assert (model.id, model.root, model.max_model_len) == (DEFAULT_MODEL, DEFAULT_MODEL, 8192)
     for photo, word in ((CAT, "cat"), (ASTRONAUT, "orange space suit")):
         chunks = client.chat.completions.create(
             model=model.id,

@@ -28,6 +28,9 @@ class GatewaySettings:
     chat_template: str | None = option(
         None, "A Jinja chat template, or its file, in place of the model's."
     )
+    model_root: str | None = option(
+        None, "The `root` in /v1/models, where clients look for the tokenizer. Default: MODEL."
+    )
     workers: tuple[str, ...] = option((), "HOST:PORT of a worker, for use without Redis.")
     worker_wait_s: float = option(
         60.0, "How long a request waits for a role that has no worker, before a 503.", min=0
