@@ -17,6 +17,7 @@ from epd.telemetry.settings import TelemetrySettings
 from epd_cli import process, verify
 from epd_cli.bench import command as bench
 from epd_cli.flags import with_settings
+from epd_cli.help import GroupedHelp
 from epd_cli.settings import Compute, ListenSettings, ServeSettings, role_name
 from epd_cli.terminal import commands as terminal
 from epd_gateway.media.settings import MediaSettings
@@ -27,6 +28,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 
 for module in (terminal, bench, verify):
@@ -39,7 +41,7 @@ ModelName = Annotated[
 ]
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def serve(
     *,
@@ -56,7 +58,7 @@ def serve(
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
 ) -> None:
-    """Start the gateway and all workers on this machine, and keep them running."""
+    """Run and supervise the gateway and all workers on this machine."""
     from epd_cli.serve import serve_all
 
     compute = Compute(devices, engine, embeddings, encoding)
@@ -64,7 +66,7 @@ def serve(
         serve_all(model, naming, layout, compute, gateway, limits, media, fleet, telemetry)
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def gateway(
     *,
@@ -96,13 +98,13 @@ def gateway(
                 media,
                 fleet,
                 process.listening,
-                root=model,
+                root=gateway.model_root or model,
                 metrics_port=telemetry.metrics_port,
             )
         )
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def encoder(
     *,
@@ -120,7 +122,7 @@ def encoder(
     _work("e", model, naming, listen, compute, fleet, telemetry)
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def prefill(
     *,
@@ -145,7 +147,7 @@ def prefill(
     )
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def decode(
     *,
@@ -162,7 +164,7 @@ def decode(
     _work("d", model, naming, listen, compute, fleet, telemetry)
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def worker(
     *,
@@ -180,7 +182,7 @@ def worker(
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
 ) -> None:
-    """Run one worker that holds several roles and one copy of the weights."""
+    """Run one worker with several roles and one copy of the weights."""
     _work(
         roles,
         model,

@@ -8,11 +8,12 @@ import typer
 from epd.settings import DeviceSettings, ModelSettings
 from epd_cli import process
 from epd_cli.flags import with_settings
+from epd_cli.help import GroupedHelp
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=GroupedHelp)
 @with_settings
 def verify(
     *,
@@ -38,7 +39,7 @@ def verify(
     naming: ModelSettings,
     devices: DeviceSettings,
 ) -> None:
-    """Serve a model, and compare its token ids and logprobs with transformers' on these weights.
+    """Compare a model's token ids and logprobs with transformers'.
 
     Exits with 1 if they differ. transformers runs on the CPU in float32, at 4 bytes a parameter.
     """

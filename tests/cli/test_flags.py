@@ -19,6 +19,17 @@ def test_every_flag_has_a_variable_of_its_name():
         assert variables == {flag: f"EPD_{flag.upper()}" for flag in variables}
 
 
+def test_help_shows_every_flag_whole_and_in_its_group_in_eighty_columns():
+    for name, command in typer.main.get_command(app).commands.items():
+        text = CliRunner().invoke(app, [name, "--help"], env={"COLUMNS": "80"}).output
+        assert max(map(len, text.splitlines())) <= 80
+        groups = {part.split(":")[0]: part.split() for part in text.split("\n\n")}
+        for option in command.params:
+            if option.param_type_name == "option":
+                words = groups[option.rich_help_panel or "Options"]
+                assert {*option.opts, *option.secondary_opts} <= set(words)
+
+
 def test_settings_reach_a_child_unchanged_and_a_flag_beats_its_variable():
     seen, probe = [], typer.Typer()
 

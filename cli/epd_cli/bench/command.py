@@ -7,6 +7,7 @@ import typer
 from epd_cli import process
 from epd_cli.bench.settings import LoadSettings, OutputSettings, TargetSettings
 from epd_cli.flags import with_settings
+from epd_cli.help import GroupedHelp
 
 app = typer.Typer()
 
@@ -16,7 +17,7 @@ _TARGETS = (
 )
 
 
-@app.command(epilog="A topology is started with the EPD_* variables that are set.")
+@app.command(cls=GroupedHelp, epilog="A topology is started with the EPD_* variables that are set.")
 @with_settings
 def bench(
     *,
@@ -25,7 +26,7 @@ def bench(
     load: LoadSettings,
     output: OutputSettings,
 ) -> None:
-    """Measure OpenAI-style servers, or this machine's topologies, one after another."""
+    """Measure OpenAI-style servers, or epd's topologies, one by one."""
     from epd_cli.bench.comparison import compare
 
     with process.reporting("bench", "warning"):

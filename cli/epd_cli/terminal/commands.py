@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from epd_cli.flags import with_settings
+from epd_cli.help import GroupedHelp
 from epd_cli.terminal.settings import Asking, Connection
 
 app = typer.Typer()
@@ -17,7 +18,7 @@ def _flag(variable: str, help: str, **limits: Any) -> Any:
     return typer.Option(envvar=variable, show_envvar=False, help=help, **limits)
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def chat(
     *,
@@ -38,7 +39,7 @@ def chat(
         converse(connection, asking, prompt, image or [])
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def batch(
     *,
@@ -60,7 +61,10 @@ def batch(
     asking: Asking,
     connection: Connection,
 ) -> None:
-    """Answer many requests. Run again, it does only those that are missing or failed."""
+    """Answer a folder of pictures, or a batch file.
+
+    Run again, it does only the requests that are missing or failed.
+    """
     from epd_cli.terminal import batch_items
     from epd_cli.terminal.batch import run_batch
     from epd_cli.terminal.gateway import reporting
@@ -72,7 +76,7 @@ def batch(
             raise typer.Exit(1)
 
 
-@app.command(epilog=_ENVIRONMENT)
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def status(*, connection: Connection) -> None:
     """Show a running gateway's workers. Exits with 1 if it cannot serve."""
