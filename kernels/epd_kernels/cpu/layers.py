@@ -64,7 +64,7 @@ class PackedLinear:
         layout = (_FORMATS[dtype], inputs, self._outputs, gated)
         self._panels = resources.weights.allocate(_native.packed_bytes(0, *layout))
         packed = (self._panels.data_ptr(), *layout)
-        self._runtime.run(_native.pack, *packed, source, _FORMATS[weight.dtype])
+        self._runtime.pack(*packed, source, _FORMATS[weight.dtype])
         self._parameters = (
             *packed,
             _address(self._scales),

@@ -2,6 +2,7 @@
 
 Checking tensors and allocating results costs a small model's decode step a fifth of its time. A
 recording keeps every result's memory, so that a replay has only the calls left, as a CUDA graph.
+It makes them in C, where the threads never wait for the GIL while Python sends out tokens.
 """
 
 import threading
@@ -29,10 +30,13 @@ class Runtime:
     def run(self, function: Callable[..., None], *args: float) -> None:
         function(self._handle, *args)
         if self._tapes and (tape := self._tapes.get(threading.get_ident())):
-            tape.calls.append(partial(function, self._handle, *args))
+            function(tape.recording(), *args)
+
+    def pack(self, *args: int) -> None:
+        _native.pack(self._handle, *args)
 
     def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
-        self._tapes[threading.get_ident()] = tape = _Tape(compute)
+        self._tapes[threading.get_ident()] = tape = _Tape(self._handle, compute)
         try:
             with tape:
                 result = compute()
@@ -51,10 +55,23 @@ class Runtime:
 class _Tape(TorchDispatchMode):
     """Notes PyTorch's own operations, such as an embedding's lookup, in among the kernels."""
 
-    def __init__(self, compute: object) -> None:
+    def __init__(self, runtime: "_native.Runtime", compute: object) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.calls: list[Callable[[], object]] = []
         self._alive = [compute]  # the owners of all that the calls' addresses point into
+        self._runtime = runtime
+        self._latest: _native.Runtime | None = None
+
+    def recording(self) -> "_native.Runtime":
+        """Where the next kernel call goes: with those before it, up to PyTorch's last operation."""
+        if self._latest is None:
+            self._latest = _native.create_recording()
+            self.calls.append(partial(_native.replay, self._runtime, self._latest))
+        return self._latest
+
+    def _note(self, call: Callable[[], object]) -> None:
+        self.calls.append(call)
+        self._latest = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -70,9 +87,9 @@ class _Tape(TorchDispatchMode):
             raise ValueError(f"cannot record {operation}, which reads a tensor's value")
         self._alive.append(result)
         if operation._schema.is_mutable:
-            self.calls.append(call)
+            self._note(call)
         elif operation not in _ALLOCATIONS and not _storages(result) <= _storages(args):
-            self.calls.append(partial(_recompute, call, results))
+            self._note(partial(_recompute, call, results))
         return result
 
 

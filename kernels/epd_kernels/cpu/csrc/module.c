@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "calls.h"
 
 #define CAPSULE "epd_kernels.cpu.runtime"
 #define MAX_THREADS 1024
@@ -13,9 +13,11 @@
 // far longer.
 #define HOLD_GIL_BELOW 32768
 
+// One that has no pool is a recording: it keeps the calls that it is given, and runs none.
 typedef struct {
     const kernel_table *kernels;
     thread_pool *pool;
+    call_list recorded;
 } runtime;
 
 // Hands out a call's arguments in order. A failure leaves an exception set, for `finished`.
@@ -92,15 +94,20 @@ static PyObject *report(status result) {
     return NULL;
 }
 
+static PyObject *perform(runtime *r, const call *c, bool release_gil) {
+    if (!r->pool) return report(append_call(&r->recorded, c));
+    PyThreadState *thread = release_gil ? PyEval_SaveThread() : NULL;
+    status result = run_call(r->kernels, r->pool, c);
+    if (thread) PyEval_RestoreThread(thread);
+    return report(result);
+}
+
 #define FUNCTION(name) \
     static PyObject *py_##name(PyObject *module, PyObject *const *items, Py_ssize_t count)
 
-#define RETURN_RESULT_OF(operation, release_gil)                       \
-    if (!finished(&in)) return NULL;                                   \
-    PyThreadState *thread = (release_gil) ? PyEval_SaveThread() : NULL; \
-    status result = r->kernels->operation(r->pool, &a);                \
-    if (thread) PyEval_RestoreThread(thread);                          \
-    return report(result)
+#define RETURN_RESULT_OF(operation, release_gil) \
+    if (!finished(&in)) return NULL;             \
+    return perform(r, &(call){.kind = CALL_##operation, .operation = a}, release_gil)
 
 FUNCTION(linear) {
     arguments in = {items, count, 0};
@@ -230,6 +237,17 @@ FUNCTION(logprobs) {
     RETURN_RESULT_OF(logprobs, a.rows * a.vocabulary >= HOLD_GIL_BELOW);
 }
 
+FUNCTION(replay) {
+    arguments in = {items, count, 0};
+    const runtime *r = next_runtime(&in);
+    const runtime *recording = next_runtime(&in);
+    if (!finished(&in)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    status result = run_calls(r->kernels, r->pool, &recording->recorded);
+    PyEval_RestoreThread(thread);
+    return report(result);
+}
+
 FUNCTION(packed_bytes) {
     arguments in = {items, count, 0};
     packed_weight w = next_weight(&in);
@@ -292,8 +310,17 @@ FUNCTION(instruction_sets) {
 
 static void destroy_runtime(PyObject *capsule) {
     runtime *r = PyCapsule_GetPointer(capsule, CAPSULE);
-    pool_destroy(r->pool);
+    if (r->pool) pool_destroy(r->pool);
+    free(r->recorded.calls);
     free(r);
+}
+
+FUNCTION(create_recording) {
+    runtime *r = calloc(1, sizeof *r);
+    if (!r) return PyErr_NoMemory();
+    PyObject *capsule = PyCapsule_New(r, CAPSULE, destroy_runtime);
+    if (!capsule) free(r);
+    return capsule;
 }
 
 FUNCTION(create_runtime) {
@@ -311,7 +338,7 @@ FUNCTION(create_runtime) {
     if (!kernels) return PyErr_Format(PyExc_ValueError, "this CPU has no instruction set %s", name);
     runtime *r = malloc(sizeof *r);
     if (!r) return PyErr_NoMemory();
-    *r = (runtime){kernels, pool_create((int)threads)};
+    *r = (runtime){.kernels = kernels, .pool = pool_create((int)threads)};
     PyObject *capsule = r->pool ? PyCapsule_New(r, CAPSULE, destroy_runtime)
                                 : PyErr_Format(PyExc_OSError, "cannot start the kernels' threads");
     if (!capsule) {
@@ -326,6 +353,8 @@ FUNCTION(create_runtime) {
 static PyMethodDef methods[] = {
     METHOD(instruction_sets),
     METHOD(create_runtime),
+    METHOD(create_recording),
+    METHOD(replay),
     METHOD(fits_bf16),
     METHOD(packed_bytes),
     METHOD(pack),
