@@ -13,9 +13,10 @@
 #define MAX_HEAD_DIM 256
 #define MAX_TOP 20
 
-// A packed weight is panels of 16 columns, [inputs][16] each, and four panels make a group. In
-// bf16 a 32-bit word holds two consecutive inputs, so that a shift or a mask widens one of them.
-// A gated weight alternates panels of the gate and of the value.
+// A packed weight is groups of four panels of 16 columns. A group is [inputs / 2][4][2][16], so
+// that a decode step reads memory in one rising stream. In bf16 the last two axes are swapped: a
+// 32-bit word holds two consecutive inputs, and a shift or a mask widens one of them. A gated
+// weight alternates panels of the gate and of the value.
 #define GROUP_PANELS 4
 #define GROUP_COLUMNS (GROUP_PANELS * LANES)
 
@@ -60,11 +61,11 @@ static inline int64_t value_bytes(int64_t format) {
     return format == F32 ? 4 : format == I8 ? 1 : 2;
 }
 
-// The bytes that one input takes in a panel.
-static inline int64_t input_bytes(int64_t format) { return LANES * value_bytes(format); }
+// The bytes that two consecutive inputs take in a panel.
+static inline int64_t pair_bytes(int64_t format) { return 2 * LANES * value_bytes(format); }
 
-static inline int64_t panel_bytes(const packed_weight *w) {
-    return round_up(w->inputs, 2) * input_bytes(w->format);
+static inline int64_t group_bytes(const packed_weight *w) {
+    return ceil_div(w->inputs, 2) * GROUP_PANELS * pair_bytes(w->format);
 }
 
 typedef struct {

@@ -7,8 +7,9 @@
 
 #define BLOCK_ROWS 192
 #define MEMORY_BOUND_ROWS 16  // up to here short slices win, which prefetch close ahead
-#define SHORT_SLICE 64
+#define SHORT_SLICE 96
 #define LONG_SLICE 768
+#define ONE_PASS_AHEAD 4096  // bytes to prefetch ahead, where one tile takes a whole slice
 #define WIDEN_FROM_ROWS 128  // with this many, a slice is widened to float32 once for all tiles
 
 typedef struct {
@@ -18,17 +19,17 @@ typedef struct {
 
 typedef struct {
     float sums[BLOCK_ROWS][GROUP_COLUMNS];
-    float widened[GROUP_PANELS][LONG_SLICE][LANES];
+    float widened[LONG_SLICE / 2][GROUP_PANELS][2][LANES];
 } linear_scratch;
 
 // Some inputs of a group's panels.
 typedef struct {
     const char *data;
-    int64_t panel_bytes, format, inputs;
+    int64_t format, inputs;
     bool resume;  // earlier slices have left their sums
-    // A tile prefetches from `ahead` in each of its panels, moving `ahead_step` per two inputs.
+    // The next address to prefetch, which moves by `ahead_step` for each pair that is read.
     uintptr_t ahead;
-    int64_t ahead_panel_bytes, ahead_step;
+    int64_t ahead_step;
 } slice;
 
 // `pair` points at two consecutive inputs of a panel.
@@ -39,26 +40,31 @@ INLINE vec load_input(const char *pair, int64_t format, int second) {
     return second ? vec_bits_and(vec_load(pair), 0xffff0000) : vec_bits_left(vec_load(pair), 16);
 }
 
-INLINE void multiply_tile(int rows, int format, const slice *s, int panel, matrix x, float *sums) {
+INLINE void multiply_tile(int rows, int format, slice *s, int panel, matrix x, float *sums) {
     const int vecs = tile_vecs(rows);
-    const int64_t stride = s->panel_bytes, ahead_stride = s->ahead_panel_bytes;
+    const int64_t stride = pair_bytes(format), ahead_step = s->ahead_step;
     const char *pair = s->data + panel * stride;
-    uintptr_t ahead = s->ahead + panel * ahead_stride;
+    uintptr_t ahead = s->ahead;
+    const bool read_once = rows == 1 && can_prefetch_once();
     const float *a = x.data;
     tile t;
     vec b[TILE_VECS];
     tile_begin(&t, rows, vecs, sums, GROUP_COLUMNS, s->resume);
     for (const float *end = a + (s->inputs & ~1); a < end; a += 2) {
-        EACH_VEC prefetch(ahead + v * ahead_stride);
+        EACH_VEC {
+            if (read_once) prefetch_once(ahead + v * ahead_step);
+            else prefetch(ahead + v * ahead_step);
+        }
         EACH_VEC b[v] = load_input(pair + v * stride, format, 0);
         tile_step(&t, rows, vecs, a, x.stride, b);
         // Makes the compiler load the pair again: holding it would push sums out of registers.
         __asm__("" : "+r"(pair));
         EACH_VEC b[v] = load_input(pair + v * stride, format, 1);
         tile_step(&t, rows, vecs, a + 1, x.stride, b);
-        pair += 2 * input_bytes(format);
-        ahead += s->ahead_step;
+        pair += GROUP_PANELS * stride;
+        ahead += vecs * ahead_step;
     }
+    s->ahead = ahead;
     if (s->inputs & 1) {
         EACH_VEC b[v] = load_input(pair + v * stride, format, 0);
         tile_step(&t, rows, vecs, a, x.stride, b);
@@ -66,7 +72,7 @@ INLINE void multiply_tile(int rows, int format, const slice *s, int panel, matri
     tile_store(&t, rows, vecs, sums, GROUP_COLUMNS);
 }
 
-INLINE void multiply_tiles(int rows, const slice *s, matrix x, float *sums) {
+INLINE void multiply_tiles(int rows, slice *s, matrix x, float *sums) {
     for (int panel = 0; panel < GROUP_PANELS; panel += tile_vecs(rows)) {
         float *c = sums + panel * LANES;
         if (s->format == BF16) multiply_tile(rows, BF16, s, panel, x, c);
@@ -76,49 +82,45 @@ INLINE void multiply_tiles(int rows, const slice *s, matrix x, float *sums) {
     }
 }
 
-static __attribute__((noinline)) void multiply_rows(int rows, const slice *s, matrix x,
-                                                    float *sums) {
+static __attribute__((noinline)) void multiply_rows(int rows, slice *s, matrix x, float *sums) {
     WITH_CONSTANT_ROWS(rows, multiply_tiles(ROWS, s, x, sums));
 }
 
 static void widen(slice *s, linear_scratch *scratch) {
-    for (int panel = 0; panel < GROUP_PANELS; panel++) {
-        for (int64_t k = 0; k < s->inputs; k += 2) {
-            const char *pair = s->data + panel * s->panel_bytes + k * input_bytes(s->format);
-            vec_store(scratch->widened[panel][k], load_input(pair, s->format, 0));
-            vec_store(scratch->widened[panel][k + 1], load_input(pair, s->format, 1));
+    const char *pair = s->data;
+    for (int64_t k = 0; k < s->inputs; k += 2) {
+        for (int panel = 0; panel < GROUP_PANELS; panel++, pair += pair_bytes(s->format)) {
+            vec_store(scratch->widened[k / 2][panel][0], load_input(pair, s->format, 0));
+            vec_store(scratch->widened[k / 2][panel][1], load_input(pair, s->format, 1));
         }
     }
     s->data = (const char *)scratch->widened;
-    s->panel_bytes = sizeof scratch->widened[0];
     s->format = F32;
 }
 
 static void multiply(const packed_weight *w, int64_t group, matrix x, int64_t rows,
                      linear_scratch *scratch) {
-    const int64_t step = rows <= MEMORY_BOUND_ROWS ? SHORT_SLICE : LONG_SLICE;
-    const int64_t stride = panel_bytes(w), bytes = input_bytes(w->format);
-    const char *panels = w->panels + group * GROUP_PANELS * stride;
-    const int64_t ahead_step = ceil_div(2 * bytes, ceil_div(rows, TILE_ROWS));
+    const int64_t tiles = ceil_div(rows, TILE_ROWS), bytes = pair_bytes(w->format);
+    const bool one_pass = tiles == 1 && tile_vecs((int)rows) == GROUP_PANELS;
+    const int64_t step = !one_pass && rows <= MEMORY_BOUND_ROWS ? SHORT_SLICE : LONG_SLICE;
+    const char *data = w->panels + group * group_bytes(w);
     for (int64_t k = 0; k < w->inputs; k += step) {
-        // After a group's last slice comes the first of the next group.
-        int64_t next = k + step < w->inputs ? (k + step) * bytes : GROUP_PANELS * stride;
+        const int64_t inputs = min64(step, w->inputs - k);
+        const int64_t slice_bytes = ceil_div(inputs, 2) * GROUP_PANELS * bytes;
         slice s = {
-            .data = panels + k * bytes,
-            .panel_bytes = stride,
+            .data = data,
             .format = w->format,
-            .inputs = min64(step, w->inputs - k),
+            .inputs = inputs,
             .resume = k > 0,
-            .ahead = (uintptr_t)panels + next,
-            .ahead_panel_bytes = stride,
-            .ahead_step = ahead_step,
+            .ahead = (uintptr_t)data + (one_pass ? ONE_PASS_AHEAD : slice_bytes),
+            .ahead_step = ceil_div(bytes, tiles),
         };
+        data += slice_bytes;
         if (rows >= WIDEN_FROM_ROWS && w->format != F32) widen(&s, scratch);
         for (int64_t row = 0, height; row < rows; row += height) {
             height = tile_rows(rows - row);
             matrix a = {x.data + row * x.stride + k, x.stride};
             multiply_rows((int)height, &s, a, scratch->sums[row]);
-            s.ahead += s.inputs / 2 * ahead_step;
         }
     }
 }

@@ -252,7 +252,7 @@ FUNCTION(packed_bytes) {
     arguments in = {items, count, 0};
     packed_weight w = next_weight(&in);
     if (!finished(&in)) return NULL;
-    return PyLong_FromLongLong(weight_groups(&w) * GROUP_PANELS * panel_bytes(&w));
+    return PyLong_FromLongLong(weight_groups(&w) * group_bytes(&w));
 }
 
 FUNCTION(pack) {

@@ -1,7 +1,7 @@
 // Rotates queries and keys, and writes keys and values to their slots.
 #include "pages.h"
 
-#define TASK_TOKENS 32
+#define TASK_TOKENS 4  // few, since a decode step misses the cache at every key it writes
 
 static void rotate(const float *x, const float *cos, const float *sin, int64_t half,
                    float *restrict out) {

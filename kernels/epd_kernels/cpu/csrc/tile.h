@@ -57,3 +57,15 @@ INLINE void tile_store(const tile *t, int rows, int vecs, float *c, int64_t stri
 
 // Takes an integer, because the address may lie past the end of an array.
 INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
+
+// For data that should not push the rest, such as Python's, out of the caches.
+INLINE void prefetch_once(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 0); }
+
+// It has been measured only on AMD's cores, and others may read more slowly that way.
+INLINE bool can_prefetch_once(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
