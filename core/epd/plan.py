@@ -58,12 +58,13 @@ class Plan:
 
     def positions_of(self, start: int, end: int) -> NDArray[np.int32]:
         """Positions of the tokens `start` to `end`, which may reach into generated text."""
-        known = self.positions[start:end]
-        if end <= len(self.tokens):
-            return known
-        later = np.arange(max(start, len(self.tokens)), end, dtype=np.int32)
-        later += self.next_position - len(self.tokens)
-        return np.concatenate([known, later[:, None].repeat(self.positions.shape[1], axis=1)])
+        known, axes = self.positions.shape
+        if end <= known:
+            return self.positions[start:end]
+        shift = self.next_position - known
+        later = np.arange(max(start, known) + shift, end + shift, dtype=np.int32)
+        rows = later[:, None].repeat(axes, axis=1)
+        return rows if start >= known else np.concatenate([self.positions[start:], rows])
 
     def extended(self, generated: Sequence[int]) -> "Plan":
         tokens = (*self.tokens, *generated)

@@ -65,8 +65,10 @@ class Runner:
         if not last_rows:
             self._device.synchronize()
             return [None] * len(chunks)
-        rows = self._device.upload(torch.tensor(list(last_rows.values())))
-        logits = self._decoder.logits(hidden.index_select(0, rows))
+        if len(last_rows) < ends[-1]:
+            rows = self._device.upload(torch.tensor(list(last_rows.values())))
+            hidden = hidden.index_select(0, rows)
+        logits = self._decoder.logits(hidden[: len(last_rows)])  # without a graph's padding
         samples = dict(zip(last_rows, self._sample(logits, list(last_rows)), strict=True))
         return [samples.get(chunk.sequence) for chunk in chunks]
 

@@ -4,6 +4,7 @@ Each logit changes by one IEEE operation at a time, which is exact in any batch.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ _LEAST_TEMPERATURE = 1e-5
 class Sampler:
     def __init__(self, device: Device) -> None:
         self._device = device
+        self._uploaded: tuple[list[Sampling], SamplingBatch] | None = None
 
     def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
         """One sample per row, at the cost of one wait for the device."""
@@ -52,15 +54,23 @@ class Sampler:
         return self._device.upload(torch.from_numpy(np.asarray(values, dtype=dtype)))
 
     def _batch(self, rows: list[tuple[Sequence, Sampling]], vocabulary: int) -> SamplingBatch:
+        """Most steps have the last one's settings, and only the noise is new."""
         settings = [sampling for _, sampling in rows]
-        temperature = [s.temperature * (s.temperature >= _LEAST_TEMPERATURE) for s in settings]
+        if self._uploaded is None or self._uploaded[0] != settings:
+            self._uploaded = settings, self._without_noise(settings, vocabulary)
+        if not any(s.temperature for s in settings):
+            return self._uploaded[1]
         noise = [noise_key(s.seed, s.choice, sequence.output_len) for sequence, s in rows]
+        return replace(self._uploaded[1], noise_keys=self._upload(noise, np.int64))
+
+    def _without_noise(self, settings: list[Sampling], vocabulary: int) -> SamplingBatch:
+        temperature = [s.temperature * (s.temperature >= _LEAST_TEMPERATURE) for s in settings]
         return SamplingBatch(
             temperature=self._upload(temperature, np.float32),
             top_k=self._upload([min(s.top_k, vocabulary) for s in settings], np.int32),
             top_p=self._upload([s.top_p for s in settings], np.float32),
             min_p=self._upload([s.min_p for s in settings], np.float32),
-            noise_keys=self._upload(noise, np.int64),
+            noise_keys=self._upload([0] * len(settings), np.int64),
         )
 
     def _biased(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:

@@ -1,5 +1,8 @@
 """A step's integer inputs, at fixed addresses, so that a captured graph can read them."""
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from epd.engine.device import Device
@@ -9,59 +12,67 @@ from epd.engine.sequence import Chunk
 from epd.models.networks.decoder import StepInputs
 from epd_kernels.ops import PagedBatch
 
+_ALIGNMENT = 32  # int32s
 
-class _Mirrored:
-    """An int32 array that is filled on the host and read on the device."""
 
-    def __init__(self, device: Device, *shape: int) -> None:
-        self._staging = device.staging(*shape, dtype=torch.int32)
-        self.host = self._staging.numpy()
-        self.device = torch.zeros(shape, dtype=torch.int32, device=device.torch)
+class _Section:
+    """A part of an array that is filled on the host and read on the device."""
 
-    def send(self, rows: int) -> None:
-        self.device[:rows].copy_(self._staging[:rows], non_blocking=True)
+    def __init__(self, host: torch.Tensor, device: torch.Tensor, shape: Sequence[int]) -> None:
+        size = math.prod(shape)
+        self.host = host[:size].view(*shape).numpy()
+        self.device = device[:size].view(*shape)
 
 
 class StepBuffers:
+    """All lie in one array, the block tables last, so that a step's inputs cross in one copy."""
+
     def __init__(self, store: KvStore, limits: Limits, axes: int, device: Device) -> None:
         self._store = store
-        self._tokens = _Mirrored(device, limits.step_tokens)
-        self._positions = _Mirrored(device, limits.step_tokens, axes)
-        self._slots = _Mirrored(device, limits.step_tokens)
-        self._starts = _Mirrored(device, limits.step_sequences + 1)
-        self._lengths = _Mirrored(device, limits.step_sequences)
-        table_width = -(-limits.max_len // store.block_size)
-        self._tables = _Mirrored(device, limits.step_sequences, table_width)
+        tokens, sequences = limits.step_tokens, limits.step_sequences
+        self._table_width = -(-limits.max_len // store.block_size)
+        shapes = [(tokens,), (tokens, axes), (tokens,), (sequences + 1,), (sequences,)]
+        shapes.append((sequences, self._table_width))
+        sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in shapes]
+        self._tables_start = sum(sizes[:-1])
+        self._host = device.staging(sum(sizes), dtype=torch.int32)
+        self._device = torch.zeros(sum(sizes), dtype=torch.int32, device=device.torch)
+        self._tokens, self._positions, self._slots, self._starts, self._lengths, self._tables = map(
+            _Section, self._host.split(sizes), self._device.split(sizes), shapes
+        )
+        self._tabled: list[list[int]] = [[] for _ in range(sequences)]
 
     def fill(self, chunks: list[Chunk], padding: int = 0) -> None:
         """Describe `chunks`, and after them `padding` one-token sequences in the scratch block."""
-        size = self._store.block_size
-        row = 0
+        size, scratch = self._store.block_size, self._store.scratch_block
+        tokens: list[int] = []
+        slots: list[int] = []
+        ends = []
         for index, chunk in enumerate(chunks):
             sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            rows = slice(row, row + end - start)
-            blocks = sequence.blocks
-            self._tokens.host[rows] = sequence.tokens[start:end]
-            self._positions.host[rows] = sequence.plan.positions_of(start, end)
-            self._slots.host[rows] = [
-                blocks[i // size] * size + i % size for i in range(start, end)
-            ]
-            self._tables.host[index, : len(blocks)] = blocks
-            self._lengths.host[index] = end
-            self._starts.host[index + 1] = row = rows.stop
+            blocks, row = sequence.blocks, len(tokens)
+            tokens += sequence.tokens[start:end]
+            slots += [blocks[i // size] * size + i % size for i in range(start, end)]
+            ends.append(len(tokens))
+            self._positions.host[row : len(tokens)] = sequence.plan.positions_of(start, end)
+            self._set_table(index, blocks)
 
-        count, tokens = len(chunks) + padding, row + padding
-        self._tokens.host[row:tokens] = self._positions.host[row:tokens] = 0
-        self._slots.host[row:tokens] = self._store.scratch_block * size
-        self._tables.host[len(chunks) : count, 0] = self._store.scratch_block
-        self._lengths.host[len(chunks) : count] = 1
-        self._starts.host[len(chunks) + 1 : count + 1] = range(row + 1, tokens + 1)
+        row, count = len(tokens), len(chunks) + padding
+        for index in range(len(chunks), count):
+            self._set_table(index, [scratch])
+        self._positions.host[row : row + padding] = 0
+        self._tokens.host[: row + padding] = tokens + [0] * padding
+        self._slots.host[: row + padding] = slots + [scratch * size] * padding
+        self._starts.host[1 : count + 1] = [*ends, *range(row + 1, row + padding + 1)]
+        self._lengths.host[:count] = [chunk.end for chunk in chunks] + [1] * padding
 
-        for buffer in (self._tokens, self._positions, self._slots):
-            buffer.send(tokens)
-        self._starts.send(count + 1)
-        self._lengths.send(count)
-        self._tables.send(count)
+        used = self._tables_start + count * self._table_width
+        self._device[:used].copy_(self._host[:used], non_blocking=True)
+
+    def _set_table(self, index: int, blocks: list[int]) -> None:
+        """A row seldom changes, and comparing lists is far quicker than converting one."""
+        if self._tabled[index] != blocks:
+            self._tables.host[index, : len(blocks)] = self._tabled[index] = list(blocks)
 
     def inputs(self, sequences: int, tokens: int, max_query: int, max_context: int) -> StepInputs:
         """Views of the buffers, which show whatever was filled in last."""
@@ -73,5 +84,5 @@ class StepBuffers:
             max_context,
         )
         by_token = (self._tokens, self._positions, self._slots)
-        token_ids, positions, slots = (buffer.device[:tokens] for buffer in by_token)
+        token_ids, positions, slots = (section.device[:tokens] for section in by_token)
         return StepInputs(token_ids, positions, slots, batch)
