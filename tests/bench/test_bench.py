@@ -1,6 +1,7 @@
 """`epd bench` as a user runs it, against real stacks."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -98,6 +99,19 @@ def test_a_topology_is_started_measured_and_stopped(tiny_llama, tmp_path):
     assert "text only" in run["unsupported"]["photo"]
     for process in psutil.process_iter(["environ"]):
         assert (process.info["environ"] or {}).get("EPD_MODEL") != str(tiny_llama)
+
+
+def test_alternating_servers_take_one_round_each_in_turn(fleet, url, tmp_path):
+    def cached_tokens():
+        return [int(count) for count in re.findall(r"cached_tokens=(\d+)", fleet.gateway.log())]
+
+    before = len(cached_tokens())
+    flags = ["--alternate", "--workload", "text", "--repeats", 2, "--json", tmp_path / "both.json"]
+    assert bench(f"a={url}", f"b={url}", *flags, *SMALL).returncode == 0
+    rounds = {run["name"]: len(run["figures"][0]["rounds"]) for run in runs(tmp_path / "both.json")}
+    assert rounds == {"a": 2, "b": 2}
+    # Both names are one server, so the second to send a prompt finds it cached. One is the warm-up.
+    assert [count >= 32 for count in cached_tokens()[before:]] == [False, True] * 3
 
 
 def test_a_server_that_is_down_fails_the_command_but_not_the_others(measured):

@@ -26,7 +26,7 @@ def bench(
     load: LoadSettings,
     output: OutputSettings,
 ) -> None:
-    """Measure OpenAI-style servers, or epd's topologies, one by one."""
+    """Measure OpenAI-style servers, or epd's topologies, side by side."""
     from epd_cli.bench.comparison import compare
 
     with process.reporting("bench", "warning"):

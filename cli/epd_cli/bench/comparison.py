@@ -1,17 +1,14 @@
-"""Measures each target in turn, and reports them side by side."""
+"""Reads the targets, has them measured, and reports them side by side."""
 
 import asyncio
-import contextlib
 import importlib.util
 import os
-import platform
 import re
 import secrets
 import signal
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import get_args
 
 import httpx
 from pydantic import ValidationError
@@ -19,18 +16,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from epd import host
 from epd.errors import StartupError
-from epd_cli.bench.client import Client, Failure, Unsupported, connect
-from epd_cli.bench.content import Content
-from epd_cli.bench.results import Results, Run, medians, rows
+from epd_cli.bench.measuring import TOPOLOGIES, Target, measure
+from epd_cli.bench.results import Results, Run, rows
 from epd_cli.bench.settings import LoadSettings, OutputSettings, TargetSettings
-from epd_cli.bench.stack import serving
-from epd_cli.bench.workloads import WORKLOADS, Round
-from epd_cli.console import say
-from epd_cli.settings import Topology
-
-_TOPOLOGIES = get_args(Topology)
+from epd_cli.bench.workloads import WORKLOADS
 
 
 def compare(
@@ -45,17 +35,14 @@ def compare(
         load = replace(load, nonce=secrets.randbits(32))
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
 
-    runs, complete = [], True
-    for entry in entries:
-        try:
-            run = entry if isinstance(entry, Run) else asyncio.run(_measure(*entry, servers, load))
-        except Failure as failure:
-            say(f"epd bench: {failure}")
-            complete = False
-            continue
-        runs.append(run)
-        complete &= not run.failures
-        if output.json:  # after each, so that an interruption loses little
+    live = [entry for entry in entries if isinstance(entry, Target)]
+    measured: dict[Target, Run] = {}
+    runs: list[Run] = []
+    for together in [live] if servers.alternate or not live else [[target] for target in live]:
+        measured |= asyncio.run(measure(together, servers, load))
+        found = (measured.get(entry) if isinstance(entry, Target) else entry for entry in entries)
+        runs = [run for run in found if run]
+        if output.json and runs:  # after each, so that an interruption loses little
             output.json.write_text(Results(runs=runs).model_dump_json(indent=1) + "\n")
     if runs:
         _print(runs)
@@ -63,7 +50,7 @@ def compare(
         from epd_cli.bench.chart import draw
 
         draw(runs, output.chart)
-    return complete
+    return len(runs) == len(entries) and not any(run.failures for run in runs)
 
 
 def _check(output: OutputSettings) -> None:
@@ -77,15 +64,15 @@ def _check(output: OutputSettings) -> None:
         raise StartupError("--chart needs matplotlib: install epd-serve[charts]")
 
 
-def _read(target: str) -> Sequence[Run | tuple[str, str]]:
-    """The runs in a file, or the name and place of a server to measure."""
+def _read(target: str) -> Sequence[Run | Target]:
+    """The runs in a file, or a server to measure."""
     named = None if Path(target).is_file() else re.fullmatch(r"([^=:]+)=(.+)", target)
     name, place = named.groups() if named else (None, target)
-    if place in _TOPOLOGIES:
-        return [(name or place, place)]
+    if place in TOPOLOGIES:
+        return [Target(name or place, place)]
     if place.startswith(("http://", "https://")):
         try:
-            return [(name or httpx.URL(place).netloc.decode(), place)]
+            return [Target(name or httpx.URL(place).netloc.decode(), place)]
         except httpx.InvalidURL as error:
             raise StartupError(f"bad URL: {error}") from None
     try:
@@ -100,61 +87,6 @@ def _read(target: str) -> Sequence[Run | tuple[str, str]]:
         for run in runs:
             run.name = name if len(runs) == 1 else f"{name} {run.name}"
     return runs
-
-
-async def _measure(name: str, place: str, servers: TargetSettings, load: LoadSettings) -> Run:
-    async with contextlib.AsyncExitStack() as resources:
-        try:
-            stack = None
-            if place in _TOPOLOGIES:
-                say(f"{name}: starting")
-                stack = await resources.enter_async_context(serving(place, servers))
-            client = await resources.enter_async_context(
-                connect(stack.url if stack else place, servers)
-            )
-            run = Run(
-                name=name, model=client.model, client_machine=_machine(), settings=asdict(load)
-            )
-            warm_up = _round(client, load, "warm-up", 0)
-            await client.chat(warm_up.story(), 8)
-            if stack:
-                with contextlib.suppress(Unsupported):
-                    await warm_up.first_token_s(warm_up.question(warm_up.content.photo()))
-                run.figures += await stack.figures(servers.idle_s)
-        except Failure as failure:
-            raise Failure(f"{name}: {failure}") from failure
-        await _run_workloads(run, client, load)
-    return run
-
-
-async def _run_workloads(run: Run, client: Client, load: LoadSettings) -> None:
-    chosen = list(dict.fromkeys(load.workload or WORKLOADS))
-    for number, workload in enumerate(chosen, start=1):
-        say(f"{run.name}: {workload} ({number} of {len(chosen)})")
-        try:
-            rounds = [
-                await WORKLOADS[workload](_round(client, load, workload, repeat))
-                for repeat in range(load.repeats)
-            ]
-        except Unsupported as refusal:
-            run.unsupported[workload] = str(refusal)
-        except Failure as failure:
-            run.failures[workload] = str(failure)
-        else:
-            run.figures += medians(rounds)
-
-
-def _round(client: Client, load: LoadSettings, workload: str, repeat: int) -> Round:
-    """Its content does not depend on the server, nor on which other workloads run."""
-    return Round(client, Content(load.seed, load.nonce or 0, repeat, *workload.encode()), load)
-
-
-def _machine() -> str:
-    processor = platform.machine()
-    with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            processor = found[1]
-    return f"{host.cores()} CPU cores ({processor})"
 
 
 def _print(runs: Sequence[Run]) -> None:

@@ -16,6 +16,11 @@ class TargetSettings:
         None, "The model to ask for. Default: the first that the server lists."
     )
     api_key: str | None = option(None, "Bearer key, sent to every server.")
+    alternate: bool = option(
+        False,
+        "Keep all servers up and give them one round each in turn, so that a machine whose speed "
+        "drifts favours none.",
+    )
     reply_timeout_s: float = option(300.0, "Longest wait for a reply's next token.", min=1)
     idle_s: float = option(5.0, "How long a topology's idle CPU is watched.", min=0.1)
 
@@ -51,4 +56,4 @@ class OutputSettings:
     """Output"""
 
     json: Path | None = option(None, "Write the results here, for a later comparison.")
-    chart: Path | None = option(None, "Draw them in this .png or .svg. Needs epd-serve\\[charts].")
+    chart: Path | None = option(None, "Draw them in this .png or .svg. Needs epd-serve[charts].")
