@@ -63,12 +63,6 @@ class Device:
             torch.cuda.empty_cache()  # another stream cannot reuse what warm-up left there
             torch.cuda.set_stream(torch.cuda.Stream(self.torch))
 
-    def pool(self, *shape: int) -> Tensor:
-        """Uninitialised memory for KV."""
-        if self.kernels.name == "cpu":
-            return cast("CpuKernels", self.kernels).pool(*shape)
-        return torch.empty(shape, dtype=self.kernels.dtype, device=self.torch)
-
     def staging(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Host memory that the device can copy to and from without the host waiting."""
         return torch.zeros(shape, dtype=dtype, pin_memory=self.is_gpu)

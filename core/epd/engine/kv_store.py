@@ -18,7 +18,7 @@ class KvStore:
         self.scratch_block = blocks  # where the rows that pad a step are written
         self._device = device
         shape = (blocks + 1, config.layers, 2, config.kv_heads, block_size, config.head_dim)
-        pool = device.pool(*shape)
+        pool = torch.empty(shape, dtype=device.kernels.dtype, device=device.torch)
         pool[self.scratch_block] = 0
         self.layers = pool.unbind(1)
         self._bytes = pool.flatten(1).view(torch.uint8)

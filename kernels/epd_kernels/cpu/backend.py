@@ -8,7 +8,7 @@ from torch import Tensor
 
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.layers import PackedLinear, Resources, RowNorm
-from epd_kernels.cpu.memory import ResultCache, WeightArena, on_huge_pages
+from epd_kernels.cpu.memory import ResultCache, WeightArena
 from epd_kernels.cpu.runtime import Runtime
 from epd_kernels.ops import MAX_TOP_LOGPROBS, Activation, Logprobs, PagedBatch, SamplingBatch
 
@@ -43,10 +43,6 @@ class CpuKernels:
         As in a CUDA graph, shapes and addresses are fixed, and each replay overwrites the result.
         """
         return self._runtime.record(compute)
-
-    def pool(self, *shape: int) -> Tensor:
-        """Memory for KV, where scattered pages cost few page faults and TLB misses."""
-        return on_huge_pages(*shape)
 
     def linear(
         self,

@@ -23,11 +23,6 @@ def _map(size: int) -> mmap.mmap:
     return region
 
 
-def on_huge_pages(*shape: int) -> Tensor:
-    """A float32 tensor that takes memory only as it is written."""
-    return torch.frombuffer(_map(4 * math.prod(shape)), dtype=torch.float32).view(shape)
-
-
 class WeightArena:
     """Places weights side by side, so that small ones share huge pages.
 
@@ -73,7 +68,7 @@ class ResultCache:
         if size < self.SMALLEST_BYTES:
             return torch.empty(*shape, dtype=torch.float32, device=_CPU)
         if size > self.LARGEST_BYTES:
-            return on_huge_pages(*shape)
+            return torch.frombuffer(_map(size), dtype=torch.float32).view(shape)
         capacity = 1 << (size - 1).bit_length()
         spares = self._spares[capacity]
         try:
