@@ -7,6 +7,7 @@ from functools import partial
 
 from epd.engine.device import Device
 from epd.engine.device_thread import DeviceThread
+from epd.engine.head_start import HeadStart
 from epd.engine.kv_store import KvStore
 from epd.engine.loop import Engine
 from epd.engine.memory import gibibytes, pool_blocks
@@ -68,10 +69,11 @@ def build_engine(
     weights = Weights(model.checkpoint.weight_files)
     decoder = model.load_decoder(weights, device.language_kernels, max_len, samples=samples)
     device.loaded()
+    head_start = HeadStart()
 
     def start(blocks: int) -> Runner:
         store = KvStore(model.language, blocks, block_size, device)
-        runner = Runner(decoder, model.vision, store, limits, device)
+        runner = Runner(decoder, model.vision, store, limits, device, head_start.end)
         if samples:
             runner.capture_graphs(_graph_sizes(settings.enforce_eager, limits, device))
         # After the capture, which empties the allocator: the peak must hold graphs and a step.
@@ -90,7 +92,8 @@ def build_engine(
     caching = settings.enable_prefix_caching
     cache = PrefixCache(pool, block_size, caching, runner.store.copy, holdings.add)
     probe = partial(_warm_up, runner, model, limits, samples, thorough=False)
-    thread = DeviceThread("engine", partial(_step, runner, device), probe, device.bind_thread)
+    step = partial(_step, runner, device)
+    thread = DeviceThread("engine", step, probe, device.bind_thread, head_start)
     digest = fingerprint_digest(fingerprint(model, device, block_size=block_size))
     return Engine(model, digest, Scheduler(cache, limits), runner.store, thread, counters)
 

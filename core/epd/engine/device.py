@@ -90,16 +90,17 @@ class Device:
             yield
         self._copy_stream.synchronize()
 
-    def graph_recorder(self) -> Callable[[Computation], Computation]:
+    def graph_recorder(self, launched: Callable[[], None]) -> Callable[[Computation], Computation]:
         """Freezes computations that read static buffers only. A result lasts until the next replay.
 
-        One recorder's graphs share their memory, so the largest should come first.
+        One recorder's graphs share their memory, so the largest should come first. A replay calls
+        `launched` once it has no more use for the GIL.
         """
         pool = torch.cuda.graph_pool_handle() if self.is_gpu else None
 
         def record(compute: Computation) -> Computation:
             if self.kernels.name == "cpu":
-                return cast("CpuKernels", self.kernels).record(compute)
+                return cast("CpuKernels", self.kernels).record(compute, launched)
             compute()  # compiles the kernels, which cannot happen during a capture
             if not self.is_gpu:
                 return compute
@@ -109,6 +110,7 @@ class Device:
 
             def replay() -> Tensor:
                 graph.replay()
+                launched()
                 return result
 
             return replay

@@ -1,6 +1,7 @@
 """The thread that runs a role's steps, and the watchdog that ends a worker whose step hangs."""
 
 import asyncio
+import contextlib
 import faulthandler
 import logging
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
+from epd.engine.head_start import HeadStart
 from epd.errors import RequestError
 
 log = logging.getLogger(__name__)
@@ -30,7 +32,9 @@ class DeviceThread(Generic[Item, Result]):
         step: Callable[[list[Item]], list[Result]],
         probe: Callable[[], object],
         bind: Callable[[], None] | None = None,
+        head_start: HeadStart | None = None,
     ) -> None:
+        self._head_start = head_start or contextlib.nullcontext()
         self._executor = ThreadPoolExecutor(1, name, initializer=bind)
         self._step = step
         self._probe = probe
@@ -41,7 +45,9 @@ class DeviceThread(Generic[Item, Result]):
         self.running_step = self._steps = self._steps + 1
         try:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._executor, self._bisect, batch)
+            with self._head_start:
+                results = loop.run_in_executor(self._executor, self._bisect, batch)
+            return await results
         finally:
             self.running_step = None
 

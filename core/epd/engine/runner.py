@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -33,12 +33,14 @@ class Runner:
         store: KvStore,
         limits: Limits,
         device: Device,
+        launched: Callable[[], None],
     ) -> None:
         self.store = store
         self._decoder = decoder
         self._vision = vision
         self._limits = limits
         self._device = device
+        self._launched = launched
         self._buffers = StepBuffers(store, limits, decoder.config.position_axes, device)
         self._sample = Sampler(device)
         self._graph_sizes: list[int] = []
@@ -48,7 +50,7 @@ class Runner:
     def capture_graphs(self, sizes: list[int]) -> None:
         """A decode step is padded to the next of these ascending sizes, or else runs eagerly."""
         self._graph_sizes = sizes
-        record = self._device.graph_recorder()
+        record = self._device.graph_recorder(self._launched)
         for size in reversed(self._graph_sizes):
             self._buffers.fill([], padding=size)
             inputs = self._buffers.inputs(size, size, 1, self._limits.max_len)
@@ -82,6 +84,7 @@ class Runner:
             size = self._graph_sizes[bisect.bisect_left(self._graph_sizes, len(chunks))]
             self._buffers.fill(chunks, padding=size - len(chunks))
             return self._graphs[size]()
+        self._launched()
         self._buffers.fill(chunks)
         inputs = self._buffers.inputs(
             len(chunks),

@@ -37,12 +37,15 @@ class CpuKernels:
         other._int8 = True
         return other
 
-    def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(
+        self, compute: Callable[[], Tensor], launching: Callable[[], None] = lambda: None
+    ) -> Callable[[], Tensor]:
         """Run `compute`, and return a function that repeats it on its inputs' current values.
 
         As in a CUDA graph, shapes and addresses are fixed, and each replay overwrites the result.
+        A replay calls `launching` before its last call, which holds all kernels since PyTorch ran.
         """
-        return self._runtime.record(compute)
+        return self._runtime.record(compute, launching)
 
     def linear(
         self,

@@ -35,13 +35,16 @@ class Runtime:
     def pack(self, *args: int) -> None:
         _native.pack(self._handle, *args)
 
-    def record(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def record(
+        self, compute: Callable[[], Tensor], launching: Callable[[], None]
+    ) -> Callable[[], Tensor]:
         self._tapes[threading.get_ident()] = tape = _Tape(self._handle, compute)
         try:
             with tape:
                 result = compute()
         finally:
             del self._tapes[threading.get_ident()]
+        tape.calls.insert(-1, launching)
 
         def replay() -> Tensor:
             with torch.inference_mode():
