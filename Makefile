@@ -3,6 +3,8 @@ MODEL ?=
 VENV := .venv
 BIN := $(VENV)/bin
 export PATH := $(PATH):$(CURDIR)/.tools/bin
+# The test install leaves byte-compiling to the first import: most of its modules are never used.
+unexport PYTHONDONTWRITEBYTECODE
 
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(shell find kernels -name '*.[ch]')
@@ -46,5 +48,5 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(BIN)/pip
 
 $(VENV)/.installed-dev: $(BUILD_INPUTS) | $(BIN)/pip
 	@echo "Installing epd and its test tools into $(VENV); the first time takes a few minutes"
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev]' --no-compile
 	@touch $@ $(VENV)/.installed
