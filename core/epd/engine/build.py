@@ -29,6 +29,9 @@ log = logging.getLogger(__name__)
 
 _CPU_GRAPHS = 8
 
+_TOUCH_AHEAD_TOKENS = 1536
+"""A host backs a pool as it is first written, which on a virtual machine can take 4 ms a MB."""
+
 _WARM_SAMPLING = Sampling(
     max_tokens=1, temperature=1, top_k=2, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS
 )
@@ -95,7 +98,8 @@ def build_engine(
     step = partial(_step, runner, device)
     thread = DeviceThread("engine", step, probe, device.bind_thread, head_start)
     digest = fingerprint_digest(fingerprint(model, device, block_size=block_size))
-    return Engine(model, digest, Scheduler(cache, limits), runner.store, thread, counters)
+    ahead = _TOUCH_AHEAD_TOKENS // block_size if samples and not device.is_gpu else 0
+    return Engine(model, digest, Scheduler(cache, limits), runner.store, thread, counters, ahead)
 
 
 def _step(runner: Runner, device: Device, chunks: list[Chunk]) -> list[Sample | None]:

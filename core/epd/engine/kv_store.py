@@ -35,6 +35,10 @@ class KvStore:
         with self._device.copying():
             self._bytes[block].copy_(self._staging, non_blocking=True)
 
+    def touch(self, block: int) -> None:
+        """Make the system back an unused block with memory."""
+        self._bytes[block].zero_()
+
     def copy(self, source: int, target: int) -> None:
         with self._device.copying():
             self._bytes[target].copy_(self._bytes[source], non_blocking=True)

@@ -24,6 +24,8 @@ from epd.v1 import worker_pb2
 _TIMED_STEP_TOKENS = 32
 """A smaller step is bound by reading the weights, and says nothing of the cost of a token."""
 
+_IDLE_AFTER_S = 0.1
+
 
 class Reservation:
     """A servicer's hold on a sequence and its blocks."""
@@ -54,6 +56,7 @@ class Engine:
         store: KvStore,
         thread: DeviceThread[Chunk, Sample | None],
         counters: Counter[str],
+        touch_ahead_blocks: int,
     ) -> None:
         self.model = model
         self.scheduler = scheduler
@@ -64,6 +67,8 @@ class Engine:
         self._fingerprint = fingerprint
         self.thread = thread
         self._wake = asyncio.Event()
+        self._touch_ahead_blocks = touch_ahead_blocks
+        self._first_untouched = 0
 
     @contextlib.asynccontextmanager
     async def reserve(
@@ -126,12 +131,27 @@ class Engine:
         while True:
             self._wake.clear()
             if not (chunks := self.scheduler.schedule()):
-                await self._wake.wait()
+                await self._rest()
                 continue
             started = time.perf_counter()
             results = await self.thread.run(chunks)
             self._account(chunks, time.perf_counter() - started)
             self.scheduler.commit(chunks, results)
+
+    async def _rest(self) -> None:
+        """Until there is work, touch the next unused blocks, so that no stream waits for a page."""
+        pool = self.scheduler.cache.pool
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_IDLE_AFTER_S):
+                await self._wake.wait()
+        while not self._wake.is_set() and not self.scheduler.admitted:
+            block = max(self._first_untouched, pool.first_unused)
+            if block >= min(pool.size, pool.first_unused + self._touch_ahead_blocks):
+                break
+            self.store.touch(block)
+            self._first_untouched = block + 1
+            await asyncio.sleep(0)
+        await self._wake.wait()
 
     def _account(self, chunks: list[Chunk], elapsed_s: float) -> None:
         tokens = sum(chunk.end - chunk.start for chunk in chunks)

@@ -13,6 +13,7 @@ class BlockPool:
 
     def __init__(self, size: int, on_forget: Callable[[bytes], None] = lambda key: None) -> None:
         self.size = size
+        self.first_unused = 0  # no block from here on has ever been allocated
         self._on_forget = on_forget
         # A block is in exactly one of these three.
         self._references: Counter[int] = Counter()
@@ -41,6 +42,7 @@ class BlockPool:
 
     def allocate(self) -> int:
         block = self._blank.pop() if self._blank else next(iter(self._cached))
+        self.first_unused = max(self.first_unused, block + 1)
         self._forget(block)
         self.pin(block)
         return block
