@@ -18,6 +18,9 @@ from epd_cli.bench.settings import TargetSettings
 from epd_cli.flags import environment
 from epd_cli.settings import role_name
 
+_TIDYING_S = 1.0
+"""After a request, workers write to the index and ready their next blocks. That is not idling."""
+
 
 @dataclass(frozen=True)
 class Stack:
@@ -27,6 +30,7 @@ class Stack:
 
     async def figures(self, idle_s: float) -> list[Figure]:
         """Call this after few requests: a host's KV pool takes memory only as it is written."""
+        await asyncio.sleep(_TIDYING_S)
         try:
             processes = [self.supervisor, *self.supervisor.children(recursive=True)]
             names = [_name(process) for process in processes]
