@@ -1,5 +1,7 @@
 """The commands. Each imports what it needs when it runs, so that --help is quick."""
 
+import io
+import sys
 from typing import Annotated, Literal
 
 import typer
@@ -211,4 +213,6 @@ def _work(
 
 def main() -> None:
     process.quieten_libraries()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
     app(prog_name="epd")

@@ -48,6 +48,14 @@ def test_chat_answers_a_question(api, epd):
     assert result.stdout == printable(answer(api, user(picture(1), "What is this?"))) + "\n"
 
 
+def test_chat_escapes_what_its_output_cannot_encode(api, epd):
+    answers = ((str(n), printable(answer(api, user(str(n))))) for n in range(100))
+    prompt, text = next(pair for pair in answers if not pair[1].isascii())
+    command = [sys.executable, "-m", "epd_cli", "chat", prompt]
+    output = subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert output == text.encode("ascii", "backslashreplace") + b"\n"
+
+
 def test_chat_without_a_prompt_keeps_a_history(api, epd):
     result = epd("chat", input="/image missing.png\n/image a cat.png\nWhat?\nWhy?\n/clear\nHi\n")
     question = user(picture(1), "What?")
@@ -117,6 +125,8 @@ def test_a_batch_over_a_folder_reports_bad_items_and_resumes(api, epd):
 
     finished = output.read_text()
     assert "other requests" in epd("batch", "photos", "--prompt", "Who?").stderr
+    picture(7).save(folder / "1.PNG")
+    assert "more/1.PNG or the question has changed" in epd(*command).stderr
     assert "another --output" in epd(*command, "--output", str(folder / "notes.txt")).stderr
     assert (output.read_text(), (folder / "notes.txt").read_text()) == (finished, "not a picture")
 

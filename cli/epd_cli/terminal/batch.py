@@ -98,7 +98,10 @@ def _keep_successes(output: Path, items: Sequence[Item]) -> set[str]:
             continue
         if result.get("error") is None:
             if asked.get(result["custom_id"], result["id"]) != result["id"]:
-                raise CommandError(f"{output} answers other requests: give another --output")
+                raise CommandError(
+                    f"{output} answers other requests, since {result['custom_id']} or the question "
+                    "has changed: give another --output"
+                )
             kept[result["custom_id"]] = line + b"\n"
     if (successes := b"".join(kept.values())) != data:
         write_atomically(output.resolve(), successes, mode=output.stat().st_mode & 0o777)

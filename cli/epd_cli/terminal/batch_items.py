@@ -1,4 +1,4 @@
-"""The requests of a batch. Each is read only when its turn comes."""
+"""The requests of a batch. Each is held in memory only during its turn."""
 
 import codecs
 import json
@@ -36,6 +36,13 @@ def _id(data: bytes) -> str:
     return f"batch_req_{blake3(data).hexdigest(12)}"
 
 
+def _content_digest(path: Path) -> str:
+    try:
+        return blake3().update_mmap(path).hexdigest()
+    except OSError:  # reported when the item's turn comes
+        return ""
+
+
 def _pictures(folder: Path, prompt: str, asking: Asking) -> Iterator[Item]:
     def load(path: Path) -> tuple[str, Json]:
         return CHAT, chat_body([user_message([image_part(path, asking)], prompt)], asking)
@@ -44,7 +51,7 @@ def _pictures(folder: Path, prompt: str, asking: Asking) -> Iterator[Item]:
         name = path.relative_to(folder)
         is_hidden = any(part.startswith(".") for part in name.parts)
         if path.suffix[1:].lower() in _PICTURES.split() and not (is_hidden or path.is_dir()):
-            asked = json.dumps([str(name), prompt, vars(asking)])
+            asked = json.dumps([str(name), _content_digest(path), prompt, vars(asking)])
             yield Item(str(name), _id(asked.encode()), partial(load, path))
 
 
