@@ -162,6 +162,23 @@ def test_a_stream_survives_a_death_after_every_few_tokens(new_fleet, new_gate, b
     assert reply.result().stats["recoveries"] >= 4
 
 
+def test_a_request_survives_a_death_in_each_role_before_its_first_token(
+    new_fleet, new_gate, background, cold
+):
+    gate = new_gate().shut()
+    fleet = new_fleet(hooks={"e": gate})
+    body = {**SAMPLED, "n": 1}
+    reply = background(fleet.ask, body)
+    for kind in "dpe":
+        eventually(lambda: gate.is_holding() and fleet.load("pinned_embedding_bytes", "prefill"))
+        fleet.one(kind).kill()
+        eventually(lambda: not fleet.is_healthy())
+        fleet.admit(fleet.one(kind).start())
+    gate.open()
+    assert reply.result().bits == cold(body).bits
+    assert reply.result().stats["recoveries"] >= 3
+
+
 def test_with_no_worker_left_a_request_gets_a_503_or_an_error_event(new_fleet, new_gate):
     gate = new_gate().shut(after_steps=2)
     fleet = new_fleet(hooks={"d": gate}, worker_wait_s=0.5)

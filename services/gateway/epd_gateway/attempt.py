@@ -29,8 +29,8 @@ class Attempt:
     """Every pin belongs to a call, and every call ends with `run`, however that ends."""
 
     def __init__(self, planned: Planned, ticket: Ticket, route: Route, trace: Trace) -> None:
-        self.engaged: dict[str, str] = {}
-        """The ids, by address, of the workers that were alive when the attempt reached them."""
+        self.engaged: dict[str, Member] = {}
+        """By address, the workers that were alive when the attempt reached them."""
         self._planned = planned
         self._plan = wire.plan_to_proto(planned.plan)
         self._ticket = wire.ticket_to_proto(ticket)
@@ -146,4 +146,4 @@ class Attempt:
         return channel
 
     def _engage(self, member: Member) -> None:
-        self.engaged[member.address] = member.worker.id
+        self.engaged[member.address] = member

@@ -10,6 +10,7 @@ import itertools
 import logging
 import random
 import time
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -51,13 +52,13 @@ class Choice:
         self._avoid: set[str] = set()
         self._suspicion = contextlib.AsyncExitStack()
         # Since the last new token:
-        self._deaths = 0
+        self._deaths: Counter[frozenset[int]] = Counter()  # by the dead workers' roles
         self._setbacks = 0
         self._first_setback_at = 0.0
 
     async def run(self, sampling: Sampling, known: Mapping[str, int]) -> None:
         for number in itertools.count():
-            alone = self._deaths >= _DEATHS_BEFORE_ALONE
+            alone = self._deaths.total() >= _DEATHS_BEFORE_ALONE
             ticket = replace(
                 self._ticket,
                 id=f"{self._ticket.id}.{number}",
@@ -87,12 +88,15 @@ class Choice:
         if token.index != len(self._tokens):
             raise RequestError(f"expected token {len(self._tokens)}, and got {token.index}")
         self._tokens.append(token.token)
-        if self._deaths >= _DEATHS_BEFORE_ALONE:
+        if self._deaths:
+            self._deaths.clear()
             await self._suspicion.aclose()
-        self._deaths = self._setbacks = 0
+        self._setbacks = 0
         return await self._on_token(token, member)
 
-    async def _recover(self, error: RequestError, address: str, engaged: Mapping[str, str]) -> None:
+    async def _recover(
+        self, error: RequestError, address: str, engaged: Mapping[str, Member]
+    ) -> None:
         cluster = self._router.cluster
         self._avoid = {address}
         if isinstance(error, Miss):
@@ -101,11 +105,13 @@ class Choice:
         answer = None
         with contextlib.suppress(TimeoutError):
             answer = await asyncio.wait_for(cluster.check(address), _LAST_WORD_S)
-        died = address in engaged and (answer is None or answer.worker.id != engaged[address])
-        if died and isinstance(error, Unavailable):
-            self._deaths += 1
-            if self._deaths > _DEATHS_BEFORE_ALONE:
-                raise RequestError(f"{self._deaths} workers died while serving this request")
+        member = engaged.get(address) if isinstance(error, Unavailable) else None
+        if member and (answer is None or answer.worker.id != member.worker.id):
+            # A request that kills does so in one stage. Deaths all over the fleet are bad luck.
+            roles = frozenset(member.worker.roles)
+            self._deaths[roles] += 1
+            if (deaths := self._deaths[roles]) > _DEATHS_BEFORE_ALONE:
+                raise RequestError(f"{deaths} workers died while serving this request")
             return
 
         # Misses and refusals cost no retry, but those that never end must not hang the request.
