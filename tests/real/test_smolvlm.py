@@ -1,5 +1,8 @@
 """The default model's published weights, from four processes, through the official client."""
 
+import json
+from pathlib import Path
+
 import openai
 import pytest
 from PIL import Image
@@ -7,6 +10,7 @@ from PIL import Image
 from epd.models.registry import open_model
 from epd.settings import DEFAULT_MODEL
 from epd_cli.console import SAMPLE_PICTURE
+from tests.release import questions
 from tests.support.oracle import Oracle
 from tests.support.requests import chat, image_part, letters, user
 from tests.support.stack import Fleet, Served
@@ -28,6 +32,12 @@ def oracle():
 
 def low(path):
     return image_part(path.read_bytes(), "low")
+
+
+def test_the_readmes_request_gets_the_releases_bits(stack):
+    recorded = Path(questions.__file__).with_name("47e392e") / "answers" / "default-model.json"
+    answers = questions.answers(stack, questions.of_default_model())
+    assert answers == json.loads(recorded.read_text())
 
 
 def test_the_openai_client_streams_a_right_description(stack):
