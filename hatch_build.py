@@ -21,7 +21,7 @@ PACKAGE = Path(__file__).parent / "kernels" / "epd_kernels" / "cpu"
 LIBRARY = "_native.abi3.so"
 
 PLAIN_SOURCES = ("module", "pack", "threads")
-VECTOR_SOURCES = ("linear", "attention", "sample", "logprobs", "norm", "rope", "table")
+VECTOR_SOURCES = ("linear", "attention", "penalise", "sample", "logprobs", "norm", "rope", "table")
 
 FLAGS = ("-std=gnu11", "-O3", "-Wall", "-fPIC", "-fvisibility=hidden", "-pthread")
 # These follow CFLAGS, because the bits depend on them.

@@ -8,6 +8,8 @@ from epd.options import option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
+Quantization = Literal["none", "int8"]
+
 
 @dataclass(frozen=True)
 class ModelSettings:
@@ -61,7 +63,7 @@ class DeviceSettings:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = option(
         "auto", "Type of weights and KV on a GPU. Default: bfloat16. A CPU computes in float32."
     )
-    quantization: Literal["none", "int8"] = option(
+    quantization: Quantization = option(
         "none", "Round the language model's weights to 8 bits as they load."
     )
     exact: bool = option(True, "Keep results bit-exact. Off, a GPU uses the vendor's matmul.")

@@ -24,6 +24,18 @@ MAX_TOP_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
+class Int8Weight:
+    """Widened as it is read. An output's sum is multiplied by its scale before the bias."""
+
+    values: Tensor  # int8 [outputs, inputs]
+    scales: Tensor  # float32 [outputs]
+
+
+Weight = Tensor | Int8Weight
+"""A linear layer's matrix, dense or quantised. Activations keep their type with either."""
+
+
+@dataclass(frozen=True)
 class PagedBatch:
     """Where the sequences of a ragged batch are, among the query rows and in the KV pool.
 
@@ -37,6 +49,23 @@ class PagedBatch:
     block_tables: Tensor  # int32 [sequences, blocks]; entries past the context are never read
     max_query_len: int
     max_context_len: int
+
+
+@dataclass(frozen=True)
+class PenaltyBatch:
+    """How each row of logits is penalised for the tokens that its sequence has seen.
+
+    A token's count is 1 if it is in the prompt, plus 2 for each of the `n` times that it was
+    generated. Where the count is not 0, a positive logit is divided by `repetition` and any other
+    is multiplied by it. Then `n * frequency + (n > 0) * presence` is computed in float64, rounded
+    to float32 and subtracted.
+    """
+
+    counts: Tensor  # int32 [sequences, vocabulary]
+    count_rows: Tensor  # int32 [rows], each one's row of `counts`, or -1 for no penalty
+    repetition: Tensor  # float32 [rows]
+    frequency: Tensor  # float64 [rows]
+    presence: Tensor  # float64 [rows]
 
 
 @dataclass(frozen=True)
@@ -86,7 +115,7 @@ class Kernels(Protocol):
     """One backend on one device.
 
     The methods that take weights return a layer which owns a copy of them, in the backend's
-    layout. Weights arrive on the CPU as stored: float32, float16 or bfloat16, of any width.
+    layout. Dense weights arrive as stored: float32, float16 or bfloat16, of any width.
     Several threads may call into one backend at once.
     """
 
@@ -112,15 +141,9 @@ class Kernels(Protocol):
     def device_class(self) -> str:
         """Equal on any two devices that give the same bits."""
 
-    def with_int8_weights(self) -> "Kernels":
-        """This backend, but its linear layers round their weights as `quantization.to_int8` does.
-
-        Activations keep their type. An output's sum is multiplied by its scale before the bias.
-        """
-
     def linear(
         self,
-        weight: Tensor,  # [outputs, inputs]
+        weight: Weight,  # [outputs, inputs]
         bias: Tensor | None = None,
         activation: Activation | None = None,
         *,
@@ -130,7 +153,7 @@ class Kernels(Protocol):
 
     def gated_linear(
         self,
-        weight: Tensor,  # [2 * outputs, inputs], the gate's rows and then the value's
+        weight: Weight,  # [2 * outputs, inputs], the gate's rows and then the value's
         bias: Tensor | None,
         activation: Activation,
     ) -> Linear:
@@ -181,6 +204,9 @@ class Kernels(Protocol):
         scale: float,
     ) -> Tensor:
         """Attention without a mask within each segment, for vision towers."""
+
+    def penalise(self, logits: Tensor, batch: PenaltyBatch) -> Tensor:
+        """A copy of float32 `logits` [rows, vocabulary], with the penalties applied."""
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         """Pick a token, int32 [rows], from each row of float32 `logits` [rows, vocabulary].

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -10,8 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from epd_kernels.ops import Activation, Linear, Logprobs, Norm, PagedBatch, SamplingBatch
-from epd_kernels.quantization import to_int8
+from epd_kernels.ops import (
+    Activation,
+    Int8Weight,
+    Linear,
+    Logprobs,
+    Norm,
+    PagedBatch,
+    PenaltyBatch,
+    SamplingBatch,
+    Weight,
+)
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -45,26 +54,22 @@ class ReferenceKernels:
     exact: bool = False
     numerics_version: int = 1
     device_class: str = "any"
-    int8: bool = False
-
-    def with_int8_weights(self) -> "ReferenceKernels":
-        return replace(self, int8=True)
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)
 
     def _linear(
-        self, weight: Tensor, bias: Tensor | None, finish: Callable[[Tensor], Tensor]
+        self, weight: Weight, bias: Tensor | None, finish: Callable[[Tensor], Tensor]
     ) -> Linear:
         bias = None if bias is None else self._own(bias)
-        if not self.int8:
-            return _Linear(self._own(weight), None, bias, finish)
-        values, scales = to_int8(weight)
-        return _Linear(values.to(self.device), scales.to(self.device), bias, finish)
+        if isinstance(weight, Int8Weight):
+            values, scales = (x.to(self.device, copy=True) for x in (weight.values, weight.scales))
+            return _Linear(values, scales, bias, finish)
+        return _Linear(self._own(weight), None, bias, finish)
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         *,
@@ -76,7 +81,7 @@ class ReferenceKernels:
 
         return self._linear(weight, bias, finish)
 
-    def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
+    def gated_linear(self, weight: Weight, bias: Tensor | None, activation: Activation) -> Linear:
         def finish(y: Tensor) -> Tensor:
             gate, value = y.chunk(2, dim=-1)
             return _ACTIVATIONS[activation](gate) * value
@@ -121,6 +126,14 @@ class ReferenceKernels:
     ) -> Tensor:
         segments = itertools.pairwise(starts.tolist())
         return torch.cat([_attend(q[a:b], k[a:b], v[a:b], None, scale) for a, b in segments])
+
+    def penalise(self, logits: Tensor, batch: PenaltyBatch) -> Tensor:
+        rows = batch.count_rows
+        counts = batch.counts.index_select(0, rows.clamp(min=0)) * (rows >= 0)[:, None]
+        generated, scale = counts >> 1, batch.repetition[:, None]
+        offsets = generated * batch.frequency[:, None] + (generated > 0) * batch.presence[:, None]
+        penalised = torch.where(logits > 0, logits / scale, logits * scale) - offsets.float()
+        return torch.where(counts > 0, penalised, logits)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         settings = (batch.temperature, batch.top_k, batch.top_p, batch.min_p, batch.noise_keys)

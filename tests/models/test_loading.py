@@ -8,6 +8,7 @@ import torch
 from safetensors import safe_open
 
 from epd.errors import StartupError
+from epd.models.networks.loader import Loader
 from epd.models.networks.rope import Rope
 from epd.models.networks.weights import Weights
 from epd.models.registry import FAMILIES, open_model
@@ -44,9 +45,9 @@ def tensors_read(folder, kernels):
     model = open_model(str(folder))
     encoder, prefill, decode = (Recording(model.checkpoint.weight_files) for _ in range(3))
     if model.vision:
-        model.vision.load_tower(encoder, kernels)
-    model.load_decoder(prefill, kernels, 64, samples=False)
-    model.load_decoder(decode, kernels, 64, samples=True)
+        model.vision.load_tower(Loader(encoder, kernels))
+    model.load_decoder(Loader(prefill, kernels), 64, samples=False)
+    model.load_decoder(Loader(decode, kernels), 64, samples=True)
     return encoder.read, prefill.read, decode.read
 
 
@@ -173,7 +174,7 @@ def test_rope_scaling_in_its_original_spelling_is_transformers(scaling, context,
     folder = copy_of("llama3")
     edit_json(folder / "config.json", respell)
     model, positions = open_model(str(folder)), torch.arange(1024)[None]
-    ours = Rope(model.language, 1024, torch.device("cpu"))(positions.T)
+    ours = Rope(model.language.layers[0].mixer.rope, 1024, torch.device("cpu"))(positions.T)
     theirs = LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))(torch.zeros(1), positions)
     for table, expected in zip(ours, theirs, strict=True):
         torch.testing.assert_close(table, expected[0, :, :64], atol=2e-4, rtol=0)
@@ -187,7 +188,7 @@ def test_a_tower_in_bfloat16_is_near_its_float32_self(name, folder_of, kernels):
     pixels = torch.randint(256, shape, generator=torch.Generator().manual_seed(0)).byte()
     narrow = ReferenceKernels(torch.device("cpu"), torch.bfloat16)
     (exact,), (rounded,) = (
-        model.vision.load_tower(Weights(model.checkpoint.weight_files), backend)([pixels])
+        model.vision.load_tower(Loader(Weights(model.checkpoint.weight_files), backend))([pixels])
         for backend in (kernels, narrow)
     )
     assert rounded.dtype == torch.bfloat16

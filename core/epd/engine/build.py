@@ -20,6 +20,7 @@ from epd.errors import StartupError
 from epd.fleet.announcer import Holdings
 from epd.keys import fingerprint_digest
 from epd.models.family import Model
+from epd.models.networks.loader import Loader
 from epd.models.networks.weights import Weights
 from epd.plan import MAX_LOGPROBS, Plan, Sampling, Ticket, text_positions
 from epd.settings import EngineSettings
@@ -70,7 +71,9 @@ def build_engine(
     limits = _limits(settings, max_len, device, samples)
     device.keep_room_for_steps()  # of an encoder in this process
     weights = Weights(model.checkpoint.weight_files)
-    decoder = model.load_decoder(weights, device.language_kernels, max_len, samples=samples)
+    decoder = model.load_decoder(
+        Loader(weights, device.kernels, device.quantization), max_len, samples=samples
+    )
     device.loaded()
     head_start = HeadStart()
 

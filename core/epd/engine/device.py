@@ -45,9 +45,6 @@ class Device:
         except (ValueError, ImportError) as error:
             raise StartupError(f"--kernels {settings.kernels}: {error}") from error
         self.quantization = settings.quantization
-        # A vision tower is bound by arithmetic, so narrower weights would only cost it accuracy.
-        int8 = settings.quantization == "int8"
-        self.language_kernels = self.kernels.with_int8_weights() if int8 else self.kernels
         # PyTorch's threads would only compete with the kernels' own.
         torch.set_num_threads(threads if self.kernels.name == "reference" else 1)
         self._copy_stream = torch.cuda.Stream(self.torch) if self.is_gpu else None
@@ -100,7 +97,14 @@ class Device:
 
         def record(compute: Computation) -> Computation:
             if self.kernels.name == "cpu":
-                return cast("CpuKernels", self.kernels).record(compute, launched)
+                recording = cast("CpuKernels", self.kernels).record(compute)
+
+                def finish() -> Tensor:
+                    last = recording.launch()
+                    launched()
+                    return last()
+
+                return finish
             compute()  # compiles the kernels, which cannot happen during a capture
             if not self.is_gpu:
                 return compute

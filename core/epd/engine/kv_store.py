@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from epd.engine.device import Device
-from epd.models.family import DecoderConfig
+from epd.models.language import DecoderConfig
 
 
 class KvStore:
@@ -17,11 +17,14 @@ class KvStore:
         self.block_size = block_size
         self.scratch_block = blocks  # where the rows that pad a step are written
         self._device = device
-        shape = (blocks + 1, config.layers, 2, config.kv_heads, block_size, config.head_dim)
-        pool = torch.empty(shape, dtype=device.kernels.dtype, device=device.torch)
+        sizes = [cache.values_per_token * block_size for cache in config.caches]
+        pool = torch.empty(blocks + 1, sum(sizes), dtype=device.kernels.dtype, device=device.torch)
         pool[self.scratch_block] = 0
-        self.layers = pool.unbind(1)
-        self._bytes = pool.flatten(1).view(torch.uint8)
+        self.layers = [
+            part.unflatten(1, cache.block_shape(block_size))
+            for part, cache in zip(pool.split_with_sizes(sizes, 1), config.caches, strict=True)
+        ]
+        self._bytes = pool.view(torch.uint8)
         self.block_bytes = self._bytes.shape[1]
         self._staging = device.staging(self.block_bytes, dtype=torch.uint8)
 

@@ -9,7 +9,7 @@ from epd.engine.device import Device
 from epd.engine.kv_store import KvStore
 from epd.engine.scheduler import Limits
 from epd.engine.sequence import Chunk
-from epd.models.networks.decoder import StepInputs
+from epd.models.networks.decoder import DecoderInputs
 from epd_kernels.ops import PagedBatch
 
 _ALIGNMENT = 32  # int32s
@@ -74,7 +74,9 @@ class StepBuffers:
         if self._tabled[index] != blocks:
             self._tables.host[index, : len(blocks)] = self._tabled[index] = list(blocks)
 
-    def inputs(self, sequences: int, tokens: int, max_query: int, max_context: int) -> StepInputs:
+    def inputs(
+        self, sequences: int, tokens: int, max_query: int, max_context: int
+    ) -> DecoderInputs:
         """Views of the buffers, which show whatever was filled in last."""
         batch = PagedBatch(
             self._starts.device[: sequences + 1],
@@ -85,4 +87,4 @@ class StepBuffers:
         )
         by_token = (self._tokens, self._positions, self._slots)
         token_ids, positions, slots = (section.device[:tokens] for section in by_token)
-        return StepInputs(token_ids, positions, slots, batch)
+        return DecoderInputs(token_ids, positions, slots, batch)

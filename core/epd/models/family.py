@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
 from epd.models.language import DecoderConfig
-from epd.models.layout import Clip, Detail, MediaLayout, Pixels, Preprocessing, UnitShape, VideoCut
+from epd.models.layout import Clip, MediaLayout, Pixels, Preprocessing, UnitShape, VideoCut
 from epd.plan import Span
 
 if TYPE_CHECKING:
@@ -16,10 +16,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from epd.models.networks.decoder import Decoder
-    from epd.models.networks.weights import Weights
-    from epd_kernels.ops import Kernels
-
-__all__ = ["DecoderConfig", "Detail", "Model", "Tower", "Vision"]
+    from epd.models.networks.loader import Loader
 
 
 class Tower(Protocol):
@@ -62,7 +59,7 @@ class Vision(ABC):
         """The shape of a typical unit, for warming up."""
 
     @abstractmethod
-    def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower: ...
+    def load_tower(self, load: "Loader") -> Tower: ...
 
     def chat_template(self, shipped: str | None) -> str | None:
         """The template to use, for a family whose processor does not always use the shipped one."""
@@ -89,13 +86,11 @@ class Model:
     """Where the language model's tensors may be, since transformers has renamed them over time."""
     vision: Vision | None = None
 
-    def load_decoder(
-        self, weights: "Weights", kernels: "Kernels", max_len: int, *, samples: bool
-    ) -> "Decoder":
+    def load_decoder(self, load: "Loader", max_model_len: int, *, samples: bool) -> "Decoder":
         from epd.models.networks.decoder import Decoder
 
-        prefix = weights.prefix(self.language_prefixes, "norm.weight")
-        return Decoder(self.language, weights, prefix, kernels, max_len, samples)
+        prefix = load.weights.prefix(self.language_prefixes, "norm.weight")
+        return Decoder(self.language, load, prefix, max_model_len, samples)
 
     def is_language_tensor(self, name: str) -> bool:
         parts = ("embed_tokens", "layers", "norm")

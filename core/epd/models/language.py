@@ -1,87 +1,112 @@
-"""The language model's config, which every family shares."""
+"""Describes a language model as a list of layers. A family's module puts one together.
+
+Nothing here imports torch: the gateway and the memory estimate read these too.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from epd.errors import StartupError
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+@dataclass(frozen=True)
+class CacheSpec:
+    """What a mixer stores for each token: a key and a value for each of its heads."""
+
+    kv_heads: int
+    head_dim: int
+
+    @property
+    def values_per_token(self) -> int:
+        return 2 * self.kv_heads * self.head_dim
+
+    def block_shape(self, block_size: int) -> tuple[int, ...]:
+        return 2, self.kv_heads, block_size, self.head_dim
+
+
+class MixerConfig(Protocol):
+    """The half of a layer that reads other tokens."""
+
+    @property
+    def cache(self) -> CacheSpec: ...
+
+    def parameters(self, hidden_size: int) -> int: ...
+
+
+class FeedForwardConfig(Protocol):
+    """The half of a layer that reads one token alone."""
+
+    def parameters(self, hidden_size: int) -> int: ...
+
+
+@dataclass(frozen=True, eq=False)
+class RopeConfig:
+    """Layers that share one of these share its tables."""
+
+    scaling: Mapping[str, Any]  # transformers' `rope_parameters`
+    dim: int
+    frequency_axes: tuple[int, ...] = ()
+    """For M-RoPE, whether each rotary frequency turns with time (0), rows (1) or columns (2)."""
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    """Causal attention over the whole context."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rope: RopeConfig
+    qk_norm: bool = False
+
+    @property
+    def cache(self) -> CacheSpec:
+        return CacheSpec(self.kv_heads, self.head_dim)
+
+    def parameters(self, hidden_size: int) -> int:
+        return 2 * (self.heads + self.kv_heads) * self.head_dim * hidden_size
+
+
+@dataclass(frozen=True)
+class MlpConfig:
+    """A dense, gated MLP."""
+
+    intermediate_size: int
+    activation: str
+
+    def parameters(self, hidden_size: int) -> int:
+        return 3 * self.intermediate_size * hidden_size
+
+
+@dataclass(frozen=True)
+class LayerConfig:
+    mixer: MixerConfig
+    ffn: FeedForwardConfig
 
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    """A Llama-style language model."""
-
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
+    layers: tuple[LayerConfig, ...]
     norm_eps: float
-    activation: str
-    rope: Mapping[str, Any]
     max_positions: int
     tied_embeddings: bool
-    qk_norm: bool = False
-    frequency_axes: tuple[int, ...] = ()
-    """For M-RoPE, whether each rotary frequency turns with time (0), rows (1) or columns (2)."""
+    position_axes: int = 1
     spare_positions: int = 0
     """How far positions may run ahead of the token count, where they count a video's seconds."""
 
-    @staticmethod
-    def read(
-        config: Mapping[str, Any], *, tied_embeddings: bool, qk_norm: bool = False
-    ) -> "DecoderConfig":
-        rope = config["rope_parameters"]
-        _check(config, rope)
-        heads, longest = config["num_attention_heads"], config["max_position_embeddings"]
-        if rope["rope_type"] == "yarn":
-            # Qwen's cards turn YaRN on by adding it to a config that keeps its old length.
-            original = rope["original_max_position_embeddings"]
-            rope = {**rope, "factor": rope.get("factor") or longest / original}
-            longest = max(longest, int(original * rope["factor"]))
-        return DecoderConfig(
-            vocab_size=config["vocab_size"],
-            hidden_size=config["hidden_size"],
-            intermediate_size=config["intermediate_size"],
-            layers=config["num_hidden_layers"],
-            heads=heads,
-            kv_heads=config.get("num_key_value_heads") or heads,
-            head_dim=config.get("head_dim") or config["hidden_size"] // heads,
-            norm_eps=config["rms_norm_eps"],
-            activation=config["hidden_act"],
-            rope=rope,
-            max_positions=longest,
-            tied_embeddings=tied_embeddings,
-            qk_norm=qk_norm,
-        )
-
     @property
-    def position_axes(self) -> int:
-        return 3 if self.frequency_axes else 1
+    def caches(self) -> list[CacheSpec]:
+        """In the order in which they lie in a KV block."""
+        return [layer.mixer.cache for layer in self.layers]
 
     @property
     def kv_values_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_dim
+        return sum(cache.values_per_token for cache in self.caches)
 
     @property
     def parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
-        layer = self.hidden_size * (attention + 3 * self.intermediate_size)
-        return self.layers * layer + 2 * self.vocab_size * self.hidden_size
-
-
-def _check(config: Mapping[str, Any], rope: Mapping[str, Any]) -> None:
-    # `sliding_window` alone says nothing: Qwen's configs name a window that is switched off.
-    if set(config.get("layer_types") or ()) - {"full_attention"}:
-        raise StartupError("the model has sliding-window layers, which are not supported")
-    if rope["rope_type"] not in _ROPE_TYPES:
-        raise StartupError(
-            f"RoPE scaling of type {rope['rope_type']} is not supported. "
-            f"Supported types: {', '.join(_ROPE_TYPES)}"
-        )
-    if rope.get("partial_rotary_factor", 1) != 1:
-        raise StartupError("RoPE on part of a head (partial_rotary_factor) is not supported")
+        """With an output head apart from the embeddings, as it is in memory."""
+        halves = (half for layer in self.layers for half in (layer.mixer, layer.ffn))
+        in_layers = sum(half.parameters(self.hidden_size) for half in halves)
+        return in_layers + 2 * self.vocab_size * self.hidden_size

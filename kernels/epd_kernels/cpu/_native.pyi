@@ -43,6 +43,10 @@ def paged_attention(runtime: Runtime, /, *args: float) -> None:
 def varlen_attention(runtime: Runtime, /, *args: float) -> None:
     """tokens, heads, dim, q, k, v (heads), segments, starts, scale, workspace, out"""
 
+def penalise(runtime: Runtime, /, *args: int) -> None:
+    """rows, vocabulary, logits (a matrix), sequences, counts (a matrix), count_rows, repetition,
+    frequency, presence, out"""
+
 def sample(runtime: Runtime, /, *args: int) -> None:
     """rows, vocabulary, logits (a matrix), temperature, top_k, top_p, min_p, noise_keys, out"""
 

@@ -1,6 +1,5 @@
 """`ops.Kernels` on the C extension."""
 
-import copy
 from collections.abc import Callable
 
 import torch
@@ -9,8 +8,16 @@ from torch import Tensor
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.layers import PackedLinear, Resources, RowNorm
 from epd_kernels.cpu.memory import ResultCache, WeightArena
-from epd_kernels.cpu.runtime import Runtime
-from epd_kernels.ops import MAX_TOP_LOGPROBS, Activation, Logprobs, PagedBatch, SamplingBatch
+from epd_kernels.cpu.runtime import Recording, Runtime
+from epd_kernels.ops import (
+    MAX_TOP_LOGPROBS,
+    Activation,
+    Logprobs,
+    PagedBatch,
+    PenaltyBatch,
+    SamplingBatch,
+    Weight,
+)
 
 _RUN = 16  # positions that attention keeps side by side
 
@@ -30,37 +37,25 @@ class CpuKernels:
         self._runtime = Runtime(threads, self.instruction_set)
         self._resources = Resources(self._runtime, WeightArena(), ResultCache())
         self._empty = self._resources.results.empty
-        self._int8 = False
 
-    def with_int8_weights(self) -> "CpuKernels":
-        other = copy.copy(self)  # shares the threads
-        other._int8 = True
-        return other
-
-    def record(
-        self, compute: Callable[[], Tensor], launching: Callable[[], None] = lambda: None
-    ) -> Callable[[], Tensor]:
-        """Run `compute`, and return a function that repeats it on its inputs' current values.
-
-        As in a CUDA graph, shapes and addresses are fixed, and each replay overwrites the result.
-        A replay calls `launching` before its last call, which holds all kernels since PyTorch ran.
-        """
-        return self._runtime.record(compute, launching)
+    def record(self, compute: Callable[[], Tensor]) -> Recording:
+        """Run `compute`, and keep its calls, to repeat them on its inputs' later values."""
+        return self._runtime.record(compute)
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         *,
         float32_output: bool = False,
     ) -> PackedLinear:
-        return PackedLinear(self._resources, weight, bias, activation, gated=False, int8=self._int8)
+        return PackedLinear(self._resources, weight, bias, activation, gated=False)
 
     def gated_linear(
-        self, weight: Tensor, bias: Tensor | None, activation: Activation
+        self, weight: Weight, bias: Tensor | None, activation: Activation
     ) -> PackedLinear:
-        return PackedLinear(self._resources, weight, bias, activation, gated=True, int8=self._int8)
+        return PackedLinear(self._resources, weight, bias, activation, gated=True)
 
     def rms_norm(self, weight: Tensor, eps: float) -> RowNorm:
         return RowNorm(self._resources, weight, None, eps)
@@ -148,6 +143,25 @@ class CpuKernels:
             checks.vector("starts", starts, segments + 1, torch.int32),
             scale,
             workspace.data_ptr(),
+            out.data_ptr(),
+        )
+        return out
+
+    def penalise(self, logits: Tensor, batch: PenaltyBatch) -> Tensor:
+        rows, vocabulary = _logits_shape(logits)
+        sequences = checks.sizes("counts", batch.counts, 2)[0]
+        out = self._empty(rows, vocabulary)
+        self._runtime.run(
+            _native.penalise,
+            rows,
+            vocabulary,
+            *checks.matrix("logits", logits, rows, vocabulary),
+            sequences,
+            *checks.matrix("counts", batch.counts, sequences, vocabulary, torch.int32),
+            checks.vector("count_rows", batch.count_rows, rows, torch.int32),
+            checks.vector("repetition", batch.repetition, rows, torch.float32),
+            checks.vector("frequency", batch.frequency, rows, torch.float64),
+            checks.vector("presence", batch.presence, rows, torch.float64),
             out.data_ptr(),
         )
         return out

@@ -8,8 +8,7 @@ from torch import Tensor
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.memory import ResultCache, WeightArena
 from epd_kernels.cpu.runtime import Runtime
-from epd_kernels.ops import Activation
-from epd_kernels.quantization import to_int8
+from epd_kernels.ops import Activation, Int8Weight, Weight
 
 # The numbers are those of the enums in csrc/kernels.h.
 _FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
@@ -36,15 +35,18 @@ class PackedLinear:
     def __init__(
         self,
         resources: Resources,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None,
         activation: Activation | None,
         *,
         gated: bool,
-        int8: bool,
     ) -> None:
+        scales = None
+        if isinstance(weight, Int8Weight):
+            scales, weight = weight.scales, weight.values
         rows, inputs = checks.sizes("weight", weight, 2)
-        if weight.dtype not in _FORMATS or not weight.is_floating_point() or not weight.is_cpu:
+        has_its_scales = weight.is_floating_point() == (scales is None)
+        if weight.dtype not in _FORMATS or not has_its_scales or not weight.is_cpu:
             raise ValueError(f"cannot pack a {weight.dtype} weight on {weight.device}")
         if rows == 0 or inputs == 0 or (gated and rows % 2):
             raise ValueError(f"a weight cannot have shape {[rows, inputs]}")
@@ -53,10 +55,8 @@ class PackedLinear:
         self._runtime, self._empty = resources.runtime, resources.results.empty
         self._inputs, self._outputs = inputs, rows // 2 if gated else rows
         self._bias = None if bias is None else _own_vector("bias", bias, rows)
+        self._scales = None if scales is None else _own_vector("scales", scales, rows)
 
-        self._scales: Tensor | None = None
-        if int8:
-            weight, self._scales = to_int8(weight)
         weight = weight.contiguous()
         source, dtype = weight.data_ptr(), weight.dtype
         if dtype is torch.float32 and _native.fits_bf16(source, weight.numel()):

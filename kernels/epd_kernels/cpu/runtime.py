@@ -35,24 +35,34 @@ class Runtime:
     def pack(self, *args: int) -> None:
         _native.pack(self._handle, *args)
 
-    def record(
-        self, compute: Callable[[], Tensor], launching: Callable[[], None]
-    ) -> Callable[[], Tensor]:
+    def record(self, compute: Callable[[], Tensor]) -> "Recording":
         self._tapes[threading.get_ident()] = tape = _Tape(self._handle, compute)
         try:
             with tape:
-                result = compute()
+                return Recording(tape, compute())
         finally:
             del self._tapes[threading.get_ident()]
-        tape.calls.insert(-1, launching)
 
-        def replay() -> Tensor:
-            with torch.inference_mode():
-                for call in tape.calls:
-                    call()
-            return result
 
-        return replay
+class Recording:
+    """As in a CUDA graph, shapes and addresses are fixed, and each replay overwrites the result."""
+
+    def __init__(self, tape: "_Tape", result: Tensor) -> None:
+        self._tape = tape
+        self._result = result
+
+    def launch(self) -> Callable[[], Tensor]:
+        """Start a replay. Returns its last call, which holds all the kernels since PyTorch ran."""
+        with torch.inference_mode():
+            for call in self._tape.calls[:-1]:
+                call()
+        return self._finish
+
+    def _finish(self) -> Tensor:
+        with torch.inference_mode():
+            for call in self._tape.calls[-1:]:
+                call()
+        return self._result
 
 
 class _Tape(TorchDispatchMode):

@@ -1,19 +1,27 @@
 """`ops.Kernels`, on the Triton kernels of this package."""
 
-import copy
-
 import torch
 import triton
 from torch import Tensor
 
-from epd_kernels.ops import Activation, Linear, Logprobs, Norm, PagedBatch, SamplingBatch
-from epd_kernels.quantization import to_int8
+from epd_kernels.ops import (
+    Activation,
+    Int8Weight,
+    Linear,
+    Logprobs,
+    Norm,
+    PagedBatch,
+    PenaltyBatch,
+    SamplingBatch,
+    Weight,
+)
 from epd_kernels.triton.arithmetic import INTERPRETED
 from epd_kernels.triton.launch import Launcher
 from epd_kernels.triton.logprobs import logprobs
 from epd_kernels.triton.matmul import ExactLinear
 from epd_kernels.triton.norm import RowNorm
 from epd_kernels.triton.paged_attention import paged_attention
+from epd_kernels.triton.penalties import penalise
 from epd_kernels.triton.rope import rope, rope_write_kv
 from epd_kernels.triton.sampling import sample
 from epd_kernels.triton.varlen_attention import varlen_attention
@@ -45,19 +53,13 @@ class TritonKernels:
         # The number of multiprocessors only moves work between programs, so it is left out.
         card = f"sm_{self._launch.capability} triton {triton.__version__}"
         self.device_class = "interpreter" if INTERPRETED else card
-        self._int8 = False
-
-    def with_int8_weights(self) -> "TritonKernels":
-        other = copy.copy(self)
-        other._int8 = True
-        return other
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True).contiguous()
 
     def _linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None,
         activation: Activation | None,
         *,
@@ -65,15 +67,15 @@ class TritonKernels:
         out_dtype: torch.dtype,
     ) -> Linear:
         bias = None if bias is None else self._own(bias)
-        if self._int8:  # the vendor's library would need the activations in int8 too
-            weight, scales = to_int8(weight.to(self.device))
+        if isinstance(weight, Int8Weight):  # the vendor's library would need int8 activations too
+            values, scales = weight.values.to(self.device), weight.scales.to(self.device)
         elif self.exact:
-            weight, scales = self._own(weight), None
+            values, scales = self._own(weight), None
         else:
             return VendorLinear(self._launch, self._own(weight), bias, activation, gated, out_dtype)
         return ExactLinear(
             self._launch,
-            weight,
+            values,
             scales,
             bias,
             activation,
@@ -84,7 +86,7 @@ class TritonKernels:
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Weight,
         bias: Tensor | None = None,
         activation: Activation | None = None,
         *,
@@ -93,7 +95,7 @@ class TritonKernels:
         out_dtype = torch.float32 if float32_output else self.dtype
         return self._linear(weight, bias, activation, gated=False, out_dtype=out_dtype)
 
-    def gated_linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> Linear:
+    def gated_linear(self, weight: Weight, bias: Tensor | None, activation: Activation) -> Linear:
         return self._linear(weight, bias, activation, gated=True, out_dtype=self.dtype)
 
     def rms_norm(self, weight: Tensor, eps: float) -> Norm:
@@ -117,6 +119,9 @@ class TritonKernels:
         self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, max_len: int, scale: float
     ) -> Tensor:
         return varlen_attention(self._launch, q, k, v, starts, max_len, scale)
+
+    def penalise(self, logits: Tensor, batch: PenaltyBatch) -> Tensor:
+        return penalise(self._launch, logits, batch)
 
     def sample(self, logits: Tensor, batch: SamplingBatch) -> Tensor:
         return sample(self._launch, logits, batch)

@@ -11,6 +11,7 @@ from epd.engine.device_thread import DeviceThread
 from epd.errors import StartupError
 from epd.fleet.announcer import Holdings
 from epd.models.family import Model
+from epd.models.networks.loader import Loader
 from epd.models.networks.weights import Weights
 from epd.settings import EncoderSettings
 from epd_encoder.cache import EmbeddingCache
@@ -30,7 +31,7 @@ def build_encoder(
     if vision is None:
         raise StartupError("this model reads text only, so it needs no encoder")
     host.return_large_buffers()
-    tower = vision.load_tower(Weights(model.checkpoint.weight_files), device.kernels)
+    tower = vision.load_tower(Loader(Weights(model.checkpoint.weight_files), device.kernels))
 
     @torch.inference_mode()
     def encode(units: list[Tensor]) -> list[Tensor]:

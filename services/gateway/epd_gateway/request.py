@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from epd.errors import InvalidRequest
-from epd.models.family import Detail
+from epd.models.layout import Detail
 from epd_gateway import trace
 
 

@@ -3,6 +3,7 @@ import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from epd_kernels.quantization import to_int8
 from tests.kernels.cpu.cases import (
     REFERENCE,
     assert_close,
@@ -36,8 +37,8 @@ def test_linear_is_right_and_a_row_keeps_its_bits(rows, inputs, outputs, dtype, 
     residual = normal(3, rows, outputs + 1)[:, 1:] if with_residual else None
 
     def layer(backend):
-        backend = backend.with_int8_weights() if int8 else backend
-        return (backend.gated_linear if gated else backend.linear)(weight, bias, activation)
+        build = backend.gated_linear if gated else backend.linear
+        return build(to_int8(weight) if int8 else weight, bias, activation)
 
     linear = layer(kernels())
     out = linear(x, residual)
@@ -83,7 +84,7 @@ def test_int8_rounds_each_row_to_the_nearest_of_its_own_steps():
     weight = normal(0, 1088, 130) * torch.logspace(-20, 20, 1088)[:, None]
     weight[0] = 0
     weight[1, :4] = torch.tensor([-127, 0.4, 0.6, 126.6])
-    int8, identity = kernels().with_int8_weights().linear(weight), torch.eye(130)
+    int8, identity = kernels().linear(to_int8(weight)), torch.eye(130)
     rounded = int8(identity).T
     step = weight.abs().amax(1, keepdim=True) / 127
     assert ((rounded - weight).abs() <= 0.5001 * step).all()

@@ -169,12 +169,12 @@ def test_a_replay_follows_its_inputs_with_the_bits_of_an_eager_call(rows):
         x[:, :3] *= 2
         return layer(torch.cat(x.chunk(2, dim=1)[::-1], dim=1).view(rows, -1), x)
 
-    replay = kernels().record(compute)
+    recording = kernels().record(compute)
     for seed in range(3):
         ids.copy_(torch.arange(seed, seed + rows) % 9)
         expected = compute()
         bystanders = [layer(torch.zeros(rows, 256)) for _ in range(8)]
-        assert same_bits(replay(), expected)
+        assert same_bits(recording.launch()(), expected)
         assert not any(each.any() for each in bystanders)
 
 
@@ -187,6 +187,6 @@ def test_a_computation_that_reads_a_value_cannot_be_recorded():
 def test_a_recording_leaves_out_other_threads_calls():
     layer, x = kernels().linear(torch.ones(1, 1)), torch.ones(1, 1)
     with ThreadPoolExecutor(1) as other:
-        replay = kernels().record(lambda: other.submit(layer, x).result())
+        recording = kernels().record(lambda: other.submit(layer, x).result())
     x *= 2
-    assert replay().item() == 1
+    assert recording.launch()().item() == 1

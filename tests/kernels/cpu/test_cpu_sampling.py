@@ -16,6 +16,7 @@ from tests.kernels.cpu.cases import (
     same_bits,
     variants,
 )
+from tests.kernels.penalty_cases import penalty_case
 
 VOCABULARIES = st.integers(1, 70) | st.sampled_from([1023, 1024, 1025, 5000, 49280])
 
@@ -125,3 +126,18 @@ def test_logprobs_are_right_and_a_row_keeps_its_bits(vocabulary, top, tied):
         assert same_bits(alone.chosen, out.chosen[2:])
         assert same_bits(alone.top, out.top[2:])
         assert torch.equal(alone.top_ids, out.top_ids[2:])
+
+
+@examples(25)
+@given(seed=st.integers(0, 99), vocabulary=VOCABULARIES)
+def test_penalties_have_the_specified_bits_on_every_backend(seed, vocabulary):
+    logits, batch, expected = penalty_case(seed, vocabulary)
+    for backend in (kernels(), *variants(), REFERENCE):
+        assert same_bits(backend.penalise(logits, batch), expected)
+
+
+def test_penalties_refuse_a_row_outside_the_counts():
+    logits, batch, _ = penalty_case(0, 20)
+    batch.count_rows[0] = len(batch.counts)
+    with pytest.raises(ValueError, match="outside the counts"):
+        kernels().penalise(logits, batch)

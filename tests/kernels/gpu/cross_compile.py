@@ -18,7 +18,8 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from epd_kernels.ops import PagedBatch, SamplingBatch
+from epd_kernels.ops import PagedBatch, PenaltyBatch, SamplingBatch
+from epd_kernels.quantization import to_int8
 from epd_kernels.triton import TritonKernels
 from epd_kernels.triton.launch import Launcher
 
@@ -93,14 +94,17 @@ def integers(*shape, skip=0):
 class LanguageLayer:
     """One layer and the head of a decoder."""
 
-    def __init__(self, kernels, hidden, heads, kv_heads, mlp, vocabulary, layers):
+    def __init__(self, kernels, hidden, heads, kv_heads, mlp, vocabulary, layers, int8=False):
+        def weight(*shape):
+            return to_int8(empty(*shape)) if int8 else empty(*shape)
+
         self.kernels, self.hidden, self.heads = kernels, hidden, (heads, kv_heads, kv_heads)
         self.norm = kernels.rms_norm(empty(hidden), 1e-6)
-        self.qkv = kernels.linear(empty(sum(self.heads) * 128, hidden))
-        self.out = kernels.linear(empty(hidden, hidden))
-        self.up = kernels.gated_linear(empty(2 * mlp, hidden), None, "silu")
-        self.down = kernels.linear(empty(hidden, mlp))
-        self.head = kernels.linear(empty(vocabulary, hidden), float32_output=True)
+        self.qkv = kernels.linear(weight(sum(self.heads) * 128, hidden))
+        self.out = kernels.linear(weight(hidden, hidden))
+        self.up = kernels.gated_linear(weight(2 * mlp, hidden), None, "silu")
+        self.down = kernels.linear(weight(hidden, mlp))
+        self.head = kernels.linear(weight(vocabulary, hidden), float32_output=True)
         self.pool = empty(50_000, layers, 2, kv_heads, 16, 128, dtype=kernels.dtype)[:, 1]
 
     def step(self, sequences, query_len, context_len, top=5, skip=0):
@@ -117,7 +121,10 @@ class LanguageLayer:
         floats = empty(sequences + skip, dtype=torch.float32)[skip:]
         keys = empty(sequences + skip, dtype=torch.int64)[skip:]
         settings = SamplingBatch(floats, integers(sequences, skip=skip), floats, floats, keys)
-        kernels.logprobs(logits, kernels.sample(logits, settings), top)
+        doubles = empty(sequences + skip, dtype=torch.float64)[skip:]
+        counts = integers(256, logits.shape[1])
+        penalties = PenaltyBatch(counts, integers(sequences, skip=skip), floats, doubles, doubles)
+        kernels.logprobs(logits, kernels.sample(kernels.penalise(logits, penalties), settings), top)
 
 
 class VisionLayer:
@@ -171,7 +178,7 @@ def serve(compiler):
     decoders = [
         LanguageLayer(kernels, 3584, 28, 4, 18944, 152064, 28),  # Qwen2.5-VL-7B
         LanguageLayer(kernels, 4096, 32, 8, 14336, 128256, 32),  # Llama-3-8B
-        LanguageLayer(kernels.with_int8_weights(), 3584, 28, 4, 18944, 152064, 28),
+        LanguageLayer(kernels, 3584, 28, 4, 18944, 152064, 28, int8=True),
         LanguageLayer(vendor, 3584, 28, 4, 18944, 152064, 28),
     ]
     towers = [

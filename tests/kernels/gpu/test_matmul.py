@@ -3,6 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from epd_kernels.quantization import to_int8
 from tests.kernels.gpu.rig import (
     ON_CARD,
     ORACLE,
@@ -33,9 +34,10 @@ if ON_CARD:
     SHAPES = [(200, 136), (129, 65), (3420, 1280), (3584, 1152)]
 
 
-def build(kernels, kind, weight, bias):
+def build(kernels, kind, weight, bias, int8=False):
     activation, gated, float32_output = kind
     weight, bias = weight.cpu(), None if bias is None else bias.cpu()
+    weight = to_int8(weight) if int8 else weight
     if gated:
         return kernels.gated_linear(weight, bias, activation)
     return kernels.linear(weight, bias, activation, float32_output=float32_output)
@@ -98,15 +100,15 @@ def test_int8_weights_are_right_and_a_row_keeps_its_bits(dtype, kind):
     weight, bias = parameters(random, kind, 200, 72)
     weight *= 1 + random.order(len(weight))[:, None].to(weight) / len(weight)
     x, residual = random.normal(70, 200), random.normal(70, 72)
-    layer = build(backend(dtype).with_int8_weights(), kind, weight, bias)
+    layer = build(backend(dtype), kind, weight, bias, int8=True)
 
     y = layer(x, residual)
 
-    expected = build(ORACLE.with_int8_weights(), kind, weight, bias)(wide(x), wide(residual))
+    expected = build(ORACLE, kind, weight, bias, int8=True)(wide(x), wide(residual))
     assert_close(y, expected, dtype)
     for tile in layer.tiles:
         assert torch.equal(layer.run(x[3:20], residual[3:20], tile), y[3:20]), tile
-    inexact = build(backend(dtype, exact=False).with_int8_weights(), kind, weight, bias)
+    inexact = build(backend(dtype, exact=False), kind, weight, bias, int8=True)
     assert torch.equal(inexact(x[:1], residual[:1]), y[:1])
 
 

@@ -17,6 +17,7 @@ from tests.kernels.gpu.rig import (
     seeds,
     wide,
 )
+from tests.kernels.penalty_cases import penalty_case
 
 VOCABULARIES = [7, 300, 4096, 4097, *([152064] if ON_CARD else [])]
 each_vocabulary = pytest.mark.parametrize("vocabulary", VOCABULARIES)
@@ -128,3 +129,10 @@ def test_logprobs_show_a_nan_and_still_name_real_tokens():
     result = backend(torch.float32).logprobs(logits, ints([0]), 3)
     assert result.chosen.isnan().all()
     assert result.top_ids.tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize("vocabulary", [7, 1024, 2051])
+def test_penalties_have_the_specified_bits(vocabulary):
+    logits, batch, expected = penalty_case(0, vocabulary, DEVICE)
+    penalised = backend(torch.float32).penalise(among_nans(logits, 8, 8), batch)
+    assert torch.equal(penalised.cpu().view(torch.int32), expected.view(torch.int32))

@@ -13,8 +13,7 @@ from epd.models.family import Model, Tower, Vision
 from epd.models.layout import MediaLayout, Pixels, Preprocessing, SpanLayout, UnitShape
 
 if TYPE_CHECKING:
-    from epd.models.networks.weights import Weights
-    from epd_kernels.ops import Kernels
+    from epd.models.networks.loader import Loader
 
 LANGUAGE_PREFIXES = ("model.text_model",)
 
@@ -96,10 +95,10 @@ class Idefics3Vision(Vision):
     def sample_shape(self) -> UnitShape:
         return 1, self._tile, self._tile, 3
 
-    def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower:
+    def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.idefics3 import Idefics3Tower
 
-        return Idefics3Tower(self._checkpoint, weights, kernels)
+        return Idefics3Tower(self._checkpoint, load)
 
 
 def fit_longest_edge(width: int, height: int, edge: int) -> tuple[int, int]:

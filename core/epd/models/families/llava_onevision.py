@@ -6,13 +6,14 @@ weight of the tower's.
 
 import itertools
 import math
-from dataclasses import astuple, dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
 from epd.errors import InvalidRequest, StartupError
+from epd.models.anyres import Recipe
 from epd.models.bilinear import Taps
 from epd.models.checkpoint import Checkpoint
 from epd.models.families import text
@@ -30,8 +31,7 @@ from epd.models.layout import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from epd.models.networks.weights import Weights
-    from epd_kernels.ops import Kernels
+    from epd.models.networks.loader import Loader
 
 _IMAGE, _VIDEO = "<image>", "<video>"
 _LANGUAGE_PREFIXES = ("language_model.model", "model.language_model", "language_model")
@@ -49,31 +49,6 @@ def describe(checkpoint: Checkpoint) -> Model:
     ):
         raise StartupError("LLaVA-OneVision must take all patches of one layer of a SigLIP tower")
     return Model(checkpoint, text.backbone(config), _LANGUAGE_PREFIXES, OneVision(checkpoint))
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """Takes a window of the patches of a span's tiles, resamples it and keeps some of its lines."""
-
-    tile_columns: int
-    top: int  # counted from the span's first tile, so negative in a picture's later spans
-    left: int
-    height: int
-    width: int
-    lines: int  # the window's height after resampling
-    line_length: int
-    first_line: int
-    end_line: int
-    breaks_lines: int  # 1 puts a newline after each line
-    final_newline: int
-
-    @property
-    def length(self) -> int:
-        kept = self.end_line - self.first_line
-        return kept * (self.line_length + self.breaks_lines) + self.final_newline
-
-    def span(self, units: range) -> SpanLayout:
-        return SpanLayout(self.length, tuple(units), astuple(self))
 
 
 class OneVision(Vision):
@@ -177,10 +152,10 @@ class OneVision(Vision):
     def sample_shape(self) -> UnitShape:
         return 1, self._tile, self._tile, 3
 
-    def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower:
+    def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.llava_onevision import OneVisionTower
 
-        return OneVisionTower(self._checkpoint, weights, kernels)
+        return OneVisionTower(self._checkpoint, load)
 
 
 def _best_canvas(size: tuple[int, int], canvases: list[tuple[int, int]]) -> tuple[int, int]:

@@ -13,25 +13,22 @@ from epd.models.families.qwen_vision import (
     Area,
     QwenVision,
     padded_size,
-    with_mrope,
 )
-from epd.models.family import DecoderConfig, Model, Tower
+from epd.models.families.text import llama_style
+from epd.models.family import Model, Tower
 from epd.models.layout import Clip, MediaLayout, Preprocessing, VideoCut
 
 if TYPE_CHECKING:
-    from epd.models.networks.weights import Weights
-    from epd_kernels.ops import Kernels
+    from epd.models.networks.loader import Loader
 
 _SPARE_POSITIONS = 2**15  # four and a half hours of video, at the published two a second
 
 
 def describe(checkpoint: Checkpoint) -> Model:
     config = checkpoint.config
-    tied = config["tie_word_embeddings"]
-    language = DecoderConfig.read(config["text_config"], tied_embeddings=tied)
-    sections = language.rope.get("mrope_section", [16, 24, 24])
+    sections = config["text_config"]["rope_parameters"].get("mrope_section", [16, 24, 24])
     axes = [index % 3 for index, size in enumerate(sections) for _ in range(size)]
-    language = with_mrope(language, axes)
+    language = llama_style(config, mrope_axes=axes)
     if config["model_type"] == "qwen2_5_vl":
         language = replace(language, spare_positions=_SPARE_POSITIONS)
     return Model(checkpoint, language, LANGUAGE_PREFIXES, Qwen2Vision(checkpoint))
@@ -76,7 +73,7 @@ class Qwen2Vision(QwenVision):
         times = np.arange(units, dtype=np.float32) * interval
         return [int(time) for time in np.minimum(times, 2**30)]
 
-    def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower:
+    def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.qwen_vl import QwenTower
 
-        return QwenTower(self._checkpoint, weights, kernels)
+        return QwenTower(self._checkpoint, load)

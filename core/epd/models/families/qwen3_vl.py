@@ -14,24 +14,23 @@ from epd.models.families.qwen_vision import (
     Area,
     QwenVision,
     padded_size,
-    with_mrope,
 )
-from epd.models.family import DecoderConfig, Model, Tower
+from epd.models.families.text import head_dim, llama_style
+from epd.models.family import Model, Tower
 from epd.models.layout import Clip, MediaLayout, Preprocessing, VideoCut
 
 if TYPE_CHECKING:
-    from epd.models.networks.weights import Weights
-    from epd_kernels.ops import Kernels
+    from epd.models.networks.loader import Loader
 
 
 def describe(checkpoint: Checkpoint) -> Model:
     config = checkpoint.config
-    tied = config["tie_word_embeddings"]
-    language = DecoderConfig.read(config["text_config"], tied_embeddings=tied, qk_norm=True)
-    sections = language.rope.get("mrope_section", [24, 20, 20])
+    text = config["text_config"]
+    sections = text["rope_parameters"].get("mrope_section", [24, 20, 20])
     # The axes take turns, and time gets the frequencies that rows and columns leave.
-    axes = [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(language.head_dim // 2)]
-    return Model(checkpoint, with_mrope(language, axes), LANGUAGE_PREFIXES, Qwen3Vision(checkpoint))
+    axes = [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(head_dim(text) // 2)]
+    language = llama_style(config, qk_norm=True, mrope_axes=axes)
+    return Model(checkpoint, language, LANGUAGE_PREFIXES, Qwen3Vision(checkpoint))
 
 
 class Qwen3Vision(QwenVision):
@@ -68,7 +67,7 @@ class Qwen3Vision(QwenVision):
             width, height = int(width * scale), int(height * scale)
         return area.fit((width, height), self._step, frames)
 
-    def load_tower(self, weights: "Weights", kernels: "Kernels") -> Tower:
+    def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.qwen_vl import QwenTower
 
-        return QwenTower(self._checkpoint, weights, kernels)
+        return QwenTower(self._checkpoint, load)

@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from epd.errors import InvalidRequest, StartupError
+from epd.errors import InvalidRequest
 from epd.models.checkpoint import Checkpoint
-from epd.models.family import DecoderConfig, Vision
+from epd.models.family import Vision
 from epd.models.layout import Grid, MediaLayout, Pixels, Preprocessing, SpanLayout, UnitShape
 
 LANGUAGE_PREFIXES = ("model", "model.language_model")
@@ -21,12 +21,6 @@ LOW_DETAIL_PIXELS = 512 * 512
 _MAX_ASPECT_RATIO = 200
 _MAX_THIN_EDGE = 2**15
 _LEAST_TOKENS_PER_FRAME = 16
-
-
-def with_mrope(language: DecoderConfig, axes: Sequence[int]) -> DecoderConfig:
-    if len(axes) != language.head_dim // 2:
-        raise StartupError(f"mrope_section must add up to {language.head_dim // 2}, half a head")
-    return replace(language, frequency_axes=tuple(axes))
 
 
 @dataclass(frozen=True)

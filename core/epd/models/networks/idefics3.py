@@ -4,30 +4,25 @@ import torch
 from torch import Tensor
 
 from epd.models.checkpoint import Checkpoint
+from epd.models.networks.loader import Loader
 from epd.models.networks.normaliser import Normaliser
 from epd.models.networks.siglip import Siglip
-from epd.models.networks.weights import Weights
-from epd_kernels.ops import Kernels
 
 
 class Idefics3Tower:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, checkpoint: Checkpoint, load: Loader) -> None:
         config = checkpoint.config
         vision, name = config["vision_config"], "model.vision_model"
+        hidden = vision["hidden_size"]
         self._shuffle = config["scale_factor"]
-        self._normalise = Normaliser(checkpoint.image_processor, kernels)
-        self._siglip = Siglip(vision, weights, name, kernels)
-        self._position_ids = _position_ids(self._siglip.side).to(kernels.device)
-        self._norm = kernels.layer_norm(
-            *weights.affine(f"{name}.post_layernorm", vision["hidden_size"]),
-            vision["layer_norm_eps"],
-        )
-        self._project = kernels.linear(
-            *weights.fused(
-                "model.connector.modality_projection",
-                vision["hidden_size"] * self._shuffle**2,
-                proj=config["text_config"]["hidden_size"],
-            )
+        self._normalise = Normaliser(checkpoint.image_processor, load.kernels)
+        self._siglip = Siglip(vision, load, name)
+        self._position_ids = _position_ids(self._siglip.side).to(load.kernels.device)
+        self._norm = load.layer_norm(f"{name}.post_layernorm", hidden, vision["layer_norm_eps"])
+        self._project = load.linear(
+            "model.connector.modality_projection",
+            hidden * self._shuffle**2,
+            proj=config["text_config"]["hidden_size"],
         )
 
     def __call__(self, units: list[Tensor]) -> list[Tensor]:

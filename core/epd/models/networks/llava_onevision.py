@@ -4,39 +4,36 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from epd.models.anyres import Recipe
 from epd.models.bilinear import Taps
 from epd.models.checkpoint import Checkpoint
-from epd.models.families.llava_onevision import Recipe
 from epd.models.networks.blend import Indexes, blend
+from epd.models.networks.loader import Loader
 from epd.models.networks.normaliser import CLIP_STATISTICS, Normaliser
 from epd.models.networks.siglip import Siglip
-from epd.models.networks.weights import Weights, activation
-from epd_kernels.ops import Kernels
 
 _TOWERS = [f"{top}vision_tower{inner}" for top in ("", "model.") for inner in (".vision_model", "")]
 
 
 class OneVisionTower:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels) -> None:
+    def __init__(self, checkpoint: Checkpoint, load: Loader) -> None:
+        weights, kernels = load.weights, load.kernels
         config = checkpoint.config
         vision, hidden = config["vision_config"], config["text_config"]["hidden_size"]
         layers = config["vision_feature_layer"] % (vision["num_hidden_layers"] + 1)
         name = weights.prefix(_TOWERS, "embeddings.patch_embedding.weight")
         self._normalise = Normaliser(CLIP_STATISTICS | checkpoint.image_processor, kernels)
-        self._siglip = Siglip({**vision, "num_hidden_layers": layers}, weights, name, kernels)
+        self._siglip = Siglip({**vision, "num_hidden_layers": layers}, load, name)
         self._position_ids = torch.arange(self._siglip.side**2, device=kernels.device)
 
         name = weights.prefix(
             ("multi_modal_projector", "model.multi_modal_projector"), "linear_1.weight"
         )
-        self._up = kernels.linear(
-            *weights.fused(name, vision["hidden_size"], linear_1=hidden),
-            activation(config["projector_hidden_act"]),
-        )
-        self._out = kernels.linear(*weights.fused(name, hidden, linear_2=hidden))
+        activation = config["projector_hidden_act"]
+        self._up = load.linear(name, vision["hidden_size"], activation, linear_1=hidden)
+        self._out = load.linear(name, hidden, linear_2=hidden)
         name = "image_newline" if "image_newline" in weights else "model.image_newline"
-        newline = weights.tensor(name, hidden)[None]
-        self._newline = newline.to(kernels.device, kernels.dtype, copy=True)
+        self._newline = load.table(name, hidden)[None]
 
     def __call__(self, units: list[Tensor]) -> list[Tensor]:
         x = self._siglip(self._normalise(torch.cat(units)), self._position_ids)

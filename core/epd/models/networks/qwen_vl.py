@@ -13,19 +13,19 @@ from torch import Tensor
 from epd.models.bilinear import Taps
 from epd.models.checkpoint import Checkpoint
 from epd.models.networks.blend import blend
+from epd.models.networks.loader import Loader
 from epd.models.networks.normaliser import CLIP_STATISTICS, Normaliser
 from epd.models.networks.rope import frequencies, rotations
-from epd.models.networks.weights import Weights, activation
-from epd_kernels.ops import Kernels, Linear, Norm
+from epd_kernels.ops import Linear, Norm
 
 _EPS = 1e-6
 
 
-class _Parts:
+class _Generation:
     """Loads the layers whose kind or names differ between the generations."""
 
-    def __init__(self, config: Mapping[str, Any], weights: Weights, kernels: Kernels) -> None:
-        self.weights, self.kernels = weights, kernels
+    def __init__(self, config: Mapping[str, Any], load: Loader) -> None:
+        self.load = load
         self.vision = config["vision_config"]
         self._family = config["model_type"]
         self._output = config["text_config"]["hidden_size"]
@@ -34,30 +34,29 @@ class _Parts:
 
     def norm(self, name: str, width: int) -> Norm:
         if self._family == "qwen2_5_vl":
-            return self.kernels.rms_norm(self.weights.tensor(f"{name}.weight", width), _EPS)
-        return self.kernels.layer_norm(*self.weights.affine(name, width), _EPS)
+            return self.load.rms_norm(name, width, _EPS)
+        return self.load.layer_norm(name, width, _EPS)
 
     def mlp(self, name: str) -> tuple[Linear, Linear]:
-        kernels, fused, hidden = self.kernels, self.weights.fused, self.hidden
-        act = activation(self.vision["hidden_act"])
+        load, hidden, act = self.load, self.hidden, self.vision["hidden_act"]
         if self._family == "qwen2_vl":
             inner, first, second = int(hidden * self.vision["mlp_ratio"]), "fc1", "fc2"
         else:
             inner, first, second = self.vision["intermediate_size"], "linear_fc1", "linear_fc2"
         if self._family == "qwen2_5_vl":
-            up = kernels.gated_linear(*fused(name, hidden, gate_proj=inner, up_proj=inner), act)
-            return up, kernels.linear(*fused(name, inner, down_proj=hidden))
-        up = kernels.linear(*fused(name, hidden, **{first: inner}), act)
-        return up, kernels.linear(*fused(name, inner, **{second: hidden}))
+            up = load.gated_linear(name, hidden, act, gate_proj=inner, up_proj=inner)
+            return up, load.linear(name, inner, down_proj=hidden)
+        up = load.linear(name, hidden, act, **{first: inner})
+        return up, load.linear(name, inner, **{second: hidden})
 
     def merger(self, name: str, norm_width: int) -> "_Merger":
         names = ("ln_q", "mlp.0", "mlp.2")
         norm, up, out = ("norm", "linear_fc1", "linear_fc2") if self.is_third else names
-        fused, merged = self.weights.fused, self.merged
+        merged = self.merged
         return _Merger(
             self.norm(f"{name}.{norm}", norm_width),
-            self.kernels.linear(*fused(name, merged, **{up: merged}), "gelu"),
-            self.kernels.linear(*fused(name, merged, **{out: self._output})),
+            self.load.linear(name, merged, "gelu", **{up: merged}),
+            self.load.linear(name, merged, **{out: self._output}),
             norm_width,
             merged,
         )
@@ -81,14 +80,14 @@ class _Merger:
         return self.out(self.up(self.norm(x.view(-1, self.norm_width)).view(-1, self.merged_width)))
 
 
-class _Block:
-    def __init__(self, parts: _Parts, name: str) -> None:
-        kernels, fused, hidden = parts.kernels, parts.weights.fused, parts.hidden
-        self.attention_norm = parts.norm(f"{name}.norm1", hidden)
-        self.qkv = kernels.linear(*fused(f"{name}.attn", hidden, qkv=3 * hidden))
-        self.out = kernels.linear(*fused(f"{name}.attn", hidden, proj=hidden))
-        self.mlp_norm = parts.norm(f"{name}.norm2", hidden)
-        self.up, self.down = parts.mlp(f"{name}.mlp")
+class _Layer:
+    def __init__(self, generation: _Generation, name: str) -> None:
+        load, hidden = generation.load, generation.hidden
+        self.attention_norm = generation.norm(f"{name}.norm1", hidden)
+        self.qkv = load.linear(f"{name}.attn", hidden, qkv=3 * hidden)
+        self.out = load.linear(f"{name}.attn", hidden, proj=hidden)
+        self.mlp_norm = generation.norm(f"{name}.norm2", hidden)
+        self.up, self.down = generation.mlp(f"{name}.mlp")
 
 
 @dataclass(frozen=True)
@@ -111,33 +110,30 @@ class _Order:
 
 
 class QwenTower:
-    def __init__(self, checkpoint: Checkpoint, weights: Weights, kernels: Kernels) -> None:
-        parts = _Parts(checkpoint.config, weights, kernels)
-        c, hidden = parts.vision, parts.hidden
-        name = weights.prefix(("visual", "model.visual"), "patch_embed.proj.weight")
-        self._kernels = kernels
+    def __init__(self, checkpoint: Checkpoint, load: Loader) -> None:
+        generation = _Generation(checkpoint.config, load)
+        c, hidden = generation.vision, generation.hidden
+        name = load.weights.prefix(("visual", "model.visual"), "patch_embed.proj.weight")
+        self._kernels = load.kernels
         self._heads, self._merge = c["num_heads"], c["spatial_merge_size"]
         self._patch, self._frames = c["patch_size"], c["temporal_patch_size"]
-        self._normalise = Normaliser(CLIP_STATISTICS | checkpoint.image_processor, kernels)
+        self._normalise = Normaliser(CLIP_STATISTICS | checkpoint.image_processor, load.kernels)
         self._frequencies = frequencies(c["rope_parameters"], hidden // self._heads // 2)
 
-        embed, shape = f"{name}.patch_embed.proj", (3, self._frames, self._patch, self._patch)
-        self._embed = kernels.linear(
-            weights.tensor(f"{embed}.weight", hidden, *shape).flatten(1),
-            weights.tensor(f"{embed}.bias", hidden) if parts.is_third else None,
-        )
+        shape = 3, self._frames, self._patch, self._patch
+        self._embed = load.linear(f"{name}.patch_embed", shape, proj=hidden)
         self._positions = None
-        if parts.is_third:
-            table = weights.tensor(f"{name}.pos_embed.weight", c["num_position_embeddings"], hidden)
-            self._positions = table.to(kernels.device, kernels.dtype, copy=True)
+        if generation.is_third:
+            rows = c["num_position_embeddings"]
+            self._positions = load.table(f"{name}.pos_embed.weight", rows, hidden)
 
-        self._blocks = [_Block(parts, f"{name}.blocks.{index}") for index in range(c["depth"])]
+        self._layers = [_Layer(generation, f"{name}.blocks.{index}") for index in range(c["depth"])]
         self._unwindowed = set(c.get("fullatt_block_indexes", range(c["depth"])))
         self._window = c.get("window_size", 2**30) // (self._patch * self._merge)
-        self._merger = parts.merger(f"{name}.merger", hidden)
+        self._merger = generation.merger(f"{name}.merger", hidden)
         self._early_mergers = {
-            block: parts.merger(f"{name}.deepstack_merger_list.{index}", parts.merged)
-            for index, block in enumerate(c.get("deepstack_visual_indexes", ()))
+            layer: generation.merger(f"{name}.deepstack_merger_list.{index}", generation.merged)
+            for index, layer in enumerate(c.get("deepstack_visual_indexes", ()))
         }
 
     def __call__(self, units: list[Tensor]) -> list[Tensor]:
@@ -169,7 +165,7 @@ class QwenTower:
         return self._embed(torch.cat(pixels), torch.cat(positions))
 
     def _transform(self, x: Tensor, orders: list[_Order]) -> Tensor:
-        """[patches, hidden] -> [tokens, width]: the last block's features, then earlier ones'."""
+        """[patches, hidden] -> [tokens, width]: the last layer's features, then earlier ones'."""
         kernels, rows = self._kernels, len(x)
         places = np.concatenate([order.patches for order in orders])
         tables = rotations(self._frequencies, int(places.max()) + 1)
@@ -177,13 +173,13 @@ class QwenTower:
         wholes = self._segments([len(order.patches) for order in orders])
         windows = self._segments([size for order in orders for size in order.windows])
         early = []
-        for index, block in enumerate(self._blocks):
-            q, k, v = block.qkv(block.attention_norm(x)).view(rows, 3, self._heads, -1).unbind(1)
+        for index, layer in enumerate(self._layers):
+            q, k, v = layer.qkv(layer.attention_norm(x)).view(rows, 3, self._heads, -1).unbind(1)
             q, k = kernels.rope(q, cos, sin), kernels.rope(k, cos, sin)
             starts, longest = wholes if index in self._unwindowed else windows
             attended = kernels.varlen_attention(q, k, v, starts, longest, q.shape[2] ** -0.5)
-            x = block.out(attended.view(rows, -1), x)
-            x = block.down(block.up(block.mlp_norm(x)), x)
+            x = layer.out(attended.view(rows, -1), x)
+            x = layer.down(layer.up(layer.mlp_norm(x)), x)
             if index in self._early_mergers:
                 early.append(self._early_mergers[index](x))
         return torch.cat([self._merger(x), *early], dim=1)

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from epd.models.language import DecoderConfig
+from epd.models.language import RopeConfig
 
 Floats = NDArray[np.float32]
 
@@ -21,10 +21,10 @@ Floats = NDArray[np.float32]
 class Rope:
     """Cosines and sines by position, computed once so that they cannot depend on a batch."""
 
-    def __init__(self, config: DecoderConfig, max_len: int, device: torch.device) -> None:
-        rates = frequencies(config.rope, config.head_dim)
-        gain = np.float32(_yarn_gain(config.rope) if config.rope["rope_type"] == "yarn" else 1)
-        tables = rotations(rates, max_len + config.spare_positions)
+    def __init__(self, config: RopeConfig, positions: int, device: torch.device) -> None:
+        scaling = config.scaling
+        gain = np.float32(_yarn_gain(scaling) if scaling["rope_type"] == "yarn" else 1)
+        tables = rotations(frequencies(scaling, config.dim), positions)
         self._cos, self._sin = (torch.from_numpy(table * gain).to(device) for table in tables)
         axes = config.frequency_axes
         self._axes = torch.tensor(axes, device=device) if axes else None

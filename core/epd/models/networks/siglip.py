@@ -6,44 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from epd.models.networks.weights import Weights, activation
-from epd_kernels.ops import Kernels
+from epd.models.networks.loader import Loader
 
 
 class _Layer:
-    def __init__(self, c: Mapping[str, Any], weights: Weights, name: str, kernels: Kernels) -> None:
+    def __init__(self, c: Mapping[str, Any], load: Loader, name: str) -> None:
         hidden, inner = c["hidden_size"], c["intermediate_size"]
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        self.attention_norm, self.mlp_norm = (
-            kernels.layer_norm(*weights.affine(f"{name}.{norm}", hidden), c["layer_norm_eps"])
-            for norm in ("layer_norm1", "layer_norm2")
-        )
-        self.qkv = kernels.linear(
-            *weights.fused(attention, hidden, q_proj=hidden, k_proj=hidden, v_proj=hidden)
-        )
-        self.out = kernels.linear(*weights.fused(attention, hidden, out_proj=hidden))
-        self.up = kernels.linear(
-            *weights.fused(mlp, hidden, fc1=inner), activation(c["hidden_act"])
-        )
-        self.down = kernels.linear(*weights.fused(mlp, inner, fc2=hidden))
+        self.attention_norm = load.layer_norm(f"{name}.layer_norm1", hidden, c["layer_norm_eps"])
+        self.qkv = load.linear(attention, hidden, q_proj=hidden, k_proj=hidden, v_proj=hidden)
+        self.out = load.linear(attention, hidden, out_proj=hidden)
+        self.mlp_norm = load.layer_norm(f"{name}.layer_norm2", hidden, c["layer_norm_eps"])
+        self.up = load.linear(mlp, hidden, c["hidden_act"], fc1=inner)
+        self.down = load.linear(mlp, inner, fc2=hidden)
 
 
 class Siglip:
-    def __init__(self, c: Mapping[str, Any], weights: Weights, name: str, kernels: Kernels) -> None:
+    def __init__(self, c: Mapping[str, Any], load: Loader, name: str) -> None:
         hidden, patch = c["hidden_size"], c["patch_size"]
-        self._kernels = kernels
+        self._kernels = load.kernels
         self._patch = patch
         self._heads = c["num_attention_heads"]
         self.side = c["image_size"] // patch
         embed = f"{name}.embeddings"
-        self._embed = kernels.linear(
-            weights.tensor(f"{embed}.patch_embedding.weight", hidden, 3, patch, patch).flatten(1),
-            weights.tensor(f"{embed}.patch_embedding.bias", hidden),
-        )
-        positions = weights.tensor(f"{embed}.position_embedding.weight", self.side**2, hidden)
-        self._positions = positions.to(kernels.device, kernels.dtype, copy=True)
+        self._embed = load.linear(embed, (3, patch, patch), patch_embedding=hidden)
+        self._positions = load.table(f"{embed}.position_embedding.weight", self.side**2, hidden)
         self._layers = [
-            _Layer(c, weights, f"{name}.encoder.layers.{index}", kernels)
+            _Layer(c, load, f"{name}.encoder.layers.{index}")
             for index in range(c["num_hidden_layers"])
         ]
 

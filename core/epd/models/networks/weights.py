@@ -8,22 +8,6 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from epd.errors import StartupError
-from epd_kernels.ops import Activation
-
-_ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "gelu": "gelu",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "gelu_new": "gelu_tanh",
-    "quick_gelu": "quick_gelu",
-}
-
-
-def activation(name: str) -> Activation:
-    """The kernels' name for a config's `hidden_act`."""
-    if name not in _ACTIVATIONS:
-        raise StartupError(f"the activation {name!r} is not supported")
-    return _ACTIVATIONS[name]
 
 
 class Weights:
@@ -58,15 +42,3 @@ class Weights:
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
         return tensor
-
-    def fused(self, prefix: str, inputs: int, **outputs: int) -> tuple[Tensor, Tensor | None]:
-        """The weight and bias of the named projections of one input, stacked as one."""
-        names = {f"{prefix}.{name}": size for name, size in outputs.items()}
-        weight = torch.cat([self.tensor(f"{n}.weight", size, inputs) for n, size in names.items()])
-        if not any(f"{name}.bias" in self for name in names):
-            return weight, None
-        return weight, torch.cat([self.tensor(f"{n}.bias", size) for n, size in names.items()])
-
-    def affine(self, name: str, width: int) -> tuple[Tensor, Tensor]:
-        """A layer norm's weight and bias."""
-        return self.tensor(f"{name}.weight", width), self.tensor(f"{name}.bias", width)

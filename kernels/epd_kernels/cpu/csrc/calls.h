@@ -12,6 +12,7 @@
     X(rope_write_kv, rope_args)      \
     X(paged_attention, paged_args)   \
     X(varlen_attention, varlen_args) \
+    X(penalise, penalise_args)       \
     X(sample, sample_args)           \
     X(logprobs, logprobs_args)
 

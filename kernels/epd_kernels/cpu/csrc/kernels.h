@@ -22,7 +22,9 @@
 
 typedef enum { F32, F16, BF16, I8 } weight_format;
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } activation;
-typedef enum { OK, NO_MEMORY, BAD_SLOT, BAD_BLOCK, BAD_STARTS, BAD_CONTEXT, BAD_TOKEN } status;
+typedef enum {
+    OK, NO_MEMORY, BAD_SLOT, BAD_BLOCK, BAD_STARTS, BAD_CONTEXT, BAD_TOKEN, BAD_COUNT_ROW
+} status;
 
 static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
@@ -118,6 +120,18 @@ typedef struct {
 typedef struct {
     int64_t rows, vocabulary;
     matrix logits;
+    int64_t sequences;
+    const int32_t *counts;  // [sequences, vocabulary]
+    int64_t counts_stride;
+    const int32_t *count_rows;
+    const float *repetition;
+    const double *frequency, *presence;
+    float *out;
+} penalise_args;
+
+typedef struct {
+    int64_t rows, vocabulary;
+    matrix logits;
     const float *temperature;
     const int32_t *top_k;
     const float *top_p, *min_p;
@@ -142,6 +156,7 @@ typedef struct {
     status (*rope_write_kv)(thread_pool *, const rope_args *);
     status (*paged_attention)(thread_pool *, const paged_args *);
     status (*varlen_attention)(thread_pool *, const varlen_args *);
+    status (*penalise)(thread_pool *, const penalise_args *);
     status (*sample)(thread_pool *, const sample_args *);
     status (*logprobs)(thread_pool *, const logprobs_args *);
 } kernel_table;
@@ -163,6 +178,7 @@ status PER_ISA(norm)(thread_pool *, const norm_args *);
 status PER_ISA(rope_write_kv)(thread_pool *, const rope_args *);
 status PER_ISA(paged_attention)(thread_pool *, const paged_args *);
 status PER_ISA(varlen_attention)(thread_pool *, const varlen_args *);
+status PER_ISA(penalise)(thread_pool *, const penalise_args *);
 status PER_ISA(sample)(thread_pool *, const sample_args *);
 status PER_ISA(logprobs)(thread_pool *, const logprobs_args *);
 #endif

@@ -87,6 +87,7 @@ static PyObject *report(status result) {
         [BAD_STARTS] = "starts must rise from 0 to the number of rows",
         [BAD_CONTEXT] = "a context is shorter than its queries or longer than its block table",
         [BAD_TOKEN] = "a token is outside the vocabulary",
+        [BAD_COUNT_ROW] = "count_rows names a row outside the counts",
     };
     if (result == OK) Py_RETURN_NONE;
     if (result == NO_MEMORY) return PyErr_NoMemory();
@@ -204,6 +205,24 @@ FUNCTION(varlen_attention) {
     a.workspace = next_address(&in);
     a.out = next_address(&in);
     RETURN_RESULT_OF(varlen_attention, true);
+}
+
+FUNCTION(penalise) {
+    arguments in = {items, count, 0};
+    runtime *r = next_runtime(&in);
+    penalise_args a;
+    a.rows = next_int(&in);
+    a.vocabulary = next_int(&in);
+    a.logits = next_matrix(&in);
+    a.sequences = next_int(&in);
+    a.counts = next_address(&in);
+    a.counts_stride = next_int(&in);
+    a.count_rows = next_address(&in);
+    a.repetition = next_address(&in);
+    a.frequency = next_address(&in);
+    a.presence = next_address(&in);
+    a.out = next_address(&in);
+    RETURN_RESULT_OF(penalise, a.rows * a.vocabulary >= HOLD_GIL_BELOW);
 }
 
 FUNCTION(sample) {
@@ -364,6 +383,7 @@ static PyMethodDef methods[] = {
     METHOD(rope_write_kv),
     METHOD(paged_attention),
     METHOD(varlen_attention),
+    METHOD(penalise),
     METHOD(sample),
     METHOD(logprobs),
     {0},

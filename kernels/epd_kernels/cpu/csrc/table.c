@@ -11,6 +11,7 @@ const kernel_table PER_ISA(kernels) = {
     .rope_write_kv = PER_ISA(rope_write_kv),
     .paged_attention = PER_ISA(paged_attention),
     .varlen_attention = PER_ISA(varlen_attention),
+    .penalise = PER_ISA(penalise),
     .sample = PER_ISA(sample),
     .logprobs = PER_ISA(logprobs),
 };
