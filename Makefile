@@ -9,10 +9,13 @@ unexport PYTHONDONTWRITEBYTECODE
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(shell find kernels -name '*.[ch]')
 
-.PHONY: serve test lint protos chaos gpu-check tools
+.PHONY: serve quick test lint protos chaos gpu-check tools
 
 serve: $(VENV)/.installed
 	@$(BIN)/epd serve $(MODEL)
+
+quick: lint
+	$(BIN)/pytest --quiet --quick
 
 test: $(VENV)/.installed-dev tools
 	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile

@@ -26,7 +26,7 @@ import uvloop
 from launching import service
 from PIL import Image
 
-from epd.fleet.channels import Channels, Conversation
+from epd.fleet.channels import Channels, StreamCall
 from epd.models.registry import open_model
 from epd.settings import DEFAULT_MODEL, FleetSettings
 from epd.v1.decode_pb2 import DecodeRequest, Sampling
@@ -80,7 +80,7 @@ def rate(name: str, count: int, gateway: psutil.Process) -> Iterator[None]:
 async def first_token_without_gateway(channels: Channels, address: str) -> float:
     start = DecodeRequest.Start(plan=Plan(tokens=range(32)), sampling=Sampling(max_tokens=1))
     started, method = time.perf_counter(), DecodeServiceStub(channels.to(address)).Decode
-    call = Conversation(address, method, channels, DecodeRequest(start=start))
+    call = StreamCall(address, method, channels, DecodeRequest(start=start))
     with contextlib.closing(call):
         while not (await call.receive()).HasField("token"):
             pass

@@ -13,7 +13,7 @@ from contextlib import closing
 import uvloop
 from launching import service
 
-from epd.fleet.channels import Channels, Conversation
+from epd.fleet.channels import Channels, StreamCall
 from epd.keys import fingerprint_digest
 from epd.models.registry import open_model
 from epd.settings import DEFAULT_MODEL, FleetSettings
@@ -31,7 +31,7 @@ ROUNDS = 9
 async def pull_s(channels: Channels, decoder: str, plan: Plan, source: PrefixSource) -> float:
     start = DecodeRequest.Start(plan=plan, sampling=Sampling(max_tokens=1))
     method = DecodeServiceStub(channels.to(decoder)).Decode
-    with closing(Conversation(decoder, method, channels, DecodeRequest(start=start))) as decode:
+    with closing(StreamCall(decoder, method, channels, DecodeRequest(start=start))) as decode:
         reserved = (await decode.receive()).reserved
         if reserved.cached_tokens or not reserved.needs_prefill:
             raise SystemExit("decode would not pull the whole prompt")
@@ -55,7 +55,7 @@ async def measure(prefiller: str, decoder: str, tokens: int, values_per_token: i
         plan = Plan(fingerprint=fingerprint_digest(fields), tokens=[5] * (length + 1))
         method = PrefillServiceStub(channels.to(prefiller)).Prefill
         start = PrefillRequest(start=PrefillRequest.Start(plan=plan))
-        with closing(Conversation(prefiller, method, channels, start)) as prefill:
+        with closing(StreamCall(prefiller, method, channels, start)) as prefill:
             while (await prefill.receive()).finished_tokens < length:
                 pass
             source = PrefixSource(address=prefiller, tokens=length)

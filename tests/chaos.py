@@ -1,7 +1,8 @@
 """Sends mixed requests through two workers of each role while they and Redis are made to fail.
 
 Every request that was not cancelled must equal its reference bit for bit, none may hang, and
-everything must drain. The seed fixes the requests and the order of the faults. `make chaos`.
+everything must drain. A worker must have been killed, and a request resumed.
+The seed fixes the requests and the order of the faults. `make chaos`.
 """
 
 import argparse
@@ -65,7 +66,7 @@ def break_recovery():
     """A resumed choice draws other noise than it would have."""
     from dataclasses import replace
 
-    from epd_gateway.attempt import Attempt
+    from epd_gateway.dispatch.attempt import Attempt
 
     run = Attempt.run
     Attempt.run = lambda self, sampling, generated, on_token: run(
@@ -78,6 +79,12 @@ class Outcome:
     counts: Counter = field(default_factory=Counter)
     faults: Counter = field(default_factory=Counter)
     failures: list = field(default_factory=list)
+
+    def shortcomings(self):
+        """A run in which nothing went wrong shows nothing."""
+        killed = any(self.faults[f"kill {kind}"] for kind in "epd")
+        reasons = {"no worker was killed": killed, "no request resumed": self.counts["recoveries"]}
+        return [reason for reason, happened in reasons.items() if not happened]
 
 
 def inflict(fleet, rng, outcome, done, faults):
@@ -134,6 +141,7 @@ def run(model, requests, seed, distinct=300, faults=FAULTS, broken=False):
             done.set()
             faulting.result()
         fleet.assert_drains()
+    outcome.failures += outcome.shortcomings()
     return outcome
 
 

@@ -1,5 +1,6 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ torch.set_num_threads(1)
 
 pytest.register_assert_rewrite("tests.support")
 
+from epd.device.cpu import CpuDevice  # noqa: E402
+from epd.settings import DeviceSettings  # noqa: E402
 from tests.support import checkpoints  # noqa: E402
 from tests.support.hooks import Gate  # noqa: E402
 from tests.support.stack import Fleet  # noqa: E402
@@ -27,6 +30,29 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+# Tests here start processes, download a model or run Triton's interpreter: `make quick` skips them.
+SLOW = (
+    *("api", "bench/test_bench.py", "bench/test_scripts.py", "cli/test_serve.py", "deploy"),
+    *("core/fleet/test_directory.py", "gateway/page", "kernels/gpu", "real", "stack", "transport"),
+    *("models/test_families.py", "models/test_media_requests.py", "models/test_verify.py"),
+    *("release/test_bits.py", "release/test_stored.py", "test_gpu_check.py"),
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only the tests that run in this process")
+
+
+def pytest_ignore_collect(collection_path, config):
+    slow = (Path(__file__).parent / name for name in SLOW)
+    return (config.getoption("quick") and collection_path in slow) or None
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        items[:] = [item for item in items if "new_fleet" not in item.fixturenames]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -76,3 +102,8 @@ def background():
     threads = ThreadPoolExecutor(64)
     yield threads.submit
     threads.shutdown(wait=False, cancel_futures=True)
+
+
+@pytest.fixture(scope="session")
+def cpu():
+    return CpuDevice(DeviceSettings(threads=1))

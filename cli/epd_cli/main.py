@@ -6,8 +6,10 @@ from typing import Annotated, Literal
 
 import typer
 
+from epd.roles import Roles
 from epd.settings import (
     DEFAULT_MODEL,
+    Compute,
     DeviceSettings,
     EmbeddingSettings,
     EncoderSettings,
@@ -20,7 +22,7 @@ from epd_cli import process, verify
 from epd_cli.bench import command as bench
 from epd_cli.flags import with_settings
 from epd_cli.help import GroupedHelp
-from epd_cli.settings import Compute, ListenSettings, ServeSettings, role_name
+from epd_cli.settings import ListenSettings, ServeSettings
 from epd_cli.terminal import commands as terminal
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import GatewaySettings, LimitSettings
@@ -120,8 +122,8 @@ def encoder(
     telemetry: TelemetrySettings,
 ) -> None:
     """Run one encoder: pixels to embeddings."""
-    compute = Compute(devices, EngineSettings(), embeddings, encoding)
-    _work("e", model, naming, listen, compute, fleet, telemetry)
+    compute = Compute(devices, embeddings=embeddings, encoder=encoding)
+    _work(Roles.ENCODER, model, naming, listen, compute, fleet, telemetry)
 
 
 @app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
@@ -138,15 +140,8 @@ def prefill(
     telemetry: TelemetrySettings,
 ) -> None:
     """Run one prefill worker: prompts to KV blocks."""
-    _work(
-        "p",
-        model,
-        naming,
-        listen,
-        Compute(devices, engine, embeddings, EncoderSettings()),
-        fleet,
-        telemetry,
-    )
+    compute = Compute(devices, engine, embeddings)
+    _work(Roles.PREFILL, model, naming, listen, compute, fleet, telemetry)
 
 
 @app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
@@ -162,8 +157,8 @@ def decode(
     telemetry: TelemetrySettings,
 ) -> None:
     """Run one decode worker: KV blocks to tokens."""
-    compute = Compute(devices, engine, EmbeddingSettings(), EncoderSettings())
-    _work("d", model, naming, listen, compute, fleet, telemetry)
+    compute = Compute(devices, engine)
+    _work(Roles.DECODE, model, naming, listen, compute, fleet, telemetry)
 
 
 @app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
@@ -185,19 +180,12 @@ def worker(
     telemetry: TelemetrySettings,
 ) -> None:
     """Run one worker with several roles and one copy of the weights."""
-    _work(
-        roles,
-        model,
-        naming,
-        listen,
-        Compute(devices, engine, embeddings, encoding),
-        fleet,
-        telemetry,
-    )
+    compute = Compute(devices, engine, embeddings, encoding)
+    _work(Roles.from_initials(roles), model, naming, listen, compute, fleet, telemetry)
 
 
 def _work(
-    roles: str,
+    roles: Roles,
     model: str,
     naming: ModelSettings,
     listen: ListenSettings,
@@ -205,7 +193,7 @@ def _work(
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
 ) -> None:
-    with process.reporting(role_name(roles), fleet.log_level, telemetry.log_format):
+    with process.reporting(roles.label, fleet.log_level, telemetry.log_format):
         from epd_cli.worker import serve_worker
 
         process.run(serve_worker(roles, model, naming, listen, compute, fleet, telemetry))

@@ -3,19 +3,20 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from epd.engine.memory import gibibytes
 from epd.errors import StartupError
+from epd.memory import Footprint, gibibytes
+from epd.roles import Roles
 from epd_cli.settings import ServeSettings, Topology
 
 _FALLBACKS: tuple[Topology, ...] = ("e/p/d", "e/pd", "epd")
 _SHORTEST_FALLBACK_LEN = 4096
 
-_SPARE_WEIGHTS = {"p": 1, "d": 3}
+_SPARE_WEIGHTS = {Roles.PREFILL: 1, Roles.DECODE: 3}
 """How spare memory is divided. Decode holds a sequence for far longer than prefill does."""
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceMemory:
     """A GPU, or the host."""
 
     device: str
@@ -24,61 +25,49 @@ class Card:
 
 
 @dataclass(frozen=True)
-class Footprint:
-    vision_bytes: int  # 0 for a model that reads text only
-    language_bytes: int
-    kv_bytes_per_token: int
-    process_bytes: int  # the runtime and a step's activations
-    pool_bytes: int | None = None  # if the user fixed it
-
-    def of(self, roles: str, max_len: int) -> int:
-        pool = self.pool_bytes or max_len * self.kv_bytes_per_token
-        vision = self.vision_bytes if "e" in roles else 0
-        language = self.language_bytes + pool if roles != "e" else 0
-        return self.process_bytes + vision + language
-
-
-@dataclass(frozen=True)
-class Seat:
-    roles: str
+class Assignment:
+    roles: Roles
     device: str
     memory_share: float
 
 
 @dataclass(frozen=True)
 class Placement:
-    seats: list[Seat]
-    max_len: int
+    workers: list[Assignment]
+    max_len: int  # of the workers
     note: str | None  # why this is not what the user might expect
 
 
 def place(
     layout: ServeSettings,
     footprint: Footprint,
-    cards: Sequence[Card],
+    devices: Sequence[DeviceMemory],
     max_len: int,
     *,
     may_shorten: bool,
 ) -> Placement:
     topologies = (layout.topology,) if layout.topology else _FALLBACKS
 
-    def arrange(topology: Topology, length: int) -> tuple[list[Seat], bool]:
+    def arrange(topology: Topology, length: int) -> tuple[list[Assignment], bool]:
         workers = _workers(topology, layout, has_vision=footprint.vision_bytes > 0)
-        return _seat([(roles, footprint.of(roles, length)) for roles in workers], cards)
+        return _assign(
+            [(roles, footprint.total_bytes(roles, length)) for roles in workers], devices
+        )
 
     wanted = _workers(topologies[0], layout, has_vision=footprint.vision_bytes > 0)
+    needed_bytes = sum(footprint.total_bytes(roles, max_len) for roles in wanted)
     shortage = (
-        f"{topologies[0]} needs about {gibibytes(sum(footprint.of(r, max_len) for r in wanted))} "
-        f"and does not fit in {' + '.join(gibibytes(card.usable_bytes) for card in cards)}"
+        f"{topologies[0]} needs about {gibibytes(needed_bytes)} "
+        f"and does not fit in {' + '.join(gibibytes(each.usable_bytes) for each in devices)}"
     )
     for length in _lengths(max_len, may_shorten):
         for topology in topologies:
-            seats, fits = arrange(topology, length)
+            workers, fits = arrange(topology, length)
             if fits:
                 flags = [f"--topology {topology}"] * (topology != topologies[0])
                 flags += [f"--max-model-len {length}"] * (length != max_len)
                 note = f"{shortage}: using {' '.join(flags)}" if flags else None
-                return Placement(seats, length, note)
+                return Placement(workers, length, note)
     if layout.topology:  # the figures are estimates, and the user has chosen
         return Placement(
             arrange(layout.topology, max_len)[0], max_len, f"{shortage}: trying anyway"
@@ -97,28 +86,36 @@ def _lengths(longest: int, may_shorten: bool) -> Iterator[int]:
         length //= 2
 
 
-def _workers(topology: Topology, layout: ServeSettings, *, has_vision: bool) -> list[str]:
+def _workers(topology: Topology, layout: ServeSettings, *, has_vision: bool) -> list[Roles]:
     """Where roles share a process, there are as many as the most numerous role asks for."""
-    counts = {"e": layout.encoders, "p": layout.prefills, "d": layout.decodes}
+    counts = {
+        Roles.ENCODER: layout.encoders,
+        Roles.PREFILL: layout.prefills,
+        Roles.DECODE: layout.decodes,
+    }
     kinds = (topology if has_vision else topology.replace("e", "")).split("/")
-    return [roles for roles in kinds if roles for _ in range(max(counts[role] for role in roles))]
+    workers = [Roles.from_initials(initials) for initials in kinds if initials]
+    return [roles for roles in workers for _ in range(max(counts[role] for role in roles))]
 
 
-def _seat(needs: list[tuple[str, int]], cards: Sequence[Card]) -> tuple[list[Seat], bool]:
-    """The largest worker first, each on the card with the most room. Says whether all fit."""
-    room = {card: card.usable_bytes for card in cards}
-    seated: list[tuple[str, int, Card]] = []
+def _assign(
+    needs: list[tuple[Roles, int]], devices: Sequence[DeviceMemory]
+) -> tuple[list[Assignment], bool]:
+    """The largest worker first, each on the device with the most room. Says whether all fit."""
+    room = {device: device.usable_bytes for device in devices}
+    chosen: list[tuple[Roles, int, DeviceMemory]] = []
     for roles, need in sorted(needs, key=lambda worker: -worker[1]):
-        card = max(cards, key=room.__getitem__)
-        room[card] -= need
-        seated.append((roles, need, card))
+        device = max(devices, key=room.__getitem__)
+        room[device] -= need
+        chosen.append((roles, need, device))
 
-    def weight(roles: str) -> int:
+    def weight(roles: Roles) -> int:
         return sum(_SPARE_WEIGHTS.get(role, 0) for role in roles)
 
-    seats = []
-    for roles, need, card in seated:
-        weights = sum(weight(other) for other, _, its_card in seated if its_card is card)
-        spare = max(room[card], 0) * weight(roles) / max(weights, 1)
-        seats.append(Seat(roles, card.device, min((need + spare) / card.total_bytes, 1.0)))
-    return seats, min(room.values()) >= 0
+    workers = []
+    for roles, need, device in chosen:
+        weights = sum(weight(other) for other, _, its_device in chosen if its_device is device)
+        spare = max(room[device], 0) * weight(roles) / max(weights, 1)
+        share = min((need + spare) / device.total_bytes, 1.0)
+        workers.append(Assignment(roles, device.device, share))
+    return workers, min(room.values()) >= 0

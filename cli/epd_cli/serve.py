@@ -15,16 +15,18 @@ import httpx
 from epd.errors import StartupError
 from epd.fleet.channels import join_address
 from epd.fleet.credentials import cluster_token
+from epd.memory import Footprint
+from epd.models.family import Model
 from epd.models.registry import open_model
-from epd.settings import FleetSettings, ModelSettings
+from epd.settings import Compute, FleetSettings, ModelSettings
 from epd.tasks import race, task_group
 from epd.telemetry.settings import TelemetrySettings
-from epd_cli import console, survey
+from epd_cli import console, machine
 from epd_cli.flags import ENV_PREFIX, environment
-from epd_cli.placement import Seat, place
+from epd_cli.placement import Assignment, Placement, place
 from epd_cli.process import LISTENING
-from epd_cli.settings import Compute, ListenSettings, ServeSettings, role_name
-from epd_cli.supervisor import Child, Family, family
+from epd_cli.settings import ListenSettings, ServeSettings
+from epd_cli.supervisor import Child, ProcessGroup, process_group
 from epd_gateway.media.options import ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import GatewaySettings, LimitSettings
@@ -51,32 +53,24 @@ def serve_all(
         console.say(f"Fetching {name}")
         model = open_model(name, naming.revision)
         ProcessorOptions(model.vision, media)  # refuses a bad flag before anything is loaded
-        cards = survey.cards(compute.device)
-        pool_bytes, on_gpu = compute.engine.kv_cache_memory_bytes, cards[0].device != "cpu"
-        placement = place(
-            layout,
-            survey.footprint(model, compute.device, pool_bytes, on_gpu=on_gpu),
-            cards,
-            model.context_length(naming.max_model_len),
-            may_shorten=naming.max_model_len is None,
-        )
-        if placement.note:
-            console.say(placement.note)
-        naming = ModelSettings(None, naming.served_model_name or name, placement.max_len)
+        placement = _place(model, naming.max_model_len, layout, compute)
+        naming = replace(naming, revision=None, served_model_name=naming.served_model_name or name)
 
-        children = stack.enter_context(family())
+        children = stack.enter_context(process_group())
         redis: list[Child] = []
         if not fleet.redis:
             url, redis = _private_redis(children)
             fleet = replace(fleet, redis=url)
+        # The children's MODEL is a folder, so that a restart gets the same files without the hub.
         shared = {f"{ENV_PREFIX}MODEL": str(model.checkpoint.folder), **environment(naming, fleet)}
-        ports = [_reserve_port(stack, _LOOPBACK, 0) for _ in placement.seats]
+        # A length that was shortened to fit is the workers' alone: the gateway's sizes pictures.
+        fitted = shared | environment(replace(naming, max_model_len=placement.max_len))
+        ports = [_reserve_port(stack, _LOOPBACK, 0) for _ in placement.workers]
         workers = [
-            _worker(seat, port, compute, shared | environment(_nth(telemetry, number)))
-            for number, (seat, port) in enumerate(zip(placement.seats, ports, strict=True), 1)
+            _worker(worker, port, compute, fitted | environment(_nth(telemetry, number)))
+            for number, (worker, port) in enumerate(zip(placement.workers, ports, strict=True), 1)
         ]
         addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
-        # The children's MODEL is a folder, so that a restart gets the same files without the hub.
         gateway = replace(gateway, workers=addresses, model_root=gateway.model_root or name)
         settings = environment(gateway, limits, media, telemetry)
         front = _service("gateway", ["gateway"], shared | settings)
@@ -86,6 +80,23 @@ def serve_all(
         greeting = console.greeting(url, model.vision is not None, bool(gateway.api_key))
         stages = [redis, [*workers, front]]
         asyncio.run(_supervise(children, stages, url, greeting, fleet.drain_timeout_s))
+
+
+def _place(
+    model: Model, max_model_len: int | None, layout: ServeSettings, compute: Compute
+) -> Placement:
+    devices = machine.devices(compute.device)
+    footprint = Footprint.estimate(model, compute, on_gpu=devices[0].device != "cpu")
+    length = model.context_length(max_model_len)
+    placement = place(layout, footprint, devices, length, may_shorten=max_model_len is None)
+    if placement.note:
+        console.say(placement.note)
+    if placement.max_len < length and model.vision:
+        console.say(
+            f"Pictures and video are still sized for {length} tokens, and those that then do not "
+            f"fit are refused. Pass --max-model-len {placement.max_len} to have them made smaller"
+        )
+    return placement
 
 
 def _reserve_port(stack: contextlib.ExitStack, host: str, port: int) -> int:
@@ -108,7 +119,7 @@ def _nth(telemetry: TelemetrySettings, number: int) -> TelemetrySettings:
     return replace(telemetry, metrics_port=first and first + number)
 
 
-def _private_redis(children: Family) -> tuple[str | None, list[Child]]:
+def _private_redis(children: ProcessGroup) -> tuple[str | None, list[Child]]:
     if (program := shutil.which("redis-server")) is None:
         console.say("redis-server is not on PATH: serving from a fixed list of workers, no index")
         return None, []
@@ -119,12 +130,14 @@ def _private_redis(children: Family) -> tuple[str | None, list[Child]]:
     ]
 
 
-def _worker(seat: Seat, port: int, compute: Compute, shared: dict[str, str]) -> Child:
-    device = replace(compute.device, device=seat.device, gpu_memory_utilization=seat.memory_share)
+def _worker(worker: Assignment, port: int, compute: Compute, shared: dict[str, str]) -> Child:
+    device = replace(
+        compute.device, device=worker.device, gpu_memory_utilization=worker.memory_share
+    )
     listen = ListenSettings(_LOOPBACK, port)
     settings = environment(listen, device, compute.engine, compute.embeddings, compute.encoder)
-    name = role_name(seat.roles)
-    command = [name] if len(seat.roles) == 1 else ["worker", "--roles", seat.roles]
+    name = worker.roles.label
+    command = [name] if len(worker.roles) == 1 else ["worker", "--roles", worker.roles.initials]
     return _service(name, command, shared | settings)
 
 
@@ -136,7 +149,11 @@ def _service(name: str, command: Sequence[str], settings: dict[str, str]) -> Chi
 
 
 async def _supervise(
-    children: Family, stages: list[list[Child]], url: str, greeting: str, drain_timeout_s: float
+    children: ProcessGroup,
+    stages: list[list[Child]],
+    url: str,
+    greeting: str,
+    drain_timeout_s: float,
 ) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -146,7 +163,7 @@ async def _supervise(
         async with task_group() as running:
             for stage in stages:
                 for child in stage:
-                    running.create_task(child.keep_running(children.group))
+                    running.create_task(child.keep_running(children.id))
                 await console.show_loading(stage)
             await _until_healthy(url)
             print(greeting, flush=True)

@@ -4,21 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from epd.options import option
-from epd.settings import (
-    DeviceSettings,
-    EmbeddingSettings,
-    EncoderSettings,
-    EngineSettings,
-)
 
 Topology = Literal["e/p/d", "e/pd", "ep/d", "epd"]
-
-ROLES = {"e": "encoder", "p": "prefill", "d": "decode"}
-
-
-def role_name(roles: str) -> str:
-    """What to call a worker with the roles of these initials."""
-    return "+".join(ROLES[initial] for initial in roles)
 
 
 @dataclass(frozen=True)
@@ -42,13 +29,3 @@ class ServeSettings:
     encoders: int = option(1, "Number of workers that encode.", min=1)
     prefills: int = option(1, "Number of workers that prefill.", min=1)
     decodes: int = option(1, "Number of workers that decode.", min=1)
-
-
-@dataclass(frozen=True)
-class Compute:
-    """All that says how a worker computes."""
-
-    device: DeviceSettings
-    engine: EngineSettings
-    embeddings: EmbeddingSettings
-    encoder: EncoderSettings

@@ -27,21 +27,21 @@ _REAPER = 'trap "" INT TERM HUP; read line; rm -rf "$0"; kill -s KILL 0'
 
 
 @dataclass(frozen=True)
-class Family:
+class ProcessGroup:
     """A process group, and a private folder, that do not outlive this process."""
 
-    group: int
+    id: int
     folder: Path
 
 
 @contextlib.contextmanager
-def family() -> Iterator[Family]:
+def process_group() -> Iterator[ProcessGroup]:
     # The folder holds a Unix socket, whose path may have about 100 bytes.
     parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 70 else "/tmp"
     folder = tempfile.mkdtemp(prefix="epd-", dir=parent)
     command = ["/bin/sh", "-c", _REAPER, folder]
     with subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0) as reaper:
-        yield Family(reaper.pid, Path(folder))
+        yield ProcessGroup(reaper.pid, Path(folder))
 
 
 @dataclass(eq=False)

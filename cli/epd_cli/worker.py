@@ -6,108 +6,111 @@ import logging
 import os
 import secrets
 import socket
-from collections import Counter
-from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from epd.engine.build import build_engine, fingerprint
-from epd.engine.device import Device
-from epd.engine.device_thread import DeviceThread, watch
-from epd.fleet import transfer
-from epd.fleet.announcer import Holdings
+from epd import wire
+from epd.device.choose import open_device
+from epd.device.executor import Executor
+from epd.device.fingerprint import vision_fingerprint
+from epd.device.watchdog import watch
+from epd.engine.build import build_engine
+from epd.engine.loop import Engine
+from epd.fleet.announcer import HeldKeys
 from epd.fleet.channels import Channels, join_address
 from epd.fleet.credentials import cluster_token, server_tls
 from epd.fleet.directory import Directory
-from epd.fleet.nixl_agent import Agent
 from epd.fleet.server import Server
-from epd.fleet.worker import Part, Worker
+from epd.fleet.worker import Worker
 from epd.keys import fingerprint_digest
+from epd.memory import EmbeddingBudget
 from epd.models.family import Model
 from epd.models.registry import open_model
-from epd.settings import FleetSettings, ModelSettings
+from epd.roles import Roles
+from epd.settings import Compute, FleetSettings, ModelSettings
 from epd.tasks import race
+from epd.telemetry.counters import Counters
 from epd.telemetry.exposition import serve_metrics
 from epd.telemetry.settings import TelemetrySettings
 from epd.telemetry.worker_metrics import worker_metrics
+from epd.transfer import servicer as transfer
+from epd.transfer.nixl_agent import Agent
+from epd.transfer.nixl_transport import NixlTransport
+from epd.transfer.pool import PoolSource
+from epd.transfer.puller import Puller
+from epd.transfer.transport import GrpcTransport, Transport
 from epd.v1 import worker_pb2
 from epd_cli import process
-from epd_cli.settings import ROLES, Compute, ListenSettings, role_name
+from epd_cli.settings import ListenSettings
 from epd_decode import servicer as decode
 from epd_encoder import servicer as encode
 from epd_encoder.build import build_encoder
+from epd_encoder.encoder import Encoder
 from epd_prefill import servicer as prefill
 
 log = logging.getLogger(__name__)
 
 
-class _Roles:
-    """Loads each role's part of the model, and adds its service to the server."""
+class _RoleLoader:
+    """Loads each role's part of the model, and has the worker offer its service."""
 
     def __init__(
-        self,
-        identity: worker_pb2.Worker,
-        model: Model,
-        compute: Compute,
-        server: Server,
-        holdings: Holdings,
-        counters: Counter[str],
-        nixl: Agent | None,
+        self, worker: Worker, model: Model, compute: Compute, held: HeldKeys, counters: Counters
     ) -> None:
-        self.parts: list[Part] = []
-        self.reports: list[Callable[[worker_pb2.Load], None]] = []
-        self.threads: list[DeviceThread[Any, Any]] = []
-        self.counters = counters
-        self.transfer = transfer.TransferServicer(self.counters, nixl)
-        self._nixl = nixl
-        self._identity = identity
+        self.device = open_device(compute.device)
+        self.executors: list[Executor[Any, Any]] = []
+        self._worker = worker
         self._model = model
         self._compute = compute
-        self._server = server
-        self._holdings = holdings
-        self._device = Device(compute.device)
-        identity.kernels, identity.device = self._device.kernels.name, str(self._device.torch)
-        longest_prompt_bytes = model.embedding_bytes(identity.max_model_len)
-        self._embedding_bytes = compute.embeddings.budget_bytes(longest_prompt_bytes)
+        self._held = held
+        self._counters = counters
+        identity = worker.identity
+        identity.kernels, identity.device = self.device.kernels.name, str(self.device.torch)
+        self._embeddings = EmbeddingBudget.of(
+            compute.embeddings.embedding_cache_bytes, model.embedding_bytes(identity.max_model_len)
+        )
 
-    def add_encoder(self) -> None:
-        model, device, settings = self._model, self._device, self._compute.encoder
+    def load_encoder(self) -> Encoder:
+        model, device, worker = self._model, self.device, self._worker
         encoder = build_encoder(
-            model, self._embedding_bytes, settings, device, self._holdings, self.counters
+            model, self._embeddings, self._compute.encoder, device, self._held, self._counters
         )
-        fields = fingerprint(model, device)
-        self._identity.vision.fields.update(fields)
-        servicer = encode.EncoderServicer(encoder, model, fingerprint_digest(fields))
-        self._server.add(encode.SERVICE, servicer, drains=True)
-        self.transfer.find_embedding = encoder.cache.find
-        self.parts.append(encoder)
-        self.reports.append(encoder.report)
-        self.threads.append(encoder.thread)
+        fingerprint = vision_fingerprint(model.checkpoint, device.kernels)
+        servicer = encode.EncoderServicer(encoder, model, fingerprint_digest(fingerprint))
+        worker.offer(Roles.ENCODER, encode.SERVICE, servicer)
+        worker.identity.vision.fields.update(fingerprint)
+        worker.components.append(encoder)
+        self.executors.append(encoder.executor)
+        return encoder
 
-    def add_engine(self, channels: Channels, *, prefills: bool, decodes: bool) -> None:
-        model, device, settings = self._model, self._device, self._compute.engine
-        max_len = self._identity.max_model_len
+    def load_engine(self, transport: Transport) -> Engine:
+        worker, settings = self._worker, self._compute.engine
         engine = build_engine(
-            model, max_len, settings, device, self._holdings, self.counters, samples=decodes
+            self._model,
+            worker.roles,
+            worker.identity.max_model_len,
+            self._compute,
+            self.device,
+            self._counters,
+            on_indexed=self._held.add,
+            on_evicted=self._held.remove,
         )
-        fields = fingerprint(model, device, block_size=settings.block_size)
-        self._identity.language.fields.update(fields)
-        puller = transfer.Puller(engine, channels, settings.link_bytes_per_second, self._nixl)
-        if prefills:
-            prefiller = prefill.PrefillServicer(engine, puller, self._embedding_bytes)
-            self._server.add(prefill.SERVICE, prefiller, drains=True)
-            self.reports.append(prefiller.report)
-        if decodes:
-            decoder = decode.DecodeServicer(engine, puller, settings.max_local_prefill_tokens)
-            self._server.add(decode.SERVICE, decoder, drains=True)
-        self.transfer.read_block = engine.read_block
-        self.parts.append(engine)
-        self.reports.append(engine.report)
-        self.threads.append(engine.thread)
+        puller = Puller(engine, transport, settings.link_bytes_per_second)
+        if Roles.PREFILL in worker.roles:
+            prefilling = prefill.PrefillServicer(engine, puller, self._embeddings)
+            worker.offer(Roles.PREFILL, prefill.SERVICE, prefilling)
+            worker.reports.append(prefilling.report)
+        if Roles.DECODE in worker.roles:
+            decoding = decode.DecodeServicer(engine, puller, settings.max_local_prefill_tokens)
+            worker.offer(Roles.DECODE, decode.SERVICE, decoding)
+        worker.identity.language.fields.update(engine.fingerprint)
+        worker.components.append(engine)
+        self.executors.append(engine.executor)
+        return engine
 
 
 async def serve_worker(
-    initials: str,
+    roles: Roles,
     name: str,
     naming: ModelSettings,
     listen: ListenSettings,
@@ -121,36 +124,39 @@ async def serve_worker(
     port = server.bind(listen.host, listen.port, server_tls(fleet))
     model = open_model(name, naming.revision)
     identity = worker_pb2.Worker(
-        id=f"{role_name(initials)}-{secrets.token_hex(4)}",
-        roles=[worker_pb2.Role.Value(f"ROLE_{ROLES[initial].upper()}") for initial in initials],
+        id=f"{roles.label}-{secrets.token_hex(4)}",
+        roles=wire.roles_to_proto(roles),
         address=join_address(_advertised_host(listen, fleet.redis), port),
         pid=os.getpid(),
         model=served_name,
         max_model_len=model.context_length(naming.max_model_len),
     )
-    holdings = Holdings(announced=directory is not None)
-    counters: Counter[str] = Counter()
-    nixl = _open_transport(identity.id, listen, fleet, counters)
-    roles = _Roles(identity, model, compute, server, holdings, counters, nixl)
-    if "e" in initials:  # first, so that the KV pool is sized from the memory that is left
-        roles.add_encoder()
-    if initials != "e":
-        roles.add_engine(Channels(fleet), prefills="p" in initials, decodes="d" in initials)
-    server.add(transfer.SERVICE, roles.transfer)
-    worker = Worker(identity, server, roles.parts, roles.reports, counters)
+    held, counters = HeldKeys(announced=directory is not None), Counters()
+    worker = Worker(identity, server, counters)
+    nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
+    loader = _RoleLoader(worker, model, compute, held, counters)
+    find_embedding = blocks = None
+    if Roles.ENCODER in roles:  # first, so that the KV pool is sized from the memory that is left
+        find_embedding = loader.load_encoder().cache.find
+    if roles & Roles.LANGUAGE:
+        engine = loader.load_engine(
+            NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
+        )
+        blocks = PoolSource(engine.scheduler.cache.pool, engine.store)
+    server.add(transfer.SERVICE, transfer.TransferServicer(blocks, find_embedding, counters, nixl))
 
     if port := telemetry.metrics_port or 0:
         serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), counters))
     await server.start()
     stop = process.listening(identity.address)
     await race(
-        worker.serve(directory, holdings, stop, fleet.drain_timeout_s),
-        watch(roles.threads, compute.device.watchdog_timeout_s, on_cpu=identity.device == "cpu"),
+        worker.serve(directory, held, stop, fleet.drain_timeout_s),
+        watch(loader.executors, loader.device, compute.device.watchdog_timeout_s),
     )
 
 
-def _open_transport(
-    name: str, listen: ListenSettings, fleet: FleetSettings, counters: Counter[str]
+def _open_nixl(
+    name: str, listen: ListenSettings, fleet: FleetSettings, counters: Counters
 ) -> Agent | None:
     """gRPC needs nothing beyond the worker's own server."""
     agent = None

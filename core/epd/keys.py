@@ -92,17 +92,17 @@ def _span_digest(span: Span) -> bytes:
     return digest("span", _integers([span.length, *span.recipe]), *units)
 
 
-def is_checkpoint(blocks: int) -> bool:
-    """Whether a prefix of this many blocks is indexed: eight lengths per doubling are."""
+def is_indexed(blocks: int) -> bool:
+    """Whether a prefix of this many blocks is always indexed: eight lengths per doubling are."""
     return blocks > 0 and blocks % (1 << max(blocks.bit_length() - 4, 0)) == 0
 
 
 def lookup_lengths(plan: Plan, block_size: int) -> list[int]:
     """The prefix lengths of `plan` that a worker may have indexed, in ascending order.
 
-    Workers index checkpoints, the ends of spans, and the last full block of a prompt and of an
-    answer.
+    Workers index the lengths of `is_indexed`, the ends of spans, and the last full block of a
+    prompt and of an answer.
     """
     full = (len(plan.tokens) - 1) // block_size
-    blocks = (n for n in range(1, full + 1) if n > full - _RECENT_BLOCKS or is_checkpoint(n))
+    blocks = (n for n in range(1, full + 1) if n > full - _RECENT_BLOCKS or is_indexed(n))
     return sorted({n * block_size for n in blocks} | {span.end for span in plan.spans})

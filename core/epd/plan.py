@@ -136,6 +136,10 @@ class Sampling:
             if not ok:
                 raise InvalidRequest(f"{name} is out of range: {getattr(self, name)}", name)
 
+    @cached_property
+    def has_penalties(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
+
     def check_tokens(self, vocabulary: int) -> None:
         check_tokens(self.logit_bias, vocabulary, "logit_bias")
         check_tokens(self.stop_token_ids, vocabulary, "stop_token_ids")

@@ -1,6 +1,6 @@
 """The settings that several commands share. Each field is a flag and an `EPD_*` variable."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -90,7 +90,7 @@ class EngineSettings:
         None, "Size of each worker's KV pool. Default: from the free memory.", min=1
     )
     max_num_seqs: int | None = option(
-        None, "Sequences in one step. Default: 32 on a CPU, 256 on a GPU.", min=1
+        None, "Sequences that run at once; more wait. Default: 32 on a CPU, 256 on a GPU.", min=1
     )
     max_num_batched_tokens: int | None = option(
         None,
@@ -98,9 +98,7 @@ class EngineSettings:
         "on a GPU, and a quarter of that in a worker that decodes.",
         min=1,
     )
-    max_queued_requests: int = option(
-        1024, "Sequences that may wait for blocks in one worker.", min=1
-    )
+    max_queued_requests: int = option(1024, "Sequences that may wait in one worker.", min=1)
     max_local_prefill_tokens: int = option(
         64, "Decode computes up to this many uncached text tokens without prefill.", min=0
     )
@@ -120,13 +118,10 @@ class EmbeddingSettings:
 
     embedding_cache_bytes: int | None = option(
         None,
-        "Memory for embeddings in each encoder and prefill worker. Default: 256 MiB, or four "
-        "prompts of the longest length if that is more.",
+        "Memory for embeddings in each encoder and prefill worker. Default: four prompts of the "
+        "longest length, from 256 MiB to 2 GiB.",
         min=1,
     )
-
-    def budget_bytes(self, longest_prompt_bytes: int) -> int:
-        return self.embedding_cache_bytes or max(256 << 20, 4 * longest_prompt_bytes)
 
 
 @dataclass(frozen=True)
@@ -144,3 +139,13 @@ class EncoderSettings:
         None, "Folder that keeps embeddings across restarts and between encoders."
     )
     cache_dir_bytes: int = option(10 << 30, "Size limit of --cache-dir.", min=1)
+
+
+@dataclass(frozen=True)
+class Compute:
+    """All that says how a worker computes."""
+
+    device: DeviceSettings = field(default_factory=DeviceSettings)
+    engine: EngineSettings = field(default_factory=EngineSettings)
+    embeddings: EmbeddingSettings = field(default_factory=EmbeddingSettings)
+    encoder: EncoderSettings = field(default_factory=EncoderSettings)

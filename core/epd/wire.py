@@ -1,6 +1,6 @@
-"""Converts between protobuf messages and the values in `epd.plan`."""
+"""Converts between protobuf messages and the plain values that they carry."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -9,14 +9,22 @@ from google.protobuf.message import Message
 
 from epd.errors import InvalidRequest
 from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
-from epd.v1 import decode_pb2, plan_pb2
+from epd.roles import Roles
+from epd.v1 import decode_pb2, plan_pb2, worker_pb2
 
 CHUNK_BYTES = 1 << 20
 """Bulk data crosses in pieces of this size, so that it never holds up a token for long."""
 
+_ROLES = {
+    worker_pb2.ROLE_ENCODER: Roles.ENCODER,
+    worker_pb2.ROLE_PREFILL: Roles.PREFILL,
+    worker_pb2.ROLE_DECODE: Roles.DECODE,
+}
 
-def chunks(data: bytes) -> list[bytes]:
-    return [data[start : start + CHUNK_BYTES] for start in range(0, len(data), CHUNK_BYTES)]
+
+def chunks(data: bytes | memoryview) -> Iterator[bytes]:
+    for start in range(0, len(data), CHUNK_BYTES):
+        yield bytes(data[start : start + CHUNK_BYTES])
 
 
 def set_fields(message: Message) -> dict[str, Any]:
@@ -27,6 +35,14 @@ def set_fields(message: Message) -> dict[str, Any]:
         else value
         for field, value in message.ListFields()
     }
+
+
+def roles_to_proto(roles: Roles) -> list[worker_pb2.Role.ValueType]:
+    return [number for number, role in _ROLES.items() if role in roles]
+
+
+def roles_from_proto(numbers: Collection[worker_pb2.Role.ValueType]) -> Roles:
+    return Roles(sum(role.value for number, role in _ROLES.items() if number in numbers))
 
 
 def plan_to_proto(plan: Plan) -> plan_pb2.Plan:

@@ -1,10 +1,11 @@
 """What the API's tests share besides their fixtures."""
 
-import asyncio
+import time
 
 import openai
 
 from tests.support.client import Client, eventually
+from tests.support.hooks import before_each_step
 
 KEY = "open-sesame"
 
@@ -54,15 +55,12 @@ def saying(text, **options):
 
 def ration_steps(file):
     """Run in a worker: it takes only as many steps, in all, as `file` says."""
-    from epd.engine.device_thread import DeviceThread
+    taken = 0
 
-    run, taken = DeviceThread.run, 0
-
-    async def rationed(self, batch):
+    def ration(step):
         nonlocal taken
         while taken >= int(file.read_text() or 0):
-            await asyncio.sleep(0.005)
+            time.sleep(0.005)
         taken += 1
-        return await run(self, batch)
 
-    DeviceThread.run = rationed
+    before_each_step(ration)

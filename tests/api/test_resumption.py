@@ -15,9 +15,9 @@ from tests.support.requests import chat, image_part, letters, picture
 PLENTY = 10**9
 
 
-def rationed(fleet, kind, file, steps):
+def rationed(fleet, kind, file, steps, **flags):
     file.write_text(str(steps))
-    return fleet.start(kind, prepare=partial(ration_steps, file))
+    return fleet.start(kind, prepare=partial(ration_steps, file), **flags)
 
 
 def test_grammars_and_calls_outlive_their_worker_and_a_lost_stream_raises(new_fleet, api, tmp_path):
@@ -69,34 +69,34 @@ def test_grammars_and_calls_outlive_their_worker_and_a_lost_stream_raises(new_fl
     eventually(lambda: "failed in mid-stream" in fleet.gateway.log())
 
 
-def test_priority_orders_the_queue_of_every_stage(new_fleet, tmp_path):
-    fleet = new_fleet("", max_num_seqs=1, max_batched_patches=36, max_local_prefill_tokens=0)
-    files = {kind: tmp_path / kind for kind in "epd"}
-    fleet.admit(*[rationed(fleet, kind, file, PLENTY) for kind, file in files.items()])
+@pytest.mark.parametrize(
+    ("kind", "role", "loads"),
+    [
+        ("e", "encoder", ["queued_units"]),
+        ("p", "prefill", ["running", "waiting"]),
+        ("d", "decode", ["running", "waiting"]),
+    ],
+    ids=["encoder", "prefill", "decode"],
+)
+def test_priority_orders_the_queue_of_every_stage(new_fleet, tmp_path, kind, role, loads):
+    fleet = new_fleet("/".join(set("epd") - {kind}), max_local_prefill_tokens=0)
+    file, asked, order = tmp_path / "steps", {}, []
+    fleet.admit(rationed(fleet, kind, file, 0, max_num_seqs=1, max_batched_patches=36))
     # The first two stand for the work that a stage has already taken on.
     priorities = [-9, -8, 5, -5]
-    stages = {
-        "e": ("encoder", "encoder_steps", "queued_units"),
-        "p": ("prefill", "steps", "running"),
-        "d": ("decode", "steps", "queued_tokens"),  # one each, once their KV has come
-    }
-    for kind, (role, steps, load) in stages.items():
-        file, taken, asked, order = files[kind], fleet.counters(role)[steps], {}, []
-        file.write_text(str(taken))
-        with ThreadPoolExecutor(len(priorities)) as threads:
-            try:
-                for count, priority in enumerate(priorities, start=1):
-                    media = [image_part(picture(count), "low")] if kind == "e" else []
-                    text = letters(f"{kind}{count}", 30)
-                    body = chat(*media, text, priority=priority, max_tokens=1)
-                    asked[threads.submit(fleet.ask, body)] = priority
-                    eventually(lambda r=role, n=load, c=count: fleet.load(n, r) == c)
-                while asked:
-                    file.write_text(str(taken + len(order) + 1))
-                    (done,) = wait(asked, 60, FIRST_COMPLETED).done
-                    done.result()
-                    order.append(asked.pop(done))
-            finally:
-                file.write_text(str(PLENTY))
-        assert order == sorted(priorities), role
-        fleet.assert_drains()
+    with ThreadPoolExecutor(len(priorities)) as threads:
+        try:
+            for count, priority in enumerate(priorities, start=1):
+                media = [image_part(picture(count), "low")] if kind == "e" else []
+                body = chat(*media, letters(count, 30), priority=priority, max_tokens=1)
+                asked[threads.submit(fleet.ask, body)] = priority
+                eventually(lambda c=count: sum(fleet.load(name, role) for name in loads) == c)
+            while asked:
+                file.write_text(str(len(order) + 1))
+                (done,) = wait(asked, 60, FIRST_COMPLETED).done
+                done.result()
+                order.append(asked.pop(done))
+        finally:
+            file.write_text(str(PLENTY))
+    assert order == sorted(priorities)
+    fleet.assert_drains()

@@ -3,7 +3,8 @@ from collections import Counter
 import pytest
 
 from epd.errors import StartupError
-from epd_cli.placement import Card, Footprint, place
+from epd.memory import Footprint
+from epd_cli.placement import DeviceMemory, place
 from epd_cli.settings import ServeSettings
 
 GIB = 1 << 30
@@ -13,13 +14,14 @@ SEVEN_B = Footprint(
     vision_bytes=1_350_000_000,
     language_bytes=15_230_000_000,
     kv_bytes_per_token=57_344,
-    process_bytes=2 * GIB,
+    runtime_bytes=2 * GIB,
 )
 
 
 def cards(*gibibytes):
     return [
-        Card(f"cuda:{i}", size * GIB, int(size * GIB * 0.9)) for i, size in enumerate(gibibytes)
+        DeviceMemory(f"cuda:{i}", size * GIB, int(size * GIB * 0.9))
+        for i, size in enumerate(gibibytes)
     ]
 
 
@@ -29,23 +31,23 @@ def placed(on, footprint=SEVEN_B, max_len=32768, may_shorten=False, **layout):
 
 def test_workers_on_one_large_card_divide_its_share_and_decode_gets_most():
     placement = placed(cards(80))
-    shares = {seat.roles: seat.memory_share for seat in placement.seats}
+    shares = {worker.roles.initials: worker.memory_share for worker in placement.workers}
     assert placement.note is None
     assert shares["d"] > shares["p"] > shares["e"]
     assert sum(shares.values()) == pytest.approx(0.9)
 
 
 def test_workers_spread_over_the_cards():
-    seats = placed(cards(80, 80, 80, 80), decodes=2).seats
-    assert sorted(seat.device for seat in seats) == [f"cuda:{index}" for index in range(4)]
-    seats = placed(cards(24, 24)).seats
-    assert len({seat.device for seat in seats if seat.roles != "e"}) == 2
+    workers = placed(cards(80, 80, 80, 80), decodes=2).workers
+    assert sorted(worker.device for worker in workers) == [f"cuda:{index}" for index in range(4)]
+    workers = placed(cards(24, 24)).workers
+    assert len({worker.device for worker in workers if worker.roles.initials != "e"}) == 2
 
 
 @pytest.mark.parametrize(("size", "topology"), [(24, "e/pd"), (22, "epd")])
 def test_a_card_that_cannot_hold_two_language_models_gets_one(size, topology):
     placement = placed(cards(size))
-    assert sorted(seat.roles for seat in placement.seats) == topology.split("/")
+    assert sorted(worker.roles.initials for worker in placement.workers) == topology.split("/")
     assert placement.note.startswith("e/p/d needs about 39.13 GiB and does not fit")
     assert placement.note.endswith(f"using --topology {topology}")
 
@@ -60,7 +62,7 @@ def test_the_context_is_shortened_only_if_the_user_left_it_open():
 
 def test_a_named_topology_is_tried_even_if_it_seems_too_large():
     placement = placed(cards(24), topology="e/p/d")
-    assert len(placement.seats) == 3
+    assert len(placement.workers) == 3
     assert placement.note.endswith("trying anyway")
 
 
@@ -77,5 +79,5 @@ def test_a_named_topology_is_tried_even_if_it_seems_too_large():
 )
 def test_counts_follow_the_roles(topology, vision_bytes, workers):
     footprint = Footprint(vision_bytes, 1, 1, 1)
-    seats = placed(cards(8), footprint, topology=topology, encoders=3, decodes=2).seats
-    assert Counter(seat.roles for seat in seats) == workers
+    placement = placed(cards(8), footprint, topology=topology, encoders=3, decodes=2)
+    assert Counter(worker.roles.initials for worker in placement.workers) == workers

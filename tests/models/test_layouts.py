@@ -9,11 +9,11 @@ import pytest
 import torch
 from PIL import Image
 
+from epd.memory import EmbeddingBudget
 from epd.models.families.smolvlm import _in_words
 from epd.models.layout import Clip, Preprocessing
 from epd.models.registry import open_model
 from epd.plan import Span
-from epd.settings import EmbeddingSettings
 from tests.support import families
 from tests.support.checkpoints import edit_json
 from tests.support.clips import footage
@@ -161,7 +161,7 @@ def test_a_photo_and_a_minute_fit_a_full_size_models_defaults(family, tmp_path):
     families.write(tmp_path, "preprocessor_config.json", {"max_pixels": 12845056})
     model = open_model(str(tmp_path), weights=False)
     vision, context = model.vision, model.context_length(None)
-    budget = EmbeddingSettings().budget_bytes(model.embedding_bytes(context))
+    budget = EmbeddingBudget.of(None, model.embedding_bytes(context)).capacity_bytes
 
     photo, units = vision.cut(Image.new("RGB", (4032, 3024)), Preprocessing(context))
     minute = vision.cut_video(Clip(1800, 30, (1920, 1080)), Preprocessing(context))

@@ -4,10 +4,12 @@ import json
 import random
 import shutil
 from fractions import Fraction
+from functools import partial
 
 import pytest
 
 from tests.support.checkpoints import edit_json
+from tests.support.client import eventually
 from tests.support.clips import Footage, body_of, footage, video_file, video_part
 from tests.support.oracle import Oracle
 from tests.support.requests import chat, image_part, letters, picture
@@ -95,6 +97,35 @@ def test_frames_spread_over_encoders_and_a_still_scene_is_encoded_once(qwen):
     assert all(now > then for now, then in zip(work(), before, strict=True))
     assert qwen.ask(body_of(["Again", footage(5, 64, 2)])).encoded == 0
     assert qwen.ask(body_of([Footage([picture(6)] * 40)])).encoded == 1
+
+
+def count_cuts(log):
+    from epd_gateway.media.units import UnitCutter
+
+    cut = UnitCutter._cut
+
+    def counted(*arguments):
+        with log.open("a") as file:
+            file.write(".")
+        return cut(*arguments)
+
+    UnitCutter._cut = counted
+
+
+def test_clips_that_take_turns_past_the_pixel_cache_are_each_decoded_at_most_twice(
+    new_fleet, folder_of, new_gate, background, tmp_path
+):
+    gate, cuts = new_gate().shut(), tmp_path / "cuts"
+    hooks = {"e": gate, "gateway": partial(count_cuts, cuts)}
+    flags = {"pixel_cache_bytes": 0, "max_batched_patches": 1}
+    fleet = new_fleet("e/pd", folder_of("qwen2_5_vl"), hooks=hooks, **flags)
+    replies = []
+    for seed, frames in enumerate((40, 36)):  # the encoder alternates: the older, the smaller
+        replies.append(background(fleet.ask, body_of([footage(seed, frames, 2)], max_tokens=2)))
+        eventually(lambda n=20 + 18 * seed: fleet.load("queued_units") == n)
+    gate.open()
+    assert [reply.result().encoded for reply in replies] == [20, 18]
+    assert len(cuts.read_text()) <= 2 * 2
 
 
 def test_the_servers_frame_limit_also_holds_for_the_default(qwen):

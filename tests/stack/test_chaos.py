@@ -1,3 +1,5 @@
+from collections import Counter
+
 from tests import chaos
 
 
@@ -7,5 +9,9 @@ def test_a_short_chaos_run_loses_nothing(tiny_vlm):
     )
     assert outcome.failures == []
     assert outcome.counts["equal"] > 250
-    assert outcome.counts["recoveries"] > 0
-    assert outcome.faults.total() > 0
+
+
+def test_a_run_that_kills_no_worker_or_resumes_nothing_fails():
+    harmless = chaos.Outcome(faults=Counter({"pause d": 3, "kill redis": 1}))
+    assert harmless.shortcomings() == ["no worker was killed", "no request resumed"]
+    assert chaos.Outcome(Counter(recoveries=1), Counter({"kill p": 1})).shortcomings() == []

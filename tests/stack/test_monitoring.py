@@ -68,6 +68,23 @@ def test_every_service_counts_what_it_did(new_fleet):
     assert scrape(gateway, "/metrics")["generation_tokens_total"] == 16
 
 
+def test_requests_past_max_num_seqs_show_as_waiting(new_fleet, new_gate, background, cold):
+    gate, (port, _) = new_gate().shut(), reserve_port()
+    fleet = new_fleet("e/p")
+    fleet.add("d", prepare=gate, max_num_seqs=2, metrics_port=port)
+    bodies = [*(chat(f"Question {n}") for n in range(4)), BODY]
+    replies = [background(fleet.ask, body) for body in bodies]
+
+    def gauges():
+        samples = scrape(fleet, f"http://127.0.0.1:{port}/metrics")
+        return samples["num_requests_running"], samples["num_requests_waiting"]
+
+    eventually(lambda: gauges() == (2, 3))
+    gate.open()
+    assert [reply.result().bits for reply in replies] == [cold(body).bits for body in bodies]
+    assert fleet.counters("decode")["largest_step_sequences"] == 2
+
+
 @pytest.fixture
 def spans(monkeypatch):
     """What an OTLP collector on loopback has received, as (service, span)."""

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from epd.memory import Footprint
 from epd.models.registry import open_model
-from epd.settings import DeviceSettings
-from epd_cli.survey import footprint
+from epd.settings import Compute, DeviceSettings
 from tests.support.oracle import Oracle
 from tests.support.requests import chat, completion, letters, picture
 from tests.support.stack import Fleet
@@ -57,7 +57,7 @@ def test_only_the_language_fingerprint_changes(alone):
 def test_placement_counts_a_byte_for_each_quantised_weight(tiny_vlm, on_gpu):
     model = open_model(str(tiny_vlm))
     plain, int8 = (
-        footprint(model, DeviceSettings(quantization=name), None, on_gpu=on_gpu)
+        Footprint.estimate(model, Compute(DeviceSettings(quantization=name)), on_gpu=on_gpu)
         for name in ("none", "int8")
     )
     table = model.language.vocab_size * model.language.hidden_size

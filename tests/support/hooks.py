@@ -9,18 +9,18 @@ from pathlib import Path
 
 
 def before_each_step(hook):
-    from epd.engine.device_thread import DeviceThread
+    from epd.device.executor import Executor
 
-    original = DeviceThread.__init__
+    original = Executor.__init__
 
-    def __init__(self, name, step, *rest):
-        def hooked(batch):
-            hook(batch)
-            return step(batch)
+    def __init__(self, name, device, start, probe):
+        def hooked(step):
+            hook(step)
+            return start(step)
 
-        original(self, name, hooked, *rest)
+        original(self, name, device, hooked, probe)
 
-    DeviceThread.__init__ = __init__
+    Executor.__init__ = __init__
 
 
 @dataclass
@@ -61,10 +61,10 @@ class Gate:
 
         Grammars._compile = held
 
-    def _pass(self, batch):
+    def _pass(self, step):
         while (self.folder / "shut").exists():
-            if step := next(self.folder.glob("step-*"), None):
-                step.unlink(missing_ok=True)
+            if permit := next(self.folder.glob("step-*"), None):
+                permit.unlink(missing_ok=True)
                 return
             (self.folder / "holding").touch()
             time.sleep(0.005)
@@ -75,7 +75,7 @@ class Slow:
     step_s: float
 
     def __call__(self):
-        before_each_step(lambda batch: time.sleep(self.step_s))
+        before_each_step(lambda step: time.sleep(self.step_s))
 
 
 @dataclass
@@ -85,10 +85,21 @@ class Poison:
     effect: str
 
     def __call__(self):
+        from epd.engine.step_builder import StepBuilder
+
+        # A step names no request, so the builder notes which of its chunks are poisoned.
+        original, self._poisoned = StepBuilder._chunk, []
+
+        def marking(builder, sequence, *rest):
+            chunk = original(builder, sequence, *rest)
+            self._poisoned += [chunk] * (sequence.plan.cache_salt == "poison")
+            return chunk
+
+        StepBuilder._chunk = marking
         before_each_step(self._check)
 
-    def _check(self, chunks):
-        if not any(chunk.sequence.plan.cache_salt == "poison" for chunk in chunks):
+    def _check(self, step):
+        if not any(chunk is poisoned for chunk in step.chunks for poisoned in self._poisoned):
             return
         if self.effect == "raise":
             raise MemoryError
@@ -98,7 +109,7 @@ class Poison:
             raise GeneratorExit
         if self.effect == "hang":
             time.sleep(600)
-        if self.effect == "compute for long" and not chunks[0].sequence.samples:
+        if self.effect == "compute for long" and step.chunks[0].next_token.position == 0:
             until = time.monotonic() + 5
             while time.monotonic() < until:
                 pass

@@ -16,7 +16,7 @@ import psutil
 import redis
 
 from epd.models.registry import open_model
-from epd_cli.settings import ROLES
+from epd.roles import Roles
 from tests.support import launch
 from tests.support.client import Client, eventually
 
@@ -105,8 +105,8 @@ class Service(Process):
         self._log_start = 0
 
     def start(self):
-        command = [ROLES.get(self.kind, "gateway")]
-        if self.kind in ("ep", "pd", "epd"):
+        command = [self.kind if self.kind == "gateway" else Roles.from_initials(self.kind).label]
+        if "+" in command[0]:
             command = ["worker", "--roles", self.kind]
         command.append(str(self.model))
         environment = {**os.environ, **variables(self.flags), **(self._env or {})}

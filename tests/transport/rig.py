@@ -64,23 +64,30 @@ class Hooks:
 
     def __call__(self):
         from epd.errors import Refused
-        from epd.fleet import loans, nixl_agent, transfer
+        from epd.telemetry.counters import Counters
+        from epd.transfer import nixl_agent, nixl_transport, peer
 
         for name in [name for name in os.environ if name.startswith("UCX_")]:
             del os.environ[name]
         os.environ.update(self.environment)
         vars(nixl_agent).update(self.constants)
-        loans.BUFFER_BYTES = nixl_agent.BUFFER_BYTES
-        precede(transfer._Pull, "wait", self.before_pull)
+        nixl_transport.BUFFER_BYTES = nixl_agent.BUFFER_BYTES
+        precede(peer._Pull, "wait", self.before_pull)
         precede(nixl_agent.Agent, "read", self.before_read)
-        precede(loans, "expect", self.break_loan, Refused("the call broke"))
+        precede(nixl_transport, "expect", self.break_loan, Refused("the call broke"))
 
-        def count_taken(buffers, name, value):
-            if name == "taken" and hasattr(buffers, name):
-                buffers._counters["buffers_taken"] += value - buffers.taken
-            object.__setattr__(buffers, name, value)
+        # One more counter: the buffers that are in use, in both directions.
+        init, of, all_buffers = nixl_agent.Buffers.__init__, Counters.of, []
 
-        nixl_agent.Buffers.__setattr__ = count_taken
+        def noting(buffers, *arguments):
+            init(buffers, *arguments)
+            all_buffers.append(buffers)
+
+        def with_taken(counters, roles):
+            yield from of(counters, roles)
+            yield "buffers_taken", None, sum(buffers.taken for buffers in all_buffers)
+
+        nixl_agent.Buffers.__init__, Counters.of = noting, with_taken
 
 
 def precede(owner, name, cue, error=None):

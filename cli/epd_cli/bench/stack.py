@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import psutil
 
+from epd.roles import Roles
 from epd_cli.bench.client import Failure
 from epd_cli.bench.results import Figure, figure
 from epd_cli.bench.settings import TargetSettings
 from epd_cli.flags import environment
-from epd_cli.settings import role_name
 
 _TIDYING_S = 1.0
 """After a request, workers write to the index and ready their next blocks. That is not idling."""
@@ -92,7 +92,7 @@ def _cpu_s(process: psutil.Process) -> float:
 def _name(process: psutil.Process) -> str:
     match process.cmdline():
         case [_, "-P", "-m", "epd_cli", "worker", "--roles", roles]:
-            return role_name(roles)
+            return Roles.from_initials(roles).label
         case [_, "-P", "-m", "epd_cli", command, *_]:
             return command
         case _:

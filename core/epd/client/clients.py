@@ -9,7 +9,7 @@ import grpc
 from epd.client.reply import Reply, collect
 from epd.client.requests import ChatOptions, Options, Part, chat_request, complete_request
 from epd.errors import InvalidRequest, Unavailable
-from epd.fleet.status import error_from
+from epd.status import error_from
 from epd.v1 import gateway_pb2 as pb
 from epd.v1.gateway_pb2_grpc import GatewayServiceStub
 

@@ -14,6 +14,7 @@ class BlockPool:
     def __init__(self, size: int, on_forget: Callable[[bytes], None] = lambda key: None) -> None:
         self.size = size
         self.first_unused = 0  # no block from here on has ever been allocated
+        self.allocations = [0] * size  # of each block. Its rows last until the next
         self._on_forget = on_forget
         # A block is in exactly one of these three.
         self._references: Counter[int] = Counter()
@@ -36,13 +37,14 @@ class BlockPool:
         return block in self._references
 
     def pin(self, block: int) -> None:
-        """`block` is one that `find` gave."""
+        """`block` is pinned already, or one that `find` gave."""
         self._cached.pop(block, None)
         self._references[block] += 1
 
     def allocate(self) -> int:
         block = self._blank.pop() if self._blank else next(iter(self._cached))
         self.first_unused = max(self.first_unused, block + 1)
+        self.allocations[block] += 1
         self._forget(block)
         self.pin(block)
         return block

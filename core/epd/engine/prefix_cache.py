@@ -1,11 +1,12 @@
 """Gives sequences their blocks, reusing the longest cached prefix, and publishes what they fill."""
 
+from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from epd.engine.pool import BlockPool
 from epd.engine.sequence import Sequence
-from epd.keys import is_checkpoint
+from epd.keys import is_indexed
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class PrefixCache:
 
     def reserve(self, sequence: Sequence, headroom: int) -> bool:
         """Give `sequence` all of its blocks or none, leaving `headroom` blocks free."""
+        if not self._may_fit(sequence, self.pool.free - headroom):
+            return False
         length, found = self._longest_prefix(sequence)
         shared = found[: length // self.block_size]
         fresh = self.blocks_for(sequence.target) - len(shared)
@@ -34,9 +37,9 @@ class PrefixCache:
         for block in found:
             self.pool.pin(block)
         self.pool.release(partial)  # now the last to be evicted, and intact even if it is
-        sequence.blocks = shared + [self.pool.allocate() for _ in range(fresh)]
-        if partial and partial[0] != sequence.blocks[len(shared)]:
-            self.copy_block(partial[0], sequence.blocks[len(shared)])
+        sequence.block_table = array("i", shared + [self.pool.allocate() for _ in range(fresh)])
+        if partial and partial[0] != sequence.block_table[len(shared)]:
+            self.copy_block(partial[0], sequence.block_table[len(shared)])
         self.advance(sequence, length)
         self.publish(sequence, length)
         return True
@@ -47,7 +50,7 @@ class PrefixCache:
         size = self.block_size
         last_prompt_block = sequence.prefill_len // size
         for blocks in range(start // size + 1, length // size + 1):
-            indexed = is_checkpoint(blocks) or blocks == last_prompt_block
+            indexed = is_indexed(blocks) or blocks == last_prompt_block
             self.publish(sequence, blocks * size, indexed=indexed)
         for span in sequence.plan.spans_within(start, length):
             if span.end <= length:
@@ -59,15 +62,28 @@ class PrefixCache:
         length = sequence.computed
         self.publish(sequence, length - length % self.block_size, indexed=True)
         self.publish(sequence, length)
-        self.pool.release(reversed(sequence.blocks), keep=self.enabled)
-        sequence.blocks = []
+        self.pool.release(reversed(sequence.block_table), keep=self.enabled)
+        del sequence.block_table[:]
 
     def publish(self, sequence: Sequence, length: int, *, indexed: bool = False) -> None:
         if length > 0:
             key = sequence.keys.at(length)
-            self.pool.publish(sequence.blocks[(length - 1) // self.block_size], key)
+            self.pool.publish(sequence.block_table[(length - 1) // self.block_size], key)
             if indexed and self.enabled:
                 self.announce(key)
+
+    def _may_fit(self, sequence: Sequence, spare: int) -> bool:
+        """One look-up, since this is asked at every step for as long as the sequence waits.
+
+        What the spare blocks do not cover must be a prefix that another sequence has pinned.
+        """
+        shared_len = (self.blocks_for(sequence.target) - spare) * self.block_size
+        if shared_len <= 0:
+            return True
+        if not self.enabled or shared_len > sequence.prefill_len:
+            return False
+        block = self.pool.find(sequence.keys.at(shared_len))
+        return block is not None and self.pool.is_pinned(block)
 
     def _longest_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
         """Its length, and its blocks, of which the last may be partly filled."""

@@ -1,4 +1,4 @@
-"""Turns logits into tokens on the device. All its state follows from a sequence's tokens.
+"""Turns logits into tokens on the device.
 
 Each logit changes by one IEEE operation at a time, which is exact in any batch.
 """
@@ -8,11 +8,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
-from epd.engine.device import Device
-from epd.engine.sequence import Sample, Sequence
+from epd.device.base import Device
+from epd.engine.penalties import Penalties
+from epd.engine.step import Chunk, NextToken, Sample
 from epd.keys import noise_key
 from epd.plan import Sampling
 from epd_kernels.ops import SamplingBatch
@@ -22,23 +22,28 @@ _LEAST_TEMPERATURE = 1e-5
 
 
 class Sampler:
-    def __init__(self, device: Device) -> None:
-        self._device = device
+    def __init__(self, max_num_seqs: int, vocabulary: int, device: Device) -> None:
+        self.penalties = Penalties(max_num_seqs, vocabulary, device)
+        self._vocabulary = vocabulary
+        self._kernels = device.kernels
+        self._upload = device.upload_array
         self._uploaded: tuple[list[Sampling], SamplingBatch] | None = None
 
-    def __call__(self, logits: Tensor, sequences: list[Sequence]) -> list[Sample]:
-        """One sample per row, at the cost of one wait for the device."""
-        kernels = self._device.kernels
-        rows = [(s, s.sampling) for s in sequences if s.sampling is not None]
-        vocabulary = logits.shape[1]
-        adjusted = self._masked(self._penalised(self._biased(logits, rows), rows), rows)
-        tokens = kernels.sample(adjusted, self._batch(rows, vocabulary))
-        wanted = [sampling.logprobs for _, sampling in rows]
+    def __call__(self, logits: Tensor, chunks: list[Chunk]) -> list[Sample]:
+        """Each chunk's next token from its row of `logits`, for one wait for the device."""
+        requests = [chunk.next_token for chunk in chunks if chunk.next_token]
+        adjusted = self.penalties.apply(self._biased(logits, requests), chunks, requests)
+        tokens = self._kernels.sample(self._masked(adjusted, requests), self._batch(requests))
+        wanted = [request.sampling.logprobs for request in requests]
         if all(count is None for count in wanted):
             return [Sample(token) for token in tokens.tolist()]
+        return self._with_logprobs(logits, tokens, wanted)
 
-        top = min(max(count or 0 for count in wanted), vocabulary)
-        logprobs = kernels.logprobs(logits, tokens, top)
+    def _with_logprobs(
+        self, logits: Tensor, tokens: Tensor, wanted: list[int | None]
+    ) -> list[Sample]:
+        top = min(max(count or 0 for count in wanted), self._vocabulary)
+        logprobs = self._kernels.logprobs(logits, tokens, top)
         floats = torch.cat([logprobs.chosen[:, None], logprobs.top], dim=1).view(torch.int32)
         packed = torch.cat([tokens[:, None], logprobs.top_ids, floats], dim=1).cpu().numpy()
         all_ids = packed[:, : top + 1].tolist()
@@ -50,35 +55,33 @@ class Sampler:
             for ids, values, count in zip(all_ids, all_values, wanted, strict=True)
         ]
 
-    def _upload(self, values: ArrayLike, dtype: type[np.generic]) -> Tensor:
-        return self._device.upload(torch.from_numpy(np.asarray(values, dtype=dtype)))
-
-    def _batch(self, rows: list[tuple[Sequence, Sampling]], vocabulary: int) -> SamplingBatch:
+    def _batch(self, requests: list[NextToken]) -> SamplingBatch:
         """Most steps have the last one's settings, and only the noise is new."""
-        settings = [sampling for _, sampling in rows]
+        settings = [request.sampling for request in requests]
         if self._uploaded is None or self._uploaded[0] != settings:
-            self._uploaded = settings, self._without_noise(settings, vocabulary)
+            self._uploaded = settings, self._without_noise(settings)
         if not any(s.temperature for s in settings):
             return self._uploaded[1]
-        noise = [noise_key(s.seed, s.choice, sequence.output_len) for sequence, s in rows]
+        noise = [noise_key(r.sampling.seed, r.sampling.choice, r.position) for r in requests]
         return replace(self._uploaded[1], noise_keys=self._upload(noise, np.int64))
 
-    def _without_noise(self, settings: list[Sampling], vocabulary: int) -> SamplingBatch:
+    def _without_noise(self, settings: list[Sampling]) -> SamplingBatch:
         temperature = [s.temperature * (s.temperature >= _LEAST_TEMPERATURE) for s in settings]
         return SamplingBatch(
             temperature=self._upload(temperature, np.float32),
-            top_k=self._upload([min(s.top_k, vocabulary) for s in settings], np.int32),
+            top_k=self._upload([min(s.top_k, self._vocabulary) for s in settings], np.int32),
             top_p=self._upload([s.top_p for s in settings], np.float32),
             min_p=self._upload([s.min_p for s in settings], np.float32),
             noise_keys=self._upload([0] * len(settings), np.int64),
         )
 
-    def _biased(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:
+    def _biased(self, logits: Tensor, requests: list[NextToken]) -> Tensor:
         biases: dict[int, float] = {}
-        for row, (sequence, s) in enumerate(rows):
-            first = row * logits.shape[1]
-            biases.update((first + token, bias) for token, bias in s.logit_bias.items())
-            if sequence.output_len < s.min_tokens and sequence.constraint is None:
+        for row, request in enumerate(requests):
+            first, s = row * self._vocabulary, request.sampling
+            if s.logit_bias:
+                biases.update((first + token, bias) for token, bias in s.logit_bias.items())
+            if request.position < s.min_tokens and request.mask is None:  # a mask minds it itself
                 biases.update((first + token, -math.inf) for token in s.stop_token_ids)
         if not biases:
             return logits
@@ -87,36 +90,12 @@ class Sampler:
         new = logits.flatten().index_select(0, cell) + bias
         return logits.flatten().index_copy(0, cell, new).view_as(logits)
 
-    def _masked(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:
-        """On a GPU, the masks are computed while the forward pass still runs."""
-        masks = {
-            row: sequence.constraint.allowed(sequence.tokens, sequence.prompt_len)
-            for row, (sequence, _) in enumerate(rows)
-            if sequence.constraint
-        }
+    def _masked(self, logits: Tensor, requests: list[NextToken]) -> Tensor:
+        masks = {row: r.mask for row, r in enumerate(requests) if r.mask is not None}
         if not masks:
             return logits
         row = self._upload(list(masks), np.int64)
         packed = self._upload(np.stack(list(masks.values())), np.uint8)
         bits = packed[:, :, None] & self._upload(1 << np.arange(8), np.uint8)
-        banned = bits.flatten(1)[:, : logits.shape[1]] == 0
+        banned = bits.flatten(1)[:, : self._vocabulary] == 0
         return logits.index_copy(0, row, logits.index_select(0, row).masked_fill(banned, -math.inf))
-
-    def _penalised(self, logits: Tensor, rows: list[tuple[Sequence, Sampling]]) -> Tensor:
-        cells, scales, offsets = [], [], []
-        for row, (sequence, s) in enumerate(rows):
-            if (s.presence_penalty, s.frequency_penalty, s.repetition_penalty) == (0, 0, 1):
-                continue
-            seen, index = np.unique(sequence.tokens, return_inverse=True)
-            counts = np.bincount(index[sequence.prompt_len :], minlength=len(seen))
-            cells.append(row * logits.shape[1] + seen)
-            scales.append(np.full(len(seen), s.repetition_penalty))
-            offsets.append(counts * s.frequency_penalty + (counts > 0) * s.presence_penalty)
-        if not cells:
-            return logits
-        cell = self._upload(np.concatenate(cells), np.int64)
-        scale = self._upload(np.concatenate(scales), np.float32)
-        offset = self._upload(np.concatenate(offsets), np.float32)
-        old = logits.flatten().index_select(0, cell)
-        new = torch.where(old > 0, old / scale, old * scale) - offset
-        return logits.flatten().index_copy(0, cell, new).view_as(logits)

@@ -1,19 +1,26 @@
 """Decides who holds blocks and what the next step computes. It has no phases and no clock."""
 
 import bisect
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from epd.engine.prefix_cache import PrefixCache
-from epd.engine.sequence import Chunk, Sample, Sequence
+from epd.engine.sequence import Sequence
+from epd.engine.step import Sample
 from epd.errors import Overloaded, Preempted, RequestError
+
+Scheduled = dict[Sequence, int]
+"""The sequences of a step, in order, with the length that it takes each one's KV to."""
 
 
 @dataclass(frozen=True)
 class Limits:
-    max_len: int
-    step_tokens: int
-    step_sequences: int
-    queue: int
+    """The flags of these names."""
+
+    max_model_len: int
+    max_num_batched_tokens: int
+    max_num_seqs: int
+    max_queued_requests: int
 
 
 class Scheduler:
@@ -25,59 +32,70 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # by rank
         self.admitted: dict[Sequence, None] = {}
         self.preemptions = 0
-        # In the order in which they could first run, so a newcomer never displaces a stream.
-        self._started: dict[Sequence, None] = {}
-        self._in_step: set[Sequence] = set()
+        self._in_step: Scheduled = {}
+
+    @property
+    def queue_len(self) -> int:
+        """The sequences that lack blocks, and those with blocks that the batch cannot hold."""
+        return len(self.waiting) + max(len(self.admitted) - self.limits.max_num_seqs, 0)
 
     def add(self, sequence: Sequence) -> None:
-        if len(self.waiting) >= self.limits.queue and not sequence.ticket.resumed:
-            raise Overloaded(f"{self.limits.queue} requests are waiting (--max-queued-requests)")
-        bisect.insort(self.waiting, sequence, key=lambda s: s.ticket.rank)
-        self._admit()
-
-    def allow(self, sequence: Sequence, length: int) -> None:
-        """The inputs of the first `length` tokens are at hand."""
-        sequence.allowed = max(sequence.allowed, length)
-        if not sequence.ended and sequence.runnable > 0:
-            self._started.setdefault(sequence)
+        most = self.limits.max_queued_requests
+        if self.queue_len >= most and not sequence.ticket.resumed:
+            raise Overloaded(f"{most} requests are waiting (--max-queued-requests)")
+        bisect.insort(self.waiting, sequence, key=lambda s: s.rank)
+        self.admit()
 
     def end(self, sequence: Sequence, error: RequestError | None = None) -> None:
         self._end(sequence, error)
-        self._admit()
+        self.admit()
 
-    def schedule(self) -> list[Chunk]:
-        ready = [s for s in self._started if s.runnable > 0]
-        if alone := [s for s in ready if s.runs_alone]:
-            ready = alone[:1]
-        streams = [s for s in ready if s.samples]
-        prompts = sorted((s for s in ready if not s.samples), key=lambda s: s.ticket.rank)
+    def admit(self) -> None:
+        """Give blocks to the waiting, in order, while there are blocks and places in the batch."""
+        while self.waiting and self._has_place(first := self.waiting[0]):
+            # A spare block for each sequence that grows keeps a newcomer from being the cause of
+            # its own preemption.
+            headroom = sum(s.sampling is not None for s in self.admitted)
+            if self.cache.reserve(first, headroom):
+                self.admitted[self.waiting.pop(0)] = None
+                first.admitted = True
+                first.on_change()
+            elif first.is_stream and (newcomers := self._newcomers_behind(first)):
+                self._preempt_last(newcomers)
+            else:
+                return
 
-        chunks: list[Chunk] = []
-        budget = self.limits.step_tokens
-        for sequence in (streams + prompts)[: self.limits.step_sequences]:
-            end = sequence.computed + min(sequence.runnable, budget)
-            if budget > 0 and self._grow(sequence, end):
-                chunks.append(Chunk(sequence, sequence.computed, end))
-                budget -= end - sequence.computed
-        chunks = [chunk for chunk in chunks if not chunk.sequence.ended]
-        self._in_step = {chunk.sequence for chunk in chunks}
-        self._admit()
-        return chunks if chunks or not ready else self.schedule()
+    def schedule(self) -> Scheduled:
+        # A stream that resumes keeps its place while its KV is on the way.
+        batch = [s for s in self.admitted if s.runnable > 0 or s.is_stream]
+        batch.sort(key=lambda s: (not s.samples, s.rank))
+        ready = [s for s in batch[: self.limits.max_num_seqs] if s.runnable > 0]
+        ready = [s for s in ready if s.runs_alone][:1] or ready
 
-    def commit(self, chunks: list[Chunk], results: list[Sample | RequestError | None]) -> None:
-        self._in_step = set()
-        for chunk, result in zip(chunks, results, strict=True):
-            sequence = chunk.sequence
+        scheduled: Scheduled = {}
+        budget = self.limits.max_num_batched_tokens
+        for sequence in ready:
+            tokens = min(sequence.runnable, budget)
+            if tokens > 0 and self._grow(sequence, sequence.computed + tokens):
+                scheduled[sequence] = sequence.computed + tokens
+                budget -= tokens
+        self._in_step = {s: length for s, length in scheduled.items() if not s.ended}
+        self.admit()
+        return self._in_step if self._in_step or not ready else self.schedule()
+
+    def commit(self, scheduled: Scheduled, outputs: Iterable[Sample | RequestError | None]) -> None:
+        self._in_step = {}
+        for (sequence, length), output in zip(scheduled.items(), outputs, strict=True):
             if sequence.ended:
                 self.cache.release(sequence)
-            elif isinstance(result, RequestError):
-                self._end(sequence, result)
+            elif isinstance(output, RequestError):
+                self._end(sequence, output)
             else:
-                self.cache.advance(sequence, chunk.end)
-                if result is not None:
-                    self._append(sequence, result)
+                self.cache.advance(sequence, length)
+                if output is not None:
+                    self._append(sequence, output)
                 sequence.on_change()
-        self._admit()
+        self.admit()
 
     def _append(self, sequence: Sequence, sample: Sample) -> None:
         assert sequence.sampling is not None
@@ -87,39 +105,40 @@ class Scheduler:
         if (
             sample.token in sequence.sampling.stop_token_ids
             or sequence.output_len >= sequence.sampling.max_tokens
-            or len(sequence.tokens) >= self.limits.max_len
+            or len(sequence.tokens) >= self.limits.max_model_len
         ):
             self._end(sequence, None)
 
-    def _admit(self) -> None:
-        while self.waiting:
-            # A spare block for each sequence that grows keeps a newcomer from being the cause of
-            # its own preemption.
-            headroom = sum(s.sampling is not None for s in self.admitted)
-            if not self.cache.reserve(self.waiting[0], headroom):
-                return
-            sequence = self.waiting.pop(0)
-            sequence.admitted = True
-            self.admitted[sequence] = None
-            sequence.on_change()
+    def _has_place(self, sequence: Sequence) -> bool:
+        """A prompt that waits for the encoder takes none, or pictures would hold up all text."""
+        ahead = sum(
+            bool(s.samples) or (s.rank <= sequence.rank and (s.is_stream or not s.awaits_encoder))
+            for s in self.admitted
+        )
+        return ahead < self.limits.max_num_seqs
+
+    def _newcomers_behind(self, stream: Sequence) -> list[Sequence]:
+        younger = (s for s in self.admitted if s.rank > stream.rank)
+        return [s for s in younger if not s.is_stream and s not in self._in_step]
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """Find blocks for `length` tokens. False if `sequence` itself had to give way."""
         pool = self.cache.pool
-        while not sequence.ended and len(sequence.blocks) < self.cache.blocks_for(length):
+        while not sequence.ended and len(sequence.block_table) < self.cache.blocks_for(length):
             if pool.free:
-                sequence.blocks.append(pool.allocate())
+                sequence.block_table.append(pool.allocate())
             else:
-                self.preemptions += 1
-                youngest = max(self.admitted, key=lambda s: s.ticket.rank)
-                self._end(youngest, Preempted("the KV pool is full"))
+                self._preempt_last(self.admitted)
         return not sequence.ended
+
+    def _preempt_last(self, sequences: Iterable[Sequence]) -> None:
+        self.preemptions += 1
+        self._end(max(sequences, key=lambda s: s.rank), Preempted("the KV pool is full"))
 
     def _end(self, sequence: Sequence, error: RequestError | None) -> None:
         if sequence.ended:
             return
         sequence.ended, sequence.error = True, error
-        self._started.pop(sequence, None)
         if sequence.admitted:
             del self.admitted[sequence]
             if sequence not in self._in_step:  # or else the device is still writing its blocks

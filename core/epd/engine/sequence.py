@@ -1,22 +1,16 @@
-"""One sequence in an engine, and the pieces of it that a step computes."""
+"""One sequence in an engine. Only the event loop touches it."""
 
+from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from epd.engine.step import Sample
 from epd.errors import RequestError
 from epd.keys import PrefixKeys
 from epd.plan import Plan, Sampling, Ticket
-
-
-@dataclass(frozen=True)
-class Sample:
-    token: int
-    logprob: float | None = None
-    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 class Constraint(Protocol):
@@ -42,6 +36,7 @@ class Sequence:
         generated: int = 0,
     ) -> None:
         self.ticket = ticket
+        self.rank = ticket.rank
         self.plan = plan
         self.sampling = sampling
         self.prompt_len = len(plan.tokens) - generated
@@ -51,10 +46,11 @@ class Sequence:
         self.constraint: Constraint | None = None
 
         self.admitted = False
-        self.blocks: list[int] = []
+        self.block_table = array("i")  # which a step copies in one piece
         self.computed = 0
         self.allowed = 0
-        self.samples: list[Sample] = []
+        self.importing = False  # KV from elsewhere is being copied into its blocks
+        self.samples: list[Sample] = []  # made by this engine
         self.ended = False
         self.error: RequestError | None = None
         self.on_change: Callable[[], None] = lambda: None
@@ -77,18 +73,15 @@ class Sequence:
         return len(self.tokens) - self.prompt_len
 
     @property
-    def runs_alone(self) -> bool:
-        return self.ticket.alone and not self.samples
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """The tokens `start` to `end` of a sequence."""
-
-    sequence: Sequence
-    start: int
-    end: int
+    def is_stream(self) -> bool:
+        """Its client has had a token, from this worker or another, and waits for the next."""
+        return self.output_len > 0
 
     @property
-    def samples(self) -> bool:
-        return self.end == len(self.sequence.tokens)
+    def awaits_encoder(self) -> bool:
+        spans = self.plan.spans
+        return bool(spans) and max(self.computed, self.allowed) < spans[-1].end
+
+    @property
+    def runs_alone(self) -> bool:
+        return self.ticket.alone and not self.samples

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 import torch
 
-from epd.engine.device import Device
+from epd.device.base import Device
 from epd.engine.kv_store import KvStore
 from epd.engine.scheduler import Limits
-from epd.engine.sequence import Chunk
+from epd.engine.step import Chunk
 from epd.models.networks.decoder import DecoderInputs
 from epd_kernels.ops import PagedBatch
 
@@ -29,37 +29,36 @@ class StepBuffers:
 
     def __init__(self, store: KvStore, limits: Limits, axes: int, device: Device) -> None:
         self._store = store
-        tokens, sequences = limits.step_tokens, limits.step_sequences
-        self._table_width = -(-limits.max_len // store.block_size)
+        tokens, sequences = limits.max_num_batched_tokens, limits.max_num_seqs
+        self._table_width = -(-limits.max_model_len // store.block_size)
         shapes = [(tokens,), (tokens, axes), (tokens,), (sequences + 1,), (sequences,)]
         shapes.append((sequences, self._table_width))
         sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in shapes]
         self._tables_start = sum(sizes[:-1])
-        self._host = device.staging(sum(sizes), dtype=torch.int32)
+        self._host = device.host_buffer(sum(sizes), dtype=torch.int32).zero_()
         self._device = torch.zeros(sum(sizes), dtype=torch.int32, device=device.torch)
         self._tokens, self._positions, self._slots, self._starts, self._lengths, self._tables = map(
             _Section, self._host.split(sizes), self._device.split(sizes), shapes
         )
-        self._tabled: list[list[int]] = [[] for _ in range(sequences)]
 
-    def fill(self, chunks: list[Chunk], padding: int = 0) -> None:
+    def fill(self, chunks: Sequence[Chunk], padding: int = 0) -> None:
         """Describe `chunks`, and after them `padding` one-token sequences in the scratch block."""
         size, scratch = self._store.block_size, self._store.scratch_block
         tokens: list[int] = []
         slots: list[int] = []
         ends = []
         for index, chunk in enumerate(chunks):
-            sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            blocks, row = sequence.blocks, len(tokens)
-            tokens += sequence.tokens[start:end]
-            slots += [blocks[i // size] * size + i % size for i in range(start, end)]
+            row, table = len(tokens), chunk.block_table
+            tokens += chunk.tokens
+            slots += [
+                table.item(i // size) * size + i % size for i in range(chunk.start, chunk.end)
+            ]
             ends.append(len(tokens))
-            self._positions.host[row : len(tokens)] = sequence.plan.positions_of(start, end)
-            self._set_table(index, blocks)
+            self._positions.host[row : len(tokens)] = chunk.positions
+            self._tables.host[index, : len(table)] = table
 
         row, count = len(tokens), len(chunks) + padding
-        for index in range(len(chunks), count):
-            self._set_table(index, [scratch])
+        self._tables.host[len(chunks) : count, 0] = scratch
         self._positions.host[row : row + padding] = 0
         self._tokens.host[: row + padding] = tokens + [0] * padding
         self._slots.host[: row + padding] = slots + [scratch * size] * padding
@@ -68,11 +67,6 @@ class StepBuffers:
 
         used = self._tables_start + count * self._table_width
         self._device[:used].copy_(self._host[:used], non_blocking=True)
-
-    def _set_table(self, index: int, blocks: list[int]) -> None:
-        """A row seldom changes, and comparing lists is far quicker than converting one."""
-        if self._tabled[index] != blocks:
-            self._tables.host[index, : len(blocks)] = self._tabled[index] = list(blocks)
 
     def inputs(
         self, sequences: int, tokens: int, max_query: int, max_context: int

@@ -15,7 +15,7 @@ _BATCH_PAUSE_S = 0.02
 """With the batch size, the limit on the rate at which a worker writes to a Redis that is back."""
 
 
-class Holdings:
+class HeldKeys:
     """The indexed keys that a worker holds, and the changes that Redis has not heard of."""
 
     def __init__(self, *, announced: bool) -> None:
@@ -53,7 +53,7 @@ class Holdings:
 
 
 async def announce(
-    directory: Directory, describe: Callable[[], worker_pb2.Worker], holdings: Holdings
+    directory: Directory, describe: Callable[[], worker_pb2.Worker], held: HeldKeys
 ) -> None:
     repeat_at = 0.0
     while True:
@@ -61,13 +61,13 @@ async def announce(
         try:
             worker = describe()
             if await directory.heartbeat(worker) or time.monotonic() >= repeat_at:
-                holdings.repeat_all()
+                held.repeat_all()
                 repeat_at = time.monotonic() + INDEX_TTL_S / 2
-            while await _is_set_before(holdings.changed, next_beat):
-                await directory.update(worker.id, holdings.take_changes(_BATCH_KEYS))
+            while await _is_set_before(held.changed, next_beat):
+                await directory.update(worker.id, held.take_changes(_BATCH_KEYS))
                 await asyncio.sleep(_BATCH_PAUSE_S)
         except DirectoryDown:
-            holdings.drop_changes()  # or they would pile up for as long as Redis is away
+            held.drop_changes()  # or they would pile up for as long as Redis is away
             repeat_at = 0.0
             await asyncio.sleep(_HEARTBEAT_S)
 

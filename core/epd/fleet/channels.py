@@ -10,8 +10,8 @@ import grpc
 
 from epd.errors import RequestError, Unavailable
 from epd.fleet.credentials import client_tls, cluster_token
-from epd.fleet.status import error_from
 from epd.settings import FleetSettings
+from epd.status import error_from
 from epd.telemetry import tracing
 
 Request = TypeVar("Request")
@@ -46,7 +46,7 @@ def join_address(host: str, port: int) -> str:
 
 
 @contextlib.contextmanager
-def blaming(address: str) -> Iterator[None]:
+def attributed_to(address: str) -> Iterator[None]:
     """Raise a failed call as the error that the worker meant, with the worker's address."""
     try:
         yield
@@ -79,7 +79,7 @@ class Channels:
         return grpc.aio.secure_channel(address, self._tls, self._options)
 
 
-class Conversation(Generic[Request, Response]):
+class StreamCall(Generic[Request, Response]):
     """A two-way call, which `close` cancels. That is how its pins are released.
 
     `send` never waits, because gRPC cancels the whole call if a waiting writer is cancelled.
@@ -101,7 +101,7 @@ class Conversation(Generic[Request, Response]):
         self._outbox.put_nowait(request)
 
     async def receive(self) -> Response:
-        with blaming(self.address):
+        with attributed_to(self.address):
             response: Any = await self._call.read()
             if response is grpc.aio.EOF:
                 raise Unavailable("the worker ended the call early")

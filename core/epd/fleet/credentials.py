@@ -9,7 +9,7 @@ import grpc
 
 from epd import host
 from epd.atomic import write_atomically
-from epd.errors import StartupError
+from epd.errors import StartupError, Unauthenticated
 from epd.settings import FleetSettings
 
 
@@ -28,10 +28,12 @@ def cluster_token(settings: FleetSettings) -> str:
     return token
 
 
-def is_bearer_of(secret: str, authorization: str | bytes | None) -> bool:
+def require_bearer(secret: str, authorization: str | bytes | None, name: str) -> None:
+    """`name` says what the secret is, to a caller who lacks it."""
     header = authorization.encode() if isinstance(authorization, str) else authorization or b""
     scheme, _, presented = header.partition(b" ")
-    return hmac.compare_digest(presented.strip(), secret.encode()) and scheme.lower() == b"bearer"
+    if not hmac.compare_digest(presented.strip(), secret.encode()) or scheme.lower() != b"bearer":
+        raise Unauthenticated(f"the {name} is missing or wrong")
 
 
 def server_tls(settings: FleetSettings) -> grpc.ServerCredentials | None:

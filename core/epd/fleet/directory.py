@@ -81,21 +81,21 @@ class Directory:
     async def heartbeat(self, worker: worker_pb2.Worker) -> bool:
         """True if Redis did not know the worker."""
         arguments = (worker.id, worker.SerializeToString(), MEMBER_TTL_S)
-        async with self._talking(_TIMEOUT_S):
+        async with self._command(_TIMEOUT_S):
             return bool(await self._heartbeat([self._members_key], arguments))
 
     async def leave(self, worker_id: str) -> None:
-        async with self._talking(_LOOKUP_TIMEOUT_S):
+        async with self._command(_LOOKUP_TIMEOUT_S):
             await self._redis.hdel(self._members_key, worker_id)
 
     async def members(self) -> list[worker_pb2.Worker]:
-        async with self._talking(_TIMEOUT_S):
+        async with self._command(_TIMEOUT_S):
             rows = await self._members([self._members_key])
             return [worker_pb2.Worker.FromString(row) for row in rows]
 
     async def update(self, worker_id: str, holds: Mapping[bytes, bool]) -> None:
         flags = "".join("1" if held else "0" for held in holds.values())
-        async with self._talking(_TIMEOUT_S):
+        async with self._command(_TIMEOUT_S):
             names = [_index_name(key) for key in holds]
             await self._update(names, (worker_id, flags, MAX_HOLDERS, INDEX_TTL_S))
 
@@ -104,7 +104,7 @@ class Directory:
         if not keys or not self.up:
             return {}
         with contextlib.suppress(DirectoryDown):
-            async with self._talking(_LOOKUP_TIMEOUT_S):
+            async with self._command(_LOOKUP_TIMEOUT_S):
                 entries = await self._redis.mget([_index_name(key) for key in keys])
             return {
                 key: entry.decode(errors="replace").split()
@@ -117,7 +117,7 @@ class Directory:
         await self._redis.aclose()
 
     @contextlib.asynccontextmanager
-    async def _talking(self, timeout_s: float) -> AsyncIterator[None]:
+    async def _command(self, timeout_s: float) -> AsyncIterator[None]:
         try:
             async with asyncio.timeout(timeout_s):
                 yield

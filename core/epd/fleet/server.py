@@ -13,10 +13,10 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from epd.errors import InvalidRequest, Refused, RequestError, StartupError, Unauthenticated
+from epd.errors import InvalidRequest, Refused, RequestError, StartupError, Unavailable
 from epd.fleet.channels import KEEPALIVE_OPTIONS, MAX_MESSAGE_BYTES, join_address
-from epd.fleet.credentials import is_bearer_of
-from epd.fleet.status import ANSWERED, status_code
+from epd.fleet.credentials import require_bearer
+from epd.status import ANSWERED, reportable, status_of
 from epd.telemetry import tracing
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ class Server:
         self._names: list[str] = []
         self._health: Any = health.aio.HealthServicer()
         self._deadlines: set[asyncio.Timeout] = set()
-        self.draining = False
+        self._draining = False
 
     def bind(self, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> int:
         address = join_address(host, port)
@@ -78,12 +78,18 @@ class Server:
         except RuntimeError as error:
             raise StartupError(f"cannot listen on {address}: is the port in use?") from error
 
-    def add(self, service: ServiceDescriptor, servicer: object, *, drains: bool = False) -> None:
-        """A service that `drains` takes no new call once draining starts."""
+    def add(
+        self,
+        service: ServiceDescriptor,
+        servicer: object,
+        *,
+        accepting: Callable[[], bool] | None = None,
+    ) -> None:
+        """A service that serves requests says when it is `accepting` new ones, and is drained."""
         handlers = {
             method.name: _HANDLERS[method.client_streaming, method.server_streaming](
                 self._guarded(
-                    f"{service.full_name}/{method.name}", getattr(servicer, method.name), drains
+                    f"{service.full_name}/{method.name}", getattr(servicer, method.name), accepting
                 ),
                 request_deserializer=GetMessageClass(method.input_type).FromString,
                 response_serializer=GetMessageClass(method.output_type).SerializeToString,
@@ -108,7 +114,7 @@ class Server:
 
     async def drain(self, timeout_s: float) -> None:
         """Let running calls go on for `timeout_s`, send the rest elsewhere, and stop."""
-        self.draining = True
+        self._draining = True
         await self._health.enter_graceful_shutdown()
         for deadline in self._deadlines:
             deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
@@ -117,9 +123,11 @@ class Server:
         await self._server.stop(grace=1)
 
     @contextlib.asynccontextmanager
-    async def _until_drained(self) -> AsyncIterator[None]:
-        if self.draining:
+    async def _until_drained(self, accepting: Callable[[], bool]) -> AsyncIterator[None]:
+        if self._draining:
             raise self._draining_error("the server is draining")
+        if not accepting():
+            raise Refused("the server does not accept this role now")
         deadline = asyncio.timeout(None)
         self._deadlines.add(deadline)
         try:
@@ -132,28 +140,33 @@ class Server:
         finally:
             self._deadlines.discard(deadline)
 
-    def _guarded(self, name: str, method: _Method, drains: bool) -> _Method:
+    def _guarded(self, name: str, method: _Method, accepting: Callable[[], bool] | None) -> _Method:
+        async def serve(request: Any, context: Any) -> Any:
+            metadata = dict(context.invocation_metadata())
+            if self._secret is not None:
+                require_bearer(self._secret, metadata.get("authorization"), "bearer token")
+            # A call that is no part of a request, such as a probe, starts no trace.
+            traced = accepting or "traceparent" in metadata
+            drained = self._until_drained(accepting) if accepting else contextlib.nullcontext()
+            with tracing.serving(name, metadata) if traced else contextlib.nullcontext():
+                async with drained:
+                    return await method(request, context)
+
         async def handle(request: Any, context: Any) -> Any:
             try:
-                metadata = dict(context.invocation_metadata())
-                authorization = metadata.get("authorization")
-                if self._secret is not None and not is_bearer_of(self._secret, authorization):
-                    raise Unauthenticated("the bearer token is missing or wrong")
-                # A call that is no part of a request, such as a probe, starts no trace.
-                traced = drains or "traceparent" in metadata
-                with tracing.serving(name, metadata) if traced else contextlib.nullcontext():
-                    async with self._until_drained() if drains else contextlib.nullcontext():
-                        return await method(request, context)
-            except RequestError as error:
-                code, details = status_code(error), str(error)
+                return await serve(request, context)
             except grpc.aio.BaseError:  # a write to a caller that has left
-                code, details = grpc.StatusCode.UNAVAILABLE, "the call is over"
+                _fail(context, Unavailable("the call is over"))
             except Exception as error:
-                log.exception("A call failed")
-                code, details = grpc.StatusCode.INTERNAL, f"failed with {type(error).__name__}"
-            context.set_trailing_metadata([ANSWERED])
-            context.set_code(code)
-            context.set_details(details[:2000])
+                if not isinstance(error, RequestError):
+                    log.exception("A call failed")
+                _fail(context, reportable(error, "the call"))
             return None
 
         return handle
+
+
+def _fail(context: Any, error: RequestError) -> None:
+    context.set_trailing_metadata([ANSWERED])
+    context.set_code(status_of(error).grpc)
+    context.set_details(str(error)[:2000])

@@ -1,16 +1,20 @@
-"""A worker's life in the fleet: it serves, announces itself, drains and leaves."""
+"""A worker's life in the fleet: it serves its roles, announces itself, drains and leaves."""
 
 import asyncio
 import contextlib
 import logging
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
-from epd.fleet.announcer import Holdings, announce
+from google.protobuf.descriptor import ServiceDescriptor
+
+from epd import wire
+from epd.fleet.announcer import HeldKeys, announce
 from epd.fleet.directory import Directory, DirectoryDown
 from epd.fleet.server import Server
+from epd.roles import Roles
 from epd.tasks import race
+from epd.telemetry.counters import Counters
 from epd.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
@@ -18,8 +22,10 @@ log = logging.getLogger(__name__)
 SERVICE = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
 
 
-class Part(Protocol):
-    """Something in a worker that holds caches and has a loop to run: an engine or an encoder."""
+class Component(Protocol):
+    """An engine or an encoder: it has a load, holds caches and runs a loop."""
+
+    def report(self, load: worker_pb2.Load) -> None: ...
 
     async def reset(self) -> None: ...
 
@@ -27,55 +33,59 @@ class Part(Protocol):
 
 
 class Worker:
-    def __init__(
-        self,
-        identity: worker_pb2.Worker,
-        server: Server,
-        parts: Sequence[Part],
-        reports: Sequence[Callable[[worker_pb2.Load], None]],
-        counters: Counter[str],
-    ) -> None:
-        self._identity = identity
+    def __init__(self, identity: worker_pb2.Worker, server: Server, counters: Counters) -> None:
+        self.identity = identity
+        self.roles = wire.roles_from_proto(identity.roles)
+        """The roles whose weights it holds."""
+        self.accepting = self.roles
+        """Those of them for which it takes new calls. Calls that it has taken run on."""
+        self.components: list[Component] = []
+        self.reports: list[Callable[[worker_pb2.Load], None]] = []  # besides the components'
         self._server = server
-        self._parts = parts
-        self._reports = reports
         self._counters = counters
         server.add(SERVICE, self)
 
+    def offer(self, role: Roles, service: ServiceDescriptor, servicer: object) -> None:
+        self._server.add(service, servicer, accepting=lambda: role in self.accepting)
+
     def describe(self) -> worker_pb2.Worker:
-        draining = self._server.draining
+        ready, draining = worker_pb2.WORKER_STATE_READY, worker_pb2.WORKER_STATE_DRAINING
         worker = worker_pb2.Worker(
-            state=worker_pb2.WORKER_STATE_DRAINING if draining else worker_pb2.WORKER_STATE_READY
+            state=ready if self.accepting else draining,
+            accepting=wire.roles_to_proto(self.accepting),
         )
-        worker.MergeFrom(self._identity)
-        for report in self._reports:
+        worker.MergeFrom(self.identity)
+        for report in (*(component.report for component in self.components), *self.reports):
             report(worker.load)
         return worker
 
     async def Describe(self, request: Any, context: Any) -> worker_pb2.DescribeResponse:
-        return worker_pb2.DescribeResponse(worker=self.describe(), counters=self._counters)
+        worker = self.describe()
+        counters = {name: total for name, _, total in self._counters.of(self.roles)}
+        return worker_pb2.DescribeResponse(worker=worker, counters=counters)
 
     async def ResetCaches(self, request: Any, context: Any) -> worker_pb2.ResetCachesResponse:
-        for part in self._parts:
-            await part.reset()
+        for component in self.components:
+            await component.reset()
         return worker_pb2.ResetCachesResponse()
 
     async def serve(
         self,
         directory: Directory | None,
-        holdings: Holdings,
+        held: HeldKeys,
         stop: asyncio.Event,
         drain_timeout_s: float,
     ) -> None:
-        """Returns once drained after `stop`. Raises if a part's loop does."""
+        """Returns once drained after `stop`. Raises if a component's loop does."""
 
         async def drain() -> None:
             await stop.wait()
             log.debug("Draining")
+            self.accepting = Roles.NONE
             await self._server.drain(drain_timeout_s)
 
-        announcing = [announce(directory, self.describe, holdings)] if directory else []
-        await race(drain(), *announcing, *(part.run() for part in self._parts))
+        announcing = [announce(directory, self.describe, held)] if directory else []
+        await race(drain(), *announcing, *(component.run() for component in self.components))
         if directory:
             with contextlib.suppress(DirectoryDown):
-                await directory.leave(self._identity.id)
+                await directory.leave(self.identity.id)

@@ -49,7 +49,7 @@ class DecodeServiceServicer:
     def Decode(self, request_iterator, context):
         """Generates one choice.
 
-        The caller sends `start`, and the worker answers `reserved` once it has blocks for the plan.
+        The caller sends `start`, and the worker answers `reserved` once it has admitted the plan.
         If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
         but the last token are covered. The worker answers `running` when it needs no peer any more,
         and then one `token` after another. Cancelling the call frees its blocks.

@@ -36,7 +36,7 @@ class DecodeServiceStub:
     Decode: _grpc.StreamStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]
     """Generates one choice.
 
-    The caller sends `start`, and the worker answers `reserved` once it has blocks for the plan.
+    The caller sends `start`, and the worker answers `reserved` once it has admitted the plan.
     If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
     but the last token are covered. The worker answers `running` when it needs no peer any more,
     and then one `token` after another. Cancelling the call frees its blocks.
@@ -50,7 +50,7 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
     Decode: _aio.StreamStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]  # type: ignore[assignment]
     """Generates one choice.
 
-    The caller sends `start`, and the worker answers `reserved` once it has blocks for the plan.
+    The caller sends `start`, and the worker answers `reserved` once it has admitted the plan.
     If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
     but the last token are covered. The worker answers `running` when it needs no peer any more,
     and then one `token` after another. Cancelling the call frees its blocks.
@@ -67,7 +67,7 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeResponse], _abc.AsyncIterator[_decode_pb2.DecodeResponse]]:
         """Generates one choice.
 
-        The caller sends `start`, and the worker answers `reserved` once it has blocks for the plan.
+        The caller sends `start`, and the worker answers `reserved` once it has admitted the plan.
         If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
         but the last token are covered. The worker answers `running` when it needs no peer any more,
         and then one `token` after another. Cancelling the call frees its blocks.

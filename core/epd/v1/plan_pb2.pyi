@@ -7,7 +7,8 @@ Every worker call needs the cluster's token, as "authorization: Bearer TOKEN", a
   INVALID_ARGUMENT     the request is wrong and would fail again;
   UNAUTHENTICATED      the token is missing or wrong;
   RESOURCE_EXHAUSTED   the worker's queue is full;
-  FAILED_PRECONDITION  the worker is draining or has another fingerprint: ask another;
+  FAILED_PRECONDITION  the worker is draining, does not accept the role now, or has another
+                       fingerprint: ask another;
   ABORTED              the sequence was preempted: send it again, its new tokens appended;
   NOT_FOUND            a pull from a peer missed: send it again;
   INTERNAL             computing this request failed, and no other is affected.

@@ -113,9 +113,9 @@ class Load(_message.Message):
     QUEUED_UNITS_FIELD_NUMBER: _builtins.int
     PINNED_EMBEDDING_BYTES_FIELD_NUMBER: _builtins.int
     running: _builtins.int
-    """Sequences that hold blocks."""
+    """Sequences that hold blocks, up to as many as one step takes."""
     waiting: _builtins.int
-    """Sequences that wait for blocks."""
+    """The other sequences, which wait for blocks or for a place in the batch."""
     queued_tokens: _builtins.int
     """Tokens of those sequences that have no KV yet."""
     pinned_blocks: _builtins.int
@@ -160,6 +160,7 @@ class Worker(_message.Message):
     LANGUAGE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    ACCEPTING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     address: _builtins.str
@@ -174,7 +175,9 @@ class Worker(_message.Message):
     max_model_len: _builtins.int
     """The longest sequence that it takes, in tokens."""
     @_builtins.property
-    def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]: ...
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
+        """The roles whose weights it holds."""
+
     @_builtins.property
     def vision(self) -> Global___Fingerprint:
         """Set if it encodes."""
@@ -185,6 +188,10 @@ class Worker(_message.Message):
 
     @_builtins.property
     def load(self) -> Global___Load: ...
+    @_builtins.property
+    def accepting(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
+        """The roles for which it takes new calls now. A ready worker that lists none takes all of its."""
+
     def __init__(
         self,
         *,
@@ -200,10 +207,11 @@ class Worker(_message.Message):
         language: Global___Fingerprint | None = ...,
         max_model_len: _builtins.int = ...,
         load: Global___Load | None = ...,
+        accepting: _abc.Iterable[Global___Role.ValueType] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "load", b"load", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "pid", b"pid", "roles", b"roles", "state", b"state", "vision", b"vision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "pid", b"pid", "roles", b"roles", "state", b"state", "vision", b"vision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,12 +4,13 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from epd import wire
-from epd.engine.loop import Engine, Reservation
+from epd.engine.loop import Engine
+from epd.engine.reservation import Reservation
 from epd.engine.sequence import Sequence
 from epd.fleet.server import expect
-from epd.fleet.transfer import Puller
 from epd.plan import check_tokens
 from epd.tasks import race
+from epd.transfer.puller import Puller
 from epd.v1 import decode_pb2
 from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from epd_decode.grammar import Grammars
@@ -52,7 +53,7 @@ class DecodeServicer:
                     self._pull(reservation, requests),
                     reservation.until(lambda: sequence.computed >= sequence.prefill_len),
                 )
-            self._engine.allow(sequence, self._engine.scheduler.limits.max_len)
+            self._engine.allow(sequence, self._engine.scheduler.limits.max_model_len)
             await context.write(DecodeResponse(running=DecodeResponse.Running()))
             await _stream(reservation, context)
 

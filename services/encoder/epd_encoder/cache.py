@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from epd.errors import RequestError
-from epd.fleet.announcer import Holdings
+from epd.fleet.announcer import HeldKeys
 
 
 @dataclass(eq=False)
@@ -27,11 +27,11 @@ class Entry:
 
 
 class EmbeddingCache:
-    def __init__(self, capacity_bytes: int, holdings: Holdings) -> None:
+    def __init__(self, capacity_bytes: int, held: HeldKeys) -> None:
         self.capacity_bytes = capacity_bytes
         self.pinned_bytes = 0
         self._stored_bytes = 0
-        self._holdings = holdings
+        self._held = held
         self._entries: dict[bytes, Entry] = {}
         self._unpinned: OrderedDict[bytes, Entry] = OrderedDict()
         self._room_made = asyncio.Event()
@@ -64,7 +64,7 @@ class EmbeddingCache:
         entry.result = result
         entry.settled.set()
         if isinstance(result, Tensor):
-            self._holdings.add(entry.key)
+            self._held.add(entry.key)
 
     def unpin(self, entry: Entry) -> None:
         entry.pins -= 1
@@ -83,4 +83,4 @@ class EmbeddingCache:
     def _remove(self, entry: Entry) -> None:
         del self._entries[entry.key], self._unpinned[entry.key]
         self._stored_bytes -= entry.size
-        self._holdings.remove(entry.key)
+        self._held.remove(entry.key)

@@ -2,18 +2,20 @@
 
 import asyncio
 import contextlib
-import weakref
-from collections import Counter, deque
+import time
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from epd.budget import Budget
-from epd.engine.device_thread import DeviceThread
-from epd.errors import InvalidRequest, Overloaded
+from epd.device.executor import Executor
+from epd.errors import Overloaded
+from epd.memory import EmbeddingBudget
 from epd.plan import Ticket
-from epd.telemetry.timing import timed
+from epd.single_flight import SingleFlight
+from epd.telemetry.counters import Counters, microseconds_since
 from epd.v1 import worker_pb2
 from epd_encoder.cache import EmbeddingCache, Entry
 from epd_encoder.folder import EmbeddingFolder
@@ -34,24 +36,41 @@ class Job:
 
 
 @dataclass(frozen=True)
-class _Flight:
+class EncoderStep:
+    units: tuple[Tensor, ...]  # the pixels of each
+
+    def halves(self) -> list["EncoderStep"]:
+        middle = len(self.units) // 2
+        parts = (self.units[:middle], self.units[middle:]) if middle else ()
+        return [EncoderStep(part) for part in parts]
+
+
+@dataclass(frozen=True)
+class _Queued:
+    """A unit whose pixels have come. It has a pin of its own on its entry."""
+
     job: Job
     entry: Entry
     pixels: Tensor
 
 
+ReceivePixels = Callable[[], Awaitable[Tensor]]
+
+
 class Encoder:
     def __init__(
         self,
-        thread: DeviceThread[Tensor, Tensor],
+        executor: Executor[EncoderStep, Tensor],
         cache: EmbeddingCache,
+        budget: EmbeddingBudget,
         folder: EmbeddingFolder | None,
         step_patches: int,
         max_queued_units: int,
-        counters: Counter[str],
+        counters: Counters,
     ) -> None:
-        self.thread = thread
+        self.executor = executor
         self.cache = cache
+        self._budget = budget
         self._folder = folder
         self._step_patches = step_patches
         self._max_queued_units = max_queued_units
@@ -59,33 +78,34 @@ class Encoder:
         # Pixels are asked for only when they belong to this step or the next, so that a burst of
         # requests waits in its callers' memory and not in ours.
         self._pixel_space = Budget(2 * step_patches, queues=2)
-        self._flights: deque[_Flight] = deque()
-        self._boarded = asyncio.Event()
-        self._key_locks = weakref.WeakValueDictionary[bytes, asyncio.Lock]()
+        self._queue: deque[_Queued] = deque()
+        self._wake = asyncio.Event()
+        self._starts = SingleFlight[bytes, bool]()
         self._calls = 0
 
     @contextlib.asynccontextmanager
-    async def pinned(
-        self, job: Job, receive_pixels: Callable[[], Awaitable[Tensor]]
-    ) -> AsyncIterator[bool]:
+    async def pinned(self, job: Job, receive_pixels: ReceivePixels) -> AsyncIterator[bool]:
         """Hold the job's embedding in the cache. Yields whether this call had it computed."""
-        if job.embedding_bytes > self.cache.capacity_bytes:
-            raise InvalidRequest(
-                f"one image's embedding needs {job.embedding_bytes} bytes, more than the "
-                f"{self.cache.capacity_bytes} of --embedding-cache-bytes"
-            )
+        job = replace(job, embedding_bytes=self._budget.charge(job.embedding_bytes, "one image"))
         if self._calls >= self._max_queued_units and not job.ticket.resumed:
             raise Overloaded(f"{self._calls} units are waiting (--max-queued-units)")
+        entry: Entry | None = None
+
+        async def start() -> bool:
+            nonlocal entry
+            if entry := await self._load(job):
+                return False
+            entry = await self._enqueue(job, receive_pixels)
+            return True
+
         self._calls += 1
-        entry = None
         try:
-            # One call at a time may start a key's flight. If it leaves first, the next one does.
-            async with self._key_locks.setdefault(job.key, asyncio.Lock()):
-                entry = self.cache.pin(job.key)
-                self._counters["memory_units"] += entry is not None
-                entry = entry or await self._load(job)
-                encoded = entry is None
-                entry = entry or await self._board(job, receive_pixels)
+            # A start needs its own caller's pixels. If that one leaves, the next starts again.
+            await self._starts.wait(job.key)
+            entry = self.cache.pin(job.key)
+            self._counters.memory_units += entry is not None
+            encoded = entry is None and await self._starts.run(job.key, start)
+            assert entry is not None
             await entry.wait()
             yield encoded
         finally:
@@ -104,63 +124,67 @@ class Encoder:
 
     async def run(self) -> None:
         while True:
-            await self._boarded.wait()
+            await self._wake.wait()
             if not (batch := self._next_batch()):
-                self._boarded.clear()
+                self._wake.clear()
                 continue
-            with timed(self._counters, "encoder_step_us"):
-                results = await self.thread.run([flight.pixels for flight in batch])
-            patches = sum(flight.job.patches for flight in batch)
-            counters = self._counters
-            counters["encoder_steps"] += 1
-            counters["largest_step_patches"] = max(counters["largest_step_patches"], patches)
-            for flight, result in zip(batch, results, strict=True):
-                if isinstance(result, Tensor):
-                    counters["encoded_units"] += 1
+            self.executor.launch(EncoderStep(tuple(queued.pixels for queued in batch)))
+            result = await self.executor.collect()
+            self._account(batch, result.elapsed_s)
+            for queued, output in zip(batch, result.outputs, strict=True):
+                if isinstance(output, Tensor):
+                    self._counters.encoded_units += 1
                     if self._folder:
-                        self._folder.store(flight.job.key, result)
-                self.cache.settle(flight.entry, result)
-                self._land(flight)
+                        self._folder.store(queued.job.key, output)
+                self.cache.settle(queued.entry, output)
+                self._release(queued)
 
     async def _load(self, job: Job) -> Entry | None:
         if not self._folder or (embedding := await self._folder.load(job.key)) is None:
             return None
         entry = await self.cache.create(job.key, job.embedding_bytes)
         self.cache.settle(entry, embedding)
-        self._counters["loaded_units"] += 1
+        self._counters.loaded_units += 1
         return entry
 
-    async def _board(self, job: Job, receive_pixels: Callable[[], Awaitable[Tensor]]) -> Entry:
-        with timed(self._counters, "unit_queue_us"):
-            await self._pixel_space.acquire(self._space(job), *job.ranks)
-        self._counters["admitted_units"] += 1
+    async def _enqueue(self, job: Job, receive_pixels: ReceivePixels) -> Entry:
+        arrived_s = time.perf_counter()
+        await self._pixel_space.acquire(self._space(job), *job.ranks)
+        self._counters.admitted_units += 1
+        self._counters.unit_queue_us += microseconds_since(arrived_s)
         try:
             pixels = await receive_pixels()
             entry = await self.cache.create(job.key, job.embedding_bytes)
         except BaseException:
             self._pixel_space.release(self._space(job))
             raise
-        self.cache.pin(job.key)  # the flight's own pin, beside the caller's
-        self._flights.append(_Flight(job, entry, pixels))
-        self._boarded.set()
+        self.cache.pin(job.key)
+        self._queue.append(_Queued(job, entry, pixels))
+        self._wake.set()
         return entry
 
-    def _next_batch(self) -> list[_Flight]:
-        batch: list[_Flight] = []
+    def _next_batch(self) -> list[_Queued]:
+        batch: list[_Queued] = []
         room = self._step_patches
-        while self._flights and self._space(self._flights[0].job) <= room:
-            flight = self._flights.popleft()
-            if flight.entry.pins == 1:  # its last waiter has left
-                self._land(flight)
+        while self._queue and self._space(self._queue[0].job) <= room:
+            queued = self._queue.popleft()
+            if queued.entry.pins == 1:  # its last caller has left
+                self._release(queued)
             else:
-                batch.append(flight)
-                room -= self._space(flight.job)
+                batch.append(queued)
+                room -= self._space(queued.job)
         return batch
 
-    def _land(self, flight: _Flight) -> None:
-        self.cache.unpin(flight.entry)
-        self._pixel_space.release(self._space(flight.job))
+    def _release(self, queued: _Queued) -> None:
+        self.cache.unpin(queued.entry)
+        self._pixel_space.release(self._space(queued.job))
 
     def _space(self, job: Job) -> int:
         """How much of a step the job takes."""
         return self._step_patches if job.ticket.alone else min(job.patches, self._step_patches)
+
+    def _account(self, batch: list[_Queued], elapsed_s: float) -> None:
+        counters, patches = self._counters, sum(queued.job.patches for queued in batch)
+        counters.encoder_steps += 1
+        counters.encoder_step_us += int(elapsed_s * 1e6)
+        counters.largest_step_patches = max(counters.largest_step_patches, patches)

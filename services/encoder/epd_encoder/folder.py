@@ -19,7 +19,7 @@ from torch import Tensor
 
 from epd import keys
 from epd.atomic import write_atomically
-from epd.fleet.transfer import tensor_bytes
+from epd.transfer.buffers import tensor_bytes
 
 log = logging.getLogger(__name__)
 

@@ -12,18 +12,22 @@ from epd.models.family import Model
 from epd.plan import Sampling, Ticket
 from epd.tasks import task_group
 from epd.v1 import decode_pb2
-from epd_gateway.cluster import Cluster, Group, Member
-from epd_gateway.metrics import Metrics
-from epd_gateway.planner import Planned, Planner
-from epd_gateway.recovery import Choice
-from epd_gateway.request import Event, Media, Progress, Request, Started, Summary
-from epd_gateway.routing import Router
-from epd_gateway.sampling import SamplingRules
+from epd_gateway.dispatch.calls import WorkerCalls
+from epd_gateway.dispatch.cluster import Cluster
+from epd_gateway.dispatch.members import Member
+from epd_gateway.dispatch.recovery import Choice, Dispatcher
+from epd_gateway.output import Output, Progress, Started, Summary
+from epd_gateway.planning.group import Group
+from epd_gateway.planning.planner import Planned, Planner
+from epd_gateway.planning.sampling import SamplingRules, least_len
+from epd_gateway.request import Media, Request
 from epd_gateway.settings import LimitSettings
+from epd_gateway.telemetry import events
+from epd_gateway.telemetry.metrics import Metrics
+from epd_gateway.telemetry.observer import Observer
 from epd_gateway.text.writer import Writer
-from epd_gateway.trace import Trace
 
-Emit = Callable[[Event], Awaitable[None]]
+Send = Callable[[Output], Awaitable[None]]
 
 _PROGRESS_INTERVAL_S = 0.1
 
@@ -35,7 +39,7 @@ class _Prompt:
     request: Request
     planned: Planned
     sampling: Sampling
-    traces: list[Trace]  # one per choice
+    observers: list[Observer]  # one per choice
     holder: dict[str, int] = field(default_factory=dict)  # tokens held, by worker id
     computed: asyncio.Event = field(default_factory=asyncio.Event)
     begun: defaultdict[int, asyncio.Event] = field(  # by choice: its first token is out
@@ -45,7 +49,7 @@ class _Prompt:
 
     @property
     def units_encoded(self) -> int:
-        return len(set[bytes]().union(*(trace.encoded_units for trace in self.traces)))
+        return len(set[bytes]().union(*(each.timeline.encoded_units for each in self.observers)))
 
 
 class Pipeline:
@@ -58,11 +62,11 @@ class Pipeline:
         self.requests = 0
         self.metrics = Metrics(name, lambda: self.requests)
         self._rules = SamplingRules(model, planner, limits)
-        self._router = Router(cluster)
-        self._solitude = asyncio.Lock()
+        self._dispatcher = Dispatcher(cluster, WorkerCalls(cluster.channels))
 
     @property
     def max_model_len(self) -> int:
+        """The longest sequence that can be served now."""
         return (self.cluster.group(media=False) or self.cluster).max_model_len
 
     @contextlib.contextmanager
@@ -84,9 +88,9 @@ class Pipeline:
         return tokens
 
     async def generate(
-        self, id: str, requests: Sequence[Request], emit: Emit, *, progress: bool = False
+        self, id: str, requests: Sequence[Request], send: Send, *, progress: bool = False
     ) -> Summary:
-        """Answers prompts that share their options. A slow `emit` holds up this request alone."""
+        """Answers prompts that share their options. A slow `send` holds up this request alone."""
         options = requests[0].options
         ticket = Ticket(id, options.priority, time.time_ns())
         if len(requests) * options.n > self.limits.max_n:
@@ -95,16 +99,16 @@ class Pipeline:
                 "n" if options.n > 1 else "prompt",
             )
         prompts = [await self._prepare(request) for request in requests]
-        await emit(Started(tuple(prompt.planned.plan.tokens for prompt in prompts)))
+        await send(Started(tuple(prompt.planned.plan.tokens for prompt in prompts)))
         async with task_group() as tasks:
             if progress and prompts[0].planned.units:
-                tasks.create_task(_report_progress(prompts[0], emit))
+                tasks.create_task(_report_progress(prompts[0], send))
             for number, prompt in enumerate(prompts):
                 for choice in range(options.n):
                     index = number * options.n + choice
-                    tasks.create_task(self._choose(prompt, choice, index, ticket, emit))
+                    tasks.create_task(self._choose(prompt, choice, index, ticket, send))
         summary = _summary(prompts)
-        self.metrics.finished(prompts[0].traces[0], summary.recoveries)
+        self.metrics.finished(prompts[0].observers[0].timeline, summary.recoveries)
         return summary
 
     async def _media_and_group(self, request: Request) -> tuple[list[Media], Group]:
@@ -112,71 +116,72 @@ class Pipeline:
         return media, await self.cluster.wait_for(lambda: self.cluster.group(media=bool(media)))
 
     async def _prepare(self, request: Request) -> _Prompt:
-        trace = Trace()
+        emit = Observer(self.metrics)
         grammar = await self._rules.grammar(request)
-        trace.stopwatch.lap("plan")
+        emit(events.GrammarCompiled())
         media, group = await self._media_and_group(request)
-        trace.stopwatch.lap("queue")
+        emit(events.GroupFound())
         planned = await self.planner.plan(request, media, group)
         sampling = self._rules.sampling(request, planned, grammar)
-        trace.stopwatch.lap("plan")
-        others = (Trace() for _ in range(request.options.n - 1))
-        return _Prompt(request, planned, sampling, [trace, *others])
+        emit(events.PlanBuilt(len(planned.plan.tokens)))
+        others = (Observer(self.metrics) for _ in range(request.options.n - 1))
+        return _Prompt(request, planned, sampling, [emit, *others])
 
     async def _choose(
-        self, prompt: _Prompt, choice: int, index: int, ticket: Ticket, emit: Emit
+        self, prompt: _Prompt, number: int, index: int, ticket: Ticket, send: Send
     ) -> None:
+        """`number` counts the prompt's choices, and `index` those of the whole request."""
         writer = Writer(index, prompt.request, self.planner.tokenizer, self.planner.template)
-        trace, prompt_tokens = prompt.traces[choice], len(prompt.planned.plan.tokens)
-        last_token_at: float | None = None
+        emit = prompt.observers[number]
 
         async def on_token(token: decode_pb2.DecodeResponse.Token, member: Member) -> bool:
-            nonlocal last_token_at
             prompt.generated += 1
             if not prompt.computed.is_set():
-                prompt.holder[member.worker.id] = prompt_tokens - 1
-                self.metrics.first_token(trace, prompt_tokens)
+                prompt.holder[member.worker.id] = len(prompt.planned.plan.tokens) - 1
                 prompt.computed.set()
             delta = writer.write(token)
-            now = time.monotonic()
-            self.metrics.token(last_token_at and now - last_token_at, delta.finish_reason)
-            last_token_at = now
-            if choice > 0:  # OpenAI's SDK takes it that choices first appear in order
-                await prompt.begun[choice - 1].wait()
-            await emit(delta)
-            prompt.begun[choice].set()
+            emit(events.TokenGenerated(delta.finish_reason))
+            if number > 0:  # OpenAI's SDK takes it that choices first appear in order
+                await prompt.begun[number - 1].wait()
+            await send(delta)
+            prompt.begun[number].set()
             return delta.finish_reason is not None
 
-        if choice > 0:
+        if number > 0:
             await prompt.computed.wait()
-        ticket = replace(ticket, id=f"{ticket.id}.{index}", resumed=choice > 0)
-        attempts = Choice(self._router, self._solitude, prompt.planned, ticket, trace, on_token)
-        await attempts.run(replace(prompt.sampling, choice=choice), prompt.holder)
+        choice = Choice(
+            prompt.planned,
+            replace(ticket, id=f"{ticket.id}.{index}", resumed=number > 0),
+            replace(prompt.sampling, choice=number),
+            least_len(prompt.request, prompt.planned),
+            prompt.holder,
+        )
+        await self._dispatcher.run(choice, on_token, emit)
 
 
-async def _report_progress(prompt: _Prompt, emit: Emit) -> None:
+async def _report_progress(prompt: _Prompt, send: Send) -> None:
     reported = None
     while not prompt.computed.is_set():
         if (encoded := prompt.units_encoded) != reported:
-            await emit(Progress(encoded, len(prompt.planned.units)))
+            await send(Progress(encoded, len(prompt.planned.units)))
             reported = encoded
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(prompt.computed.wait(), _PROGRESS_INTERVAL_S)
 
 
 def _summary(prompts: Sequence[_Prompt]) -> Summary:
-    stopwatch = prompts[0].traces[0].stopwatch
-    stopwatch.lap("decode")
+    first = prompts[0].observers[0].timeline
+    first.finish()
     encoded = sum(prompt.units_encoded for prompt in prompts)
     spans = [span for prompt in prompts for span in prompt.planned.plan.spans]
     return Summary(
         prompt_tokens=sum(len(prompt.planned.plan.tokens) for prompt in prompts),
         completion_tokens=sum(prompt.generated for prompt in prompts),
-        cached_tokens=sum(prompt.traces[0].cached_tokens or 0 for prompt in prompts),
+        cached_tokens=sum(prompt.observers[0].timeline.cached_tokens or 0 for prompt in prompts),
         units_encoded=encoded,
         units_reused=sum(len(span.units) for span in spans) - encoded,
-        recoveries=sum(trace.recoveries for prompt in prompts for trace in prompt.traces),
+        recoveries=sum(each.timeline.recoveries for prompt in prompts for each in prompt.observers),
         media_sizes=tuple(size for prompt in prompts for size in prompt.planned.media_sizes),
-        stage_seconds=stopwatch.seconds,
-        timeline=tuple(prompts[0].traces[0].timeline),
+        stage_seconds=first.stage_seconds,
+        timeline=tuple(first.entries),
     )

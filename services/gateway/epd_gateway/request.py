@@ -1,4 +1,4 @@
-"""What the pipeline is asked and what it answers, whichever API carries them."""
+"""What the pipeline is asked, whichever API carries it."""
 
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
@@ -16,7 +16,6 @@ from pydantic_core import from_json
 
 from epd.errors import InvalidRequest
 from epd.models.layout import Detail
-from epd_gateway import trace
 
 
 @dataclass(frozen=True)
@@ -216,61 +215,3 @@ class Request:
     @property
     def is_chat(self) -> bool:
         return not isinstance(self.prompt, str)
-
-
-FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-@dataclass(frozen=True)
-class Started:
-    """The first event: the request is valid, and these are its prompts."""
-
-    prompts: tuple[tuple[int, ...], ...]
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Units that are cached are never encoded, so the first token may come before the total."""
-
-    units_encoded: int
-    units: int
-
-
-@dataclass(frozen=True)
-class CallDelta:
-    """A piece of a tool call. The first has its id and name."""
-
-    index: int
-    id: str | None = None
-    name: str | None = None
-    arguments: str = ""
-
-
-@dataclass(frozen=True)
-class Delta:
-    """One token of one choice. The choices of prompt `i` are numbered from `i * n`."""
-
-    choice: int
-    token: int
-    text: str
-    tool_calls: tuple[CallDelta, ...]
-    logprob: float | None
-    top_logprobs: tuple[tuple[int, float], ...]
-    finish_reason: FinishReason | None
-    stop_reason: str | int | None  # the request's stop string or token that ended the choice
-
-
-Event = Started | Progress | Delta
-
-
-@dataclass(frozen=True)
-class Summary:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-    units_encoded: int
-    units_reused: int
-    recoveries: int
-    media_sizes: tuple[tuple[int, int], ...]  # width and height, as the model sees each item
-    stage_seconds: dict[str, float]
-    timeline: tuple[trace.Event, ...]  # of the first choice

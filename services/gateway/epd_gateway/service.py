@@ -20,10 +20,11 @@ from epd.telemetry.exposition import serve_metrics
 from epd_gateway.api import servicer
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.app import create_app
-from epd_gateway.cluster import Cluster
+from epd_gateway.api.policy import RequestPolicy
+from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.pipeline import Pipeline
-from epd_gateway.planner import Planner
+from epd_gateway.planning.planner import Planner
 from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettings
 
 
@@ -64,19 +65,17 @@ async def serve_gateway(
     cluster = Cluster(
         model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s
     )
-    planner = Planner(model, media, limits, settings.chat_template)
+    planner = Planner(model, max_model_len, media, limits, settings.chat_template)
     pipeline = Pipeline(model, planner, cluster, limits, name)
     if metrics_port is not None:
         serve_metrics(settings.host, metrics_port, pipeline.metrics.registry.collect)
     identity = Identity(name, root or name, grpc_address)
-    rpc.add(
-        servicer.SERVICE,
-        servicer.GatewayServicer(pipeline, identity, settings.api_key),
-        drains=True,
-    )
+    policy = RequestPolicy(settings.api_key, pipeline.metrics)
+    gateway = servicer.GatewayServicer(pipeline, identity, policy)
+    rpc.add(servicer.SERVICE, gateway, accepting=lambda: True)
     http = _HttpServer(
         uvicorn.Config(
-            create_app(pipeline, identity, settings),
+            create_app(pipeline, identity, policy, settings),
             log_config=None,
             log_level="warning",
             access_log=False,

@@ -7,12 +7,14 @@ from typing import Any
 
 from epd import wire
 from epd.budget import Budget
-from epd.engine.loop import Engine, Reservation
+from epd.engine.loop import Engine
+from epd.engine.reservation import Reservation
 from epd.errors import InvalidRequest
 from epd.fleet.server import expect
-from epd.fleet.transfer import Puller
+from epd.memory import EmbeddingBudget
 from epd.plan import Unit
 from epd.tasks import race, task_group
+from epd.transfer.puller import Puller
 from epd.v1 import prefill_pb2, worker_pb2
 from epd.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 
@@ -20,10 +22,11 @@ SERVICE = prefill_pb2.DESCRIPTOR.services_by_name["PrefillService"]
 
 
 class PrefillServicer:
-    def __init__(self, engine: Engine, puller: Puller, embedding_bytes: int) -> None:
+    def __init__(self, engine: Engine, puller: Puller, embeddings: EmbeddingBudget) -> None:
         self._engine = engine
         self._puller = puller
-        self._embedding_space = Budget(embedding_bytes)
+        self._embeddings = embeddings
+        self._embedding_space = Budget(embeddings.capacity_bytes)
 
     def report(self, load: worker_pb2.Load) -> None:
         load.pinned_embedding_bytes += self._embedding_space.used
@@ -34,13 +37,11 @@ class PrefillServicer:
             sequence = reservation.sequence
             units = sequence.plan.units_from(sequence.computed)
             size = self._engine.model.embedding_bytes(sum(unit.rows for unit in units))
-            if size > self._embedding_space.capacity:
-                raise InvalidRequest(
-                    f"the request's media needs {size} bytes of embeddings, more than the "
-                    f"{self._embedding_space.capacity} of --embedding-cache-bytes"
+            charge = self._embeddings.charge(size, "the request's media")
+            async with self._embedding_space.hold(charge, sequence.rank):
+                await _PrefillCall(self._engine, self._puller, reservation, units).run(
+                    requests, context
                 )
-            async with self._embedding_space.hold(size, sequence.ticket.rank):
-                await _Job(self._engine, self._puller, reservation, units).run(requests, context)
 
     @contextlib.asynccontextmanager
     async def _reserve(self, start: PrefillRequest.Start) -> AsyncIterator[Reservation]:
@@ -53,7 +54,7 @@ class PrefillServicer:
             yield reservation
 
 
-class _Job:
+class _PrefillCall:
     """Gathers one sequence's embeddings, and lets the engine run as far as they reach."""
 
     def __init__(
@@ -83,11 +84,7 @@ class _Job:
                 pulls.create_task(self._pull(request.unit_ready.address, unit))
 
     async def _pull(self, address: str, unit: Unit) -> None:
-        vision = self._engine.model.vision
-        assert vision is not None
-        self._sequence.embeddings[unit.key] = await self._puller.embedding(
-            address, unit, vision.width
-        )
+        self._sequence.embeddings[unit.key] = await self._puller.embedding(address, unit)
         self._outbox.put_nowait(PrefillResponse(unit_pulled=unit.key))
         self._allow()
 

@@ -1,64 +1,14 @@
 """The scheduler, the prefix cache and the pool, over a model whose KV is the prefix itself."""
 
-import itertools
 from collections import Counter
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from epd.engine.pool import BlockPool
-from epd.engine.prefix_cache import PrefixCache
-from epd.engine.scheduler import Limits, Scheduler
-from epd.engine.sequence import Sample, Sequence
-from epd.errors import Preempted
-from epd.plan import Plan, Sampling, Ticket, text_positions
-
-BLOCK = 4
-MAX_LEN = 32
-
-
-class Bench:
-    def __init__(self, blocks=8, step_tokens=16, step_sequences=4, caching=True):
-        self.rows = [[None] * BLOCK for _ in range(blocks)]
-        self.indexed = set()
-        self.pool = BlockPool(blocks, on_forget=self.indexed.discard)
-        cache = PrefixCache(self.pool, BLOCK, caching, self.copy, self.indexed.add)
-        self.scheduler = Scheduler(cache, Limits(MAX_LEN, step_tokens, step_sequences, 1000))
-        self._arrivals = itertools.count()
-
-    def copy(self, source, target):
-        self.rows[target] = list(self.rows[source])
-
-    def add(self, tokens, max_tokens=None, **ticket):
-        plan = Plan(b"", "", tuple(tokens), text_positions(len(tokens)))
-        sampling = max_tokens and Sampling(max_tokens=max_tokens)
-        sequence = Sequence(
-            Ticket(arrival_ns=next(self._arrivals), **ticket), plan, BLOCK, sampling
-        )
-        self.scheduler.add(sequence)
-        return sequence
-
-    def schedule(self):
-        for sequence in self.scheduler.admitted:
-            self.scheduler.allow(sequence, MAX_LEN)
-        return self.scheduler.schedule()
-
-    def compute(self, chunks):
-        for chunk in chunks:
-            for index in range(chunk.start, chunk.end):
-                block = chunk.sequence.blocks[index // BLOCK]
-                self.rows[block][index % BLOCK] = tuple(chunk.sequence.tokens[: index + 1])
-        samples = [Sample(sum(c.sequence.tokens) % 2) if c.samples else None for c in chunks]
-        self.scheduler.commit(chunks, samples)
-
-    def step(self):
-        self.compute(chunks := self.schedule())
-        return [(chunk.sequence, chunk.end - chunk.start) for chunk in chunks]
-
-    def finish(self):
-        while self.step():
-            pass
+from epd.errors import Overloaded, Preempted
+from tests.core.engine.bench import BLOCK, Bench
 
 
 class Anything(RuleBasedStateMachine):
@@ -73,9 +23,12 @@ class Anything(RuleBasedStateMachine):
         tail=st.lists(st.integers(0, 1), min_size=1, max_size=8),
         max_tokens=st.none() | st.integers(1, 30),
         priority=st.integers(0, 1),
+        resumes=st.booleans(),
     )
-    def add(self, zeros, tail, max_tokens, priority):
-        self.sequences.append(self.bench.add([0] * zeros + tail, max_tokens, priority=priority))
+    def add(self, zeros, tail, max_tokens, priority, resumes):
+        generated = int(resumes and zeros > 0 and (max_tokens or 0) > 1)
+        tokens = [0] * zeros + tail
+        self.sequences.append(self.bench.add(tokens, max_tokens, generated, priority=priority))
 
     @precondition(lambda self: self.sequences)
     @rule(data=st.data())
@@ -89,8 +42,11 @@ class Anything(RuleBasedStateMachine):
             if self.running is None:
                 self.running = self.bench.schedule()
                 limits = self.bench.scheduler.limits
-                assert sum(chunk.end - chunk.start for chunk in self.running) <= limits.step_tokens
-                assert len(self.running) <= limits.step_sequences
+                assert (
+                    sum(end - s.computed for s, end in self.running.items())
+                    <= limits.max_num_batched_tokens
+                )
+                assert len(self.running) <= limits.max_num_seqs
             else:
                 self.bench.compute(self.running)
                 self.running = None
@@ -99,16 +55,23 @@ class Anything(RuleBasedStateMachine):
     def every_sequence_reads_its_own_kv(self):
         for sequence in self.bench.scheduler.admitted:
             for index in range(sequence.computed):
-                row = self.bench.rows[sequence.blocks[index // BLOCK]][index % BLOCK]
+                row = self.bench.rows[sequence.block_table[index // BLOCK]][index % BLOCK]
                 assert row == tuple(sequence.tokens[: index + 1])
 
     @invariant()
     def exactly_the_held_blocks_are_pinned(self):
-        pool, held = self.bench.pool, Counter(b for s in self.sequences for b in s.blocks)
+        pool, held = self.bench.pool, Counter(b for s in self.sequences for b in s.block_table)
         assert {block for block in range(pool.size) if pool.is_pinned(block)} == set(held)
         assert pool.free == pool.size - len(held)
         for sequence in self.sequences:
-            assert all(held[block] == 1 for block in sequence.blocks[sequence.computed // BLOCK :])
+            assert all(
+                held[block] == 1 for block in sequence.block_table[sequence.computed // BLOCK :]
+            )
+
+    @invariant()
+    def no_more_streams_run_than_the_batch_holds(self):
+        scheduler = self.bench.scheduler
+        assert sum(bool(s.samples) for s in scheduler.admitted) <= scheduler.limits.max_num_seqs
 
     @invariant()
     def the_index_names_only_what_is_held(self):
@@ -117,7 +80,7 @@ class Anything(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "bench"):
             return
-        self.bench.compute(self.running or [])
+        self.bench.compute(self.running or {})
         for sequence in self.sequences:
             if sequence.sampling is None:
                 self.bench.scheduler.end(sequence)
@@ -171,3 +134,76 @@ def test_a_suspect_shares_no_step_until_its_first_token():
     suspect = bench.add(range(6), max_tokens=5, alone=True)
     steps = [bench.step() for _ in range(3)]
     assert steps == [[(suspect, 4)], [(suspect, 2)], [(stream, 1), (suspect, 1)]]
+
+
+def test_past_max_num_seqs_sequences_wait_without_blocks_and_count_against_the_queue():
+    bench = Bench(blocks=64, max_num_seqs=2, queue=3)
+    sequences = [bench.add([n], max_tokens=2 + n) for n in range(5)]
+    assert [bool(s.block_table) for s in sequences] == [True, True, False, False, False]
+    assert bench.scheduler.queue_len == 3
+    with pytest.raises(Overloaded):
+        bench.add([9], max_tokens=1)
+    bench.step(), bench.step()
+    assert [s.admitted for s in sequences[2:]] == [True, False, False]
+
+
+def test_prompts_that_wait_for_the_encoder_keep_no_text_from_the_batch():
+    bench = Bench(blocks=64, max_num_seqs=1)
+    pictures = [bench.add([n, 0, 0, 1], max_tokens=2, media=True) for n in range(3)]
+    text = bench.add([7], max_tokens=2)
+    assert all(s.admitted for s in (*pictures, text))
+    assert bench.scheduler.queue_len == 3
+    assert bench.step(held_up=pictures) == [(text, 1)]
+    assert [bench.step() for _ in range(2)] == [[(text, 1)], [(pictures[0], 4)]]
+
+
+def test_a_resumed_stream_gets_the_next_place_and_keeps_it_while_its_kv_comes():
+    bench = Bench(blocks=64, max_num_seqs=1)
+    running = bench.add([1], max_tokens=2)
+    bench.step()
+    picture = bench.add([2, 0, 0, 1], max_tokens=2, media=True)
+    text = bench.add([3], max_tokens=2)
+    resumed = bench.add([4, 5], max_tokens=2, generated=1, arrival_ns=-1)
+    assert bench.step() == [(running, 1)]
+    assert (resumed.admitted, text.admitted) == (True, False)
+    assert bench.step(held_up=[resumed]) == []
+    assert [bench.step() for _ in range(2)] == [[(resumed, 2)], [(picture, 4)]]
+
+
+def test_a_resumed_stream_takes_the_blocks_of_a_newcomer_that_has_not_begun():
+    bench = Bench(blocks=10)
+    stream = bench.add([1], max_tokens=3)
+    bench.step()
+    older, younger = (bench.add([n] * 12, max_tokens=2, media=True) for n in (2, 3))
+    assert not bench.add([4] * 12, max_tokens=2, priority=-1, arrival_ns=99).admitted
+    bench.scheduler.end(bench.scheduler.waiting[0])
+    resumed = bench.add([5] * 12, max_tokens=2, generated=1, arrival_ns=-1)
+    assert resumed.admitted
+    assert [type(s.error) for s in (stream, older, younger)] == [type(None), type(None), Preempted]
+
+
+@pytest.mark.parametrize("prefix_blocks", [10, 100])
+def test_a_step_looks_up_a_waiting_prompt_a_fixed_number_of_times(prefix_blocks):
+    bench = Bench(blocks=prefix_blocks + 4, step_tokens=1000, max_len=1000)
+    prompt = [1] * (BLOCK * prefix_blocks + 1)
+    bench.add(prompt, max_tokens=1)
+    bench.finish()
+    bench.add([2] * (2 * BLOCK + 1), max_tokens=3)
+    bench.step()
+    waiting = bench.add(prompt, max_tokens=1)
+    find, looked_up = bench.pool.find, []
+    bench.pool.find = lambda key: looked_up.append(key) or find(key)
+    bench.step()
+    assert not waiting.admitted
+    assert len(looked_up) <= 2
+    bench.step()
+    assert waiting.computed == BLOCK * prefix_blocks
+
+
+def test_a_waiting_prompt_is_admitted_once_another_sequence_has_pinned_enough_of_it():
+    bench = Bench(blocks=8, step_tokens=8)
+    first, second = (bench.add([1] * 20 + [n], max_tokens=5) for n in (2, 3))
+    bench.step(), bench.step()
+    assert (first.computed, second.admitted) == (16, False)
+    bench.step()
+    assert (first.ended, second.computed) == (False, 20)

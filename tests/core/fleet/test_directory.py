@@ -6,7 +6,7 @@ import pytest
 
 from epd import keys
 from epd.fleet import directory as module
-from epd.fleet.announcer import Holdings, announce
+from epd.fleet.announcer import HeldKeys, announce
 from epd.fleet.directory import INDEX_TTL_S, MAX_HOLDERS, Directory
 from epd.v1.worker_pb2 import Worker
 from tests.support.stack import Redis
@@ -77,17 +77,17 @@ async def test_members_are_per_model_and_expire_without_heartbeats(redis, direct
 
 
 async def test_a_worker_announces_itself_again_to_a_redis_that_restarted(redis, directory):
-    holdings, held = Holdings(announced=True), some_keys(500)
+    held_keys, held = HeldKeys(announced=True), some_keys(500)
     for key in held:
-        holdings.add(key)
-    announcing = asyncio.create_task(announce(directory, lambda: Worker(id="w"), holdings))
+        held_keys.add(key)
+    announcing = asyncio.create_task(announce(directory, lambda: Worker(id="w"), held_keys))
 
     async def all_known():
         return redis.client.dbsize() == len(held) + 1
 
     await until(all_known)
     redis.kill()
-    holdings.remove(held.pop())
+    held_keys.remove(held.pop())
     redis.start()
     await until(all_known)
     announcing.cancel()

@@ -7,10 +7,11 @@ from importlib import metadata
 from typing import Any
 
 from epd.errors import Unavailable
-from epd.fleet.channels import blaming
+from epd.fleet.channels import attributed_to
+from epd.status import UnknownModel
 from epd.v1 import worker_pb2
-from epd_gateway.api.errors import UnknownModel
-from epd_gateway.cluster import Cluster
+from epd_gateway.dispatch.cluster import Cluster
+from epd_gateway.dispatch.members import Member
 from epd_gateway.pipeline import Pipeline
 
 _RESET_TIMEOUT_S = 60.0
@@ -43,14 +44,15 @@ def redis_state(cluster: Cluster) -> str:
 
 def as_json(answer: worker_pb2.DescribeResponse) -> dict[str, Any]:
     worker = answer.worker
+    member = Member(worker, worker.address)
     return {
         "id": worker.id,
-        "roles": [
-            worker_pb2.Role.Name(role).removeprefix("ROLE_").lower() for role in worker.roles
-        ],
+        "roles": member.roles.names,
+        "accepting": member.accepting.names,
         "address": worker.address,
         "pid": worker.pid,
         "state": worker_pb2.WorkerState.Name(worker.state).removeprefix("WORKER_STATE_").lower(),
+        "max_model_len": worker.max_model_len,
         "kernels": worker.kernels,
         "device": worker.device,
         "load": {f.name: getattr(worker.load, f.name) for f in worker.load.DESCRIPTOR.fields},
@@ -68,7 +70,7 @@ async def reset_caches(pipeline: Pipeline) -> None:
     cluster = pipeline.cluster
 
     async def reset(address: str) -> None:
-        with blaming(address):
+        with attributed_to(address):
             await cluster.stub(address).ResetCaches(
                 worker_pb2.ResetCachesRequest(),
                 metadata=cluster.channels.metadata,

@@ -14,9 +14,10 @@ from starlette.exceptions import HTTPException
 from epd_gateway.api import admin
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.body import read_body
-from epd_gateway.api.errors import error_response
-from epd_gateway.api.exchange import Exchange
-from epd_gateway.api.middleware import Guard, Journal
+from epd_gateway.api.errors import routing_error_response
+from epd_gateway.api.generation import GenerationResponse
+from epd_gateway.api.middleware import AccessMiddleware, RecordingMiddleware
+from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.api.replies import ChatReplies, CompletionReplies
 from epd_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from epd_gateway.page.routes import page_router
@@ -28,11 +29,12 @@ Json = dict[str, Any]
 _SCHEMAS = "#/components/schemas/{model}"
 
 
-def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings) -> FastAPI:
+def create_app(
+    pipeline: Pipeline, identity: Identity, policy: RequestPolicy, settings: GatewaySettings
+) -> FastAPI:
     async def report(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        message = f"{error.detail}: {request.method} {request.scope['path']}"
-        return error_response(HTTPException(error.status_code, message, error.headers))
+        return routing_error_response(error, f"{request.method} {request.scope['path']}")
 
     app = FastAPI(
         title="epd",
@@ -49,7 +51,7 @@ def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings
     _document_bodies(app, [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody])
 
     # The last one added is the outermost.
-    app.add_middleware(Guard, api_key=settings.api_key)
+    app.add_middleware(AccessMiddleware, policy=policy)
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -59,7 +61,7 @@ def create_app(pipeline: Pipeline, identity: Identity, settings: GatewaySettings
             allow_headers=["*"],
             expose_headers=["X-Request-ID", "Retry-After"],
         )
-    app.add_middleware(Journal, metrics=pipeline.metrics)
+    app.add_middleware(RecordingMiddleware, policy=policy)
     return app
 
 
@@ -79,12 +81,12 @@ def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     @routes.post("/chat/completions", openapi_extra=_takes(ChatBody))
     async def chat_completions() -> Response:
         """Answer a chat, whole or as server-sent events."""
-        return Exchange(pipeline, identity, ChatBody, ChatReplies)
+        return GenerationResponse(pipeline, identity, ChatBody, ChatReplies)
 
     @routes.post("/completions", openapi_extra=_takes(CompletionBody))
     async def completions() -> Response:
         """Continue one or more prompts, whole or as server-sent events."""
-        return Exchange(pipeline, identity, CompletionBody, CompletionReplies)
+        return GenerationResponse(pipeline, identity, CompletionBody, CompletionReplies)
 
     @routes.get("/models")
     async def models() -> Json:

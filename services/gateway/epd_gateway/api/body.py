@@ -8,7 +8,7 @@ import pydantic_core
 from fastapi import Request
 
 from epd.errors import InvalidRequest
-from epd_gateway.api.errors import TooLarge
+from epd.status import TooLarge
 from epd_gateway.api.schema import Body, validate
 from epd_gateway.settings import LimitSettings
 

@@ -12,17 +12,8 @@ from epd.v1 import decode_pb2
 from epd.v1 import gateway_pb2 as pb
 from epd_gateway.api.body import parse_json
 from epd_gateway.api.schema import CompletionBody, MessageHead, validate
-from epd_gateway.request import (
-    ChatOptions,
-    Delta,
-    Image,
-    Media,
-    Message,
-    Options,
-    Request,
-    Summary,
-    Video,
-)
+from epd_gateway.output import Delta, Summary
+from epd_gateway.request import ChatOptions, Image, Media, Message, Options, Request, Video
 from epd_gateway.settings import LimitSettings
 
 _JSON_FIELDS = {
@@ -116,5 +107,5 @@ def usage_message(summary: Summary) -> pb.Usage:
         recoveries=summary.recoveries,
         media_sizes=[pb.Usage.Size(width=w, height=h) for w, h in summary.media_sizes],
         stage_seconds=summary.stage_seconds,
-        timeline=[pb.Usage.Event(**asdict(event)) for event in summary.timeline],
+        timeline=[pb.Usage.Event(**asdict(entry)) for entry in summary.timeline],
     )

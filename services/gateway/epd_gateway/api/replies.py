@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from epd_gateway.api.schema import GenerationBody
-from epd_gateway.request import Delta, Event, Progress, Started, Summary
+from epd_gateway.output import Delta, Output, Progress, Started, Summary
 from epd_gateway.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -35,13 +35,13 @@ class Replies(ABC):
         self._tokens: Counter[int] = Counter()  # written so far, by choice
         self._characters: Counter[int] = Counter()
 
-    def chunk(self, event: Event) -> Json | None:
-        if isinstance(event, Started):
-            self._prompts = event.prompts
+    def chunk(self, output: Output) -> Json | None:
+        if isinstance(output, Started):
+            self._prompts = output.prompts
             return None
-        if isinstance(event, Progress):
-            return {**self._head, "choices": [], "progress": asdict(event)}
-        chunk = {**self._head, **self._preamble(), "choices": [self._choice([event])]}
+        if isinstance(output, Progress):
+            return {**self._head, "choices": [], "progress": asdict(output)}
+        chunk = {**self._head, **self._preamble(), "choices": [self._choice([output])]}
         if (wanted := self._body.stream_options).include_usage:
             so_far = _usage(sum(map(len, self._prompts)), self._tokens.total())
             chunk["usage"] = so_far if wanted.continuous_usage_stats else None
@@ -50,11 +50,11 @@ class Replies(ABC):
     def last_chunk(self, summary: Summary) -> Json:
         return {**self._head, "choices": [], **self._totals(summary)}
 
-    async def collect(self, event: Event) -> None:
-        if isinstance(event, Started):
-            self._prompts = event.prompts
-        elif isinstance(event, Delta):
-            self._collected[event.choice].append(event)
+    async def collect(self, output: Output) -> None:
+        if isinstance(output, Started):
+            self._prompts = output.prompts
+        elif isinstance(output, Delta):
+            self._collected[output.choice].append(output)
 
     def whole(self, summary: Summary) -> Json:
         head = self._head | self._preamble()
@@ -84,7 +84,7 @@ class Replies(ABC):
             "units_reused": summary.units_reused,
             "recoveries": summary.recoveries,
             "media_sizes": [{"width": w, "height": h} for w, h in summary.media_sizes],
-            "timeline": [asdict(event) for event in summary.timeline],
+            "timeline": [asdict(entry) for entry in summary.timeline],
             "seconds": {stage: round(s, 6) for stage, s in summary.stage_seconds.items()},
         }
         return {"usage": usage, "stats": stats} if self._body.return_stats else {"usage": usage}

@@ -9,35 +9,35 @@ from typing import Any
 import grpc
 
 from epd import wire
-from epd.errors import RequestError, Unauthenticated
-from epd.fleet.credentials import is_bearer_of
-from epd.fleet.status import status_code
+from epd.status import status_of
 from epd.telemetry import tracing
 from epd.v1 import gateway_pb2 as pb
 from epd_gateway.api import admin, messages
+from epd_gateway.api.policy import RequestPolicy, fail
 from epd_gateway.api.schema import DetokenizeBody, TokenizeBody, validate
-from epd_gateway.journal import Entry
+from epd_gateway.output import Delta, Output, Progress
 from epd_gateway.pipeline import Pipeline
-from epd_gateway.request import Delta, Event, Progress, Request
+from epd_gateway.request import Request
+from epd_gateway.telemetry.request_log import RequestRecord
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GatewayService"]
 
 
 class GatewayServicer:
-    def __init__(self, pipeline: Pipeline, identity: admin.Identity, api_key: str | None) -> None:
+    def __init__(self, pipeline: Pipeline, identity: admin.Identity, policy: RequestPolicy) -> None:
         self._pipeline = pipeline
         self._identity = identity
-        self._api_key = api_key
+        self._policy = policy
 
     async def Chat(self, request: pb.ChatRequest, context: Any) -> None:
-        async with self._call("Chat", context) as entry:
+        async with self._call("Chat", context) as record:
             requests = [messages.chat_request(request, self._pipeline.limits)]
-            await self._generate(entry, requests, request.options, pb.ChatResponse, context)
+            await self._generate(record, requests, request.options, pb.ChatResponse, context)
 
     async def Complete(self, request: pb.CompleteRequest, context: Any) -> None:
-        async with self._call("Complete", context) as entry:
+        async with self._call("Complete", context) as record:
             requests = messages.completion_requests(request, self._pipeline.limits)
-            await self._generate(entry, requests, request.options, pb.CompleteResponse, context)
+            await self._generate(record, requests, request.options, pb.CompleteResponse, context)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
         async with self._call("Tokenize", context):
@@ -63,7 +63,7 @@ class GatewayServicer:
             return pb.DetokenizeResponse(text=text)
 
     async def GetModel(self, request: pb.GetModelRequest, context: Any) -> pb.GetModelResponse:
-        async with self._call("GetModel", context, routine=True):
+        async with self._call("GetModel", context, is_poll=True):
             return pb.GetModelResponse(
                 id=self._identity.name,
                 root=self._identity.root,
@@ -74,7 +74,7 @@ class GatewayServicer:
     async def GetCluster(
         self, request: pb.GetClusterRequest, context: Any
     ) -> pb.GetClusterResponse:
-        async with self._call("GetCluster", context, routine=True):
+        async with self._call("GetCluster", context, is_poll=True):
             return pb.GetClusterResponse(
                 workers=await admin.ask_workers(self._pipeline.cluster),
                 requests=self._pipeline.requests,
@@ -89,33 +89,28 @@ class GatewayServicer:
             return pb.ResetPrefixCacheResponse()
 
     @contextlib.asynccontextmanager
-    async def _call(self, method: str, context: Any, routine: bool = False) -> AsyncIterator[Entry]:
-        """Every method runs within this, which checks the API key and logs the outcome."""
+    async def _call(
+        self, method: str, context: Any, is_poll: bool = False
+    ) -> AsyncIterator[RequestRecord]:
+        """Every method runs within this, which applies the request policy."""
         metadata = dict(context.invocation_metadata())
-        entry, outcome = Entry(f"gRPC {method}", metadata.get("x-request-id")), "cancelled"
-        tracing.annotate(request_id=entry.id)
-        try:
-            if self._api_key and not is_bearer_of(self._api_key, metadata.get("authorization")):
-                raise Unauthenticated("the API key is missing or wrong")
-            await context.send_initial_metadata([("x-request-id", entry.client_id or entry.id)])
-            yield entry
-            outcome = "OK"
-        except grpc.aio.BaseError:  # a write to a caller that has left
-            raise
-        except RequestError as error:
-            entry.error, outcome = error, status_code(error).name
-            raise
-        except Exception as error:
-            entry.error, outcome = error, "INTERNAL"
-            raise RequestError(f"the gateway failed with {type(error).__name__}") from None
-        finally:
-            entry.write(outcome, routine=routine and outcome == "OK")
-            if outcome != "OK" and not routine:
-                self._pipeline.metrics.failed(entry.error or asyncio.CancelledError())
+        with self._policy.recording(f"gRPC {method}", metadata, is_poll=is_poll) as record:
+            tracing.annotate(request_id=record.id)
+            try:
+                self._policy.authenticate(metadata)
+                await context.send_initial_metadata([("x-request-id", record.public_id)])
+                yield record
+                record.outcome = "OK"
+            except grpc.aio.BaseError:  # a write to a caller that has left
+                raise
+            except Exception as error:
+                reported = fail(record, error)
+                record.outcome = status_of(reported).grpc.name
+                raise reported from None
 
     async def _generate(
         self,
-        entry: Entry,
+        record: RequestRecord,
         requests: Sequence[Request],
         options: pb.Options,
         response: type[pb.ChatResponse] | type[pb.CompleteResponse],
@@ -123,18 +118,18 @@ class GatewayServicer:
     ) -> None:
         writing = asyncio.Lock()  # gRPC allows one write at a time, and choices run together
 
-        async def emit(event: Event) -> None:
+        async def send(output: Output) -> None:
             async with writing:
-                if isinstance(event, Delta):
-                    await context.write(response(delta=messages.delta_message(event)))
-                elif isinstance(event, Progress):
-                    await context.write(pb.ChatResponse(progress=pb.Progress(**asdict(event))))
+                if isinstance(output, Delta):
+                    await context.write(response(delta=messages.delta_message(output)))
+                elif isinstance(output, Progress):
+                    await context.write(pb.ChatResponse(progress=pb.Progress(**asdict(output))))
                 elif options.return_token_ids:
-                    for tokens in event.prompts:
+                    for tokens in output.prompts:
                         await context.write(response(prompt=pb.Prompt(tokens=tokens)))
 
         with self._pipeline.admit():
-            entry.summary = await self._pipeline.generate(
-                entry.id, requests, emit, progress=options.return_progress
+            record.summary = await self._pipeline.generate(
+                record.id, requests, send, progress=options.return_progress
             )
-        await context.write(response(usage=messages.usage_message(entry.summary)))
+        await context.write(response(usage=messages.usage_message(record.summary)))

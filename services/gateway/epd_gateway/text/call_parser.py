@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable
 
-from epd_gateway.request import CallDelta
+from epd_gateway.output import CallDelta
 from epd_gateway.text.tools import CallFormat
 
 

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from cachetools import LRUCache
 
 from epd.errors import InvalidRequest
+from epd.single_flight import SingleFlight
 from epd_gateway.request import Options, StructuredOutputs
 
 _TRIAL = Path(__file__).with_name("grammar_trial.py")
@@ -25,7 +27,7 @@ _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator
 
 
 @dataclass(frozen=True)
-class Source:
+class GrammarSource:
     kind: Literal["lark", "grammar", "regex", "choice"]  # llguidance's names
     text: str
     param: str
@@ -47,7 +49,7 @@ def format_rule(options: Options) -> str | None:
     return json_rule(wanted.json_schema.schema_)
 
 
-def output_source(options: Options) -> Source | None:
+def output_source(options: Options) -> GrammarSource | None:
     rule = format_rule(options)
     if rule and options.structured_outputs:
         raise InvalidRequest(
@@ -55,34 +57,36 @@ def output_source(options: Options) -> Source | None:
         )
     if options.structured_outputs:
         return _structured_source(options.structured_outputs)
-    return Source("lark", f"start: {rule}", "response_format") if rule else None
+    return GrammarSource("lark", f"start: {rule}", "response_format") if rule else None
 
 
-def _structured_source(wanted: StructuredOutputs) -> Source:
+def _structured_source(wanted: StructuredOutputs) -> GrammarSource:
     if wanted.regex is not None:
-        return Source("regex", wanted.regex, "structured_outputs.regex")
+        return GrammarSource("regex", wanted.regex, "structured_outputs.regex")
     if wanted.choice is not None:
         choices = json.dumps(wanted.choice)
-        return Source("choice", choices, "structured_outputs.choice")
+        return GrammarSource("choice", choices, "structured_outputs.choice")
     if wanted.grammar is not None:
-        return Source("grammar", wanted.grammar, "structured_outputs.grammar")
+        return GrammarSource("grammar", wanted.grammar, "structured_outputs.grammar")
     spacing: dict[str, object] = {}
     if wanted.disable_any_whitespace or wanted.whitespace_pattern is not None:
         spacing = {"item_separator": ",", "key_separator": ":"}
     if wanted.whitespace_pattern:
         spacing["whitespace_pattern"] = wanted.whitespace_pattern
     schema = {"type": "object"} if wanted.json_ is None else wanted.json_
-    return Source("lark", f"start: {json_rule(schema, **spacing)}", "structured_outputs.json")
+    return GrammarSource(
+        "lark", f"start: {json_rule(schema, **spacing)}", "structured_outputs.json"
+    )
 
 
 class Compiler:
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._threads = ThreadPoolExecutor(_PARALLEL_TRIALS, "grammar")
-        self._known = LRUCache[Source, str](max(_REMEMBERED_CHARACTERS, 8 * max_bytes), len)
-        self._trials: dict[Source, asyncio.Future[str]] = {}
+        self._known = LRUCache[GrammarSource, str](max(_REMEMBERED_CHARACTERS, 8 * max_bytes), len)
+        self._trials = SingleFlight[GrammarSource, str]()
 
-    async def compile(self, source: Source) -> str:
+    async def compile(self, source: GrammarSource) -> str:
         """Raises InvalidRequest for a grammar that a worker could not use."""
         if len(source.text) > self._max_bytes:
             raise InvalidRequest(
@@ -92,19 +96,15 @@ class Compiler:
             )
         if source in self._known:
             return self._known[source]
-        if source not in self._trials:
-            trial = asyncio.get_running_loop().run_in_executor(self._threads, _try, source)
-            trial.add_done_callback(lambda _: self._finish(source))
-            self._trials[source] = trial
-        return await asyncio.shield(self._trials[source])
+        return await self._trials.run(source, partial(self._compile_anew, source))
 
-    def _finish(self, source: Source) -> None:
-        trial = self._trials.pop(source)
-        if not trial.cancelled() and trial.exception() is None:
-            self._known[source] = trial.result()
+    async def _compile_anew(self, source: GrammarSource) -> str:
+        loop = asyncio.get_running_loop()
+        self._known[source] = grammar = await loop.run_in_executor(self._threads, _try, source)
+        return grammar
 
 
-def _try(source: Source) -> str:
+def _try(source: GrammarSource) -> str:
     grammar, error = "", "it is too deep or too complex to compile"
     try:
         trial = subprocess.run(

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from epd.errors import InvalidRequest
 from epd_gateway.request import Function, Media, Message, Request, ToolCall
-from epd_gateway.text.grammar import Source, format_rule, json_rule
+from epd_gateway.text.grammar import GrammarSource, format_rule, json_rule
 from epd_gateway.text.tokenizer import Tokenizer
 
 _NO_ARGUMENTS: dict[str, object] = {"properties": {}}
@@ -42,7 +42,7 @@ BARE = CallFormat("", "", "parameters")
 
 def call_source(
     request: Request, format: CallFormat, tokenizer: Tokenizer, end_tokens: Sequence[int]
-) -> Source:
+) -> GrammarSource:
     """The grammar of a reply that may or must call tools."""
     chat = request.chat
     free = chat.tool_choice.type == "auto"
@@ -72,7 +72,7 @@ def call_source(
     else:
         start, more = _free_text_rules(format, tokenizer, end_tokens)
         rules += more
-    return Source("lark", "\n".join([f"start: {start}", *rules]), "tools")
+    return GrammarSource("lark", "\n".join([f"start: {start}", *rules]), "tools")
 
 
 def _arguments_rule(function: Function, free: bool) -> str:

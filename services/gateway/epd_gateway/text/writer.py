@@ -1,7 +1,8 @@
 """Turns one choice's tokens into the deltas that a client sees."""
 
 from epd.v1 import decode_pb2
-from epd_gateway.request import CallDelta, Delta, FinishReason, Request
+from epd_gateway.output import CallDelta, Delta, FinishReason
+from epd_gateway.request import Request
 from epd_gateway.text.call_parser import CallParser
 from epd_gateway.text.chat import ChatTemplate
 from epd_gateway.text.detokenizer import Detokenizer

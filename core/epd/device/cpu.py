@@ -1,0 +1,75 @@
+"""The host's own cores."""
+
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, cast
+
+import psutil
+import torch
+from torch import Tensor
+
+from epd import host
+from epd.device.base import Computation, Device, Graph, Tuning
+from epd.memory import HOST_POOL_BYTES, Memory
+from epd.settings import DeviceSettings
+
+if TYPE_CHECKING:
+    from epd_kernels.cpu import CpuKernels
+
+_LARGEST_GRAPH = 8
+
+
+class CpuDevice(Device):
+    tuning = Tuning(
+        max_num_seqs=32,
+        max_num_batched_tokens=512,
+        max_batched_patches=1024,  # a batch of tiles gains nothing, and the first would be later
+        prefault_tokens=1536,  # a virtual machine can take 4 ms to back one MB
+        profiles_steps=False,
+        computes_on_host=True,
+    )
+
+    def __init__(self, settings: DeviceSettings) -> None:
+        super().__init__(torch.device("cpu"), settings, "float32")
+
+    def bind_thread(self) -> None:
+        """Any thread may call the kernels."""
+
+    def synchronize(self) -> None:
+        """A kernel has ended when it returns."""
+
+    def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def copying(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def graph_sizes(self, max_num_seqs: int) -> list[int]:
+        """A CPU pays for each row of padding, and a large batch hides Python's share of a step."""
+        largest = min(max_num_seqs, _LARGEST_GRAPH) if self.kernels.name == "cpu" else 0
+        return list(range(1, largest + 1))
+
+    def graph_recorder(self) -> Callable[[Computation], Graph]:
+        def record(compute: Computation) -> Graph:
+            if self.kernels.name == "cpu":
+                return cast("CpuKernels", self.kernels).record(compute).launch
+            return lambda: compute  # the other backends run afresh, over the same padded buffers
+
+        return record
+
+    def forget_peak_memory(self) -> None:
+        """A step's memory is estimated on a host, and not measured."""
+
+    def reserve_peak_memory(self) -> None:
+        """As above."""
+
+    def memory(self) -> Memory:
+        return Memory(
+            allowance=int(host.memory_bytes() * self._share),
+            used=psutil.Process().memory_info().rss,
+            free=psutil.virtual_memory().available,
+            enough=HOST_POOL_BYTES,
+        )

@@ -1,0 +1,91 @@
+"""An NVIDIA GPU. Every call to `torch.cuda` that a running worker makes is here."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from epd.device.base import Computation, Device, Graph, Tuning, padded_batch_sizes
+from epd.memory import Memory
+from epd.settings import DeviceSettings
+
+_CONTEXT_BYTES = 768 << 20
+"""What a process takes on a card outside PyTorch's allocator: the context, kernels and graphs."""
+
+
+class CudaDevice(Device):
+    tuning = Tuning(
+        max_num_seqs=256,
+        max_num_batched_tokens=8192,
+        max_batched_patches=32768,
+        prefault_tokens=0,
+        profiles_steps=True,
+        computes_on_host=False,
+    )
+
+    def __init__(self, index: int, settings: DeviceSettings) -> None:
+        torch.cuda.set_device(index)
+        super().__init__(torch.device("cuda", index), settings, "bfloat16")
+        self._copy_stream = torch.cuda.Stream(self.torch)
+        self._step_bytes = 0
+
+    def bind_thread(self) -> None:
+        """Each role gets a stream of its own, or a decode step would wait behind the encoder's."""
+        torch.cuda.set_device(self.torch)
+        torch.cuda.default_stream(self.torch).synchronize()  # where the weights were loaded
+        torch.cuda.empty_cache()  # another stream cannot reuse what warm-up left there
+        torch.cuda.set_stream(torch.cuda.Stream(self.torch))
+
+    def synchronize(self) -> None:
+        torch.cuda.current_stream(self.torch).synchronize()
+
+    def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        return tensor.pin_memory().to(self.torch, non_blocking=True)
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        with torch.cuda.stream(self._copy_stream):
+            yield
+        self._copy_stream.synchronize()
+
+    def graph_sizes(self, max_num_seqs: int) -> list[int]:
+        return padded_batch_sizes(max_num_seqs)
+
+    def graph_recorder(self) -> Callable[[Computation], Graph]:
+        pool = torch.cuda.graph_pool_handle()
+
+        def record(compute: Computation) -> Graph:
+            compute()  # compiles the kernels, which cannot happen during a capture
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool):
+                result = compute()
+
+            def launch() -> Computation:
+                graph.replay()
+                return lambda: result
+
+            return launch
+
+        return record
+
+    def forget_peak_memory(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.torch)
+
+    def reserve_peak_memory(self) -> None:
+        torch.cuda.synchronize(self.torch)
+        peak = torch.cuda.max_memory_reserved(self.torch)
+        self.forget_peak_memory()
+        self._step_bytes += peak - torch.cuda.memory_reserved(self.torch)
+
+    def memory(self) -> Memory:
+        free, total = torch.cuda.mem_get_info(self.torch)
+        return Memory(
+            allowance=int(total * self._share),
+            used=torch.cuda.memory_reserved(self.torch) + self._step_bytes + _CONTEXT_BYTES,
+            free=free - self._step_bytes - _CONTEXT_BYTES // 2,
+        )

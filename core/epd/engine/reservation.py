@@ -1,0 +1,25 @@
+"""A servicer's hold on a sequence and its blocks."""
+
+import asyncio
+from collections.abc import Callable
+
+from epd.engine.sequence import Sequence
+from epd.errors import Preempted
+
+
+class Reservation:
+    def __init__(self, sequence: Sequence) -> None:
+        self.sequence = sequence
+        self._changed = asyncio.Event()
+        sequence.on_change = self._changed.set
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for `condition`, or raise the error that ended the sequence before it held."""
+        while not condition():
+            self.check()
+            self._changed.clear()
+            await self._changed.wait()
+
+    def check(self) -> None:
+        if self.sequence.ended:
+            raise self.sequence.error or Preempted("the sequence has ended")

@@ -1,0 +1,143 @@
+"""The one estimate of a worker's memory. `epd serve` places workers by it, and each sizes its pool.
+
+Nothing here imports torch, since placement comes before anything is loaded.
+"""
+
+import math
+from dataclasses import dataclass
+
+from safetensors import SafetensorError, safe_open
+
+from epd.errors import InvalidRequest, StartupError
+from epd.models.family import Model
+from epd.roles import Roles
+from epd.settings import Compute
+
+HOST_POOL_BYTES = 2 << 30
+"""A host's memory is not ours alone, so a pool takes no more unless one sequence needs it."""
+
+_HOST_RUNTIME_BYTES = 320 << 20
+_HOST_STEP_BYTES = 384 << 20
+_GPU_RUNTIME_BYTES = 2 << 30  # with a step's activations, which a worker on a card measures
+
+_LEAST_EMBEDDING_BYTES = 256 << 20
+_MOST_EMBEDDING_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class EmbeddingBudget:
+    """The host memory that one role may fill with embeddings."""
+
+    capacity_bytes: int
+    largest_bytes: int
+    """What one request may need. One that needs more than the capacity has it all to itself."""
+
+    @staticmethod
+    def of(requested_bytes: int | None, longest_prompt_bytes: int) -> "EmbeddingBudget":
+        if requested_bytes is not None:
+            return EmbeddingBudget(requested_bytes, requested_bytes)
+        # A pooled video's embeddings have nearly four rows for each of its tokens.
+        largest = max(4 * longest_prompt_bytes, _LEAST_EMBEDDING_BYTES)
+        return EmbeddingBudget(min(largest, _MOST_EMBEDDING_BYTES), largest)
+
+    def charge(self, size_bytes: int, subject: str) -> int:
+        """How much of the capacity `subject` takes."""
+        if size_bytes > self.largest_bytes:
+            raise InvalidRequest(
+                f"{subject} needs {size_bytes} bytes of embeddings, more than the "
+                f"{self.largest_bytes} of --embedding-cache-bytes"
+            )
+        return min(size_bytes, self.capacity_bytes)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a worker takes of its device."""
+
+    vision_bytes: int  # 0 for a model that reads text only
+    language_bytes: int
+    kv_bytes_per_token: int
+    runtime_bytes: int
+    step_bytes: int = 0
+    embedding_bytes_per_token: int = 0  # 0 on a card, since embeddings lie in the host's memory
+    fixed_pool_bytes: int | None = None
+    fixed_embedding_bytes: int | None = None
+
+    @staticmethod
+    def estimate(model: Model, compute: Compute, *, on_gpu: bool) -> "Footprint":
+        settings, language = compute.device, model.language
+        other_parameters, stored_bytes_each = _read_sizes(model)
+        value_bytes = 2 if on_gpu and settings.dtype != "float32" else 4
+        keeps_stored_type = not on_gpu and settings.kernels in ("auto", "cpu")
+        weight_bytes = stored_bytes_each if keeps_stored_type else value_bytes
+        linear_bytes = 1 if settings.quantization == "int8" else weight_bytes
+        table = language.vocab_size * language.hidden_size  # which is never quantised
+        return Footprint(
+            vision_bytes=math.ceil(max(other_parameters, 1) * weight_bytes) if model.vision else 0,
+            language_bytes=math.ceil(
+                (language.parameters - table) * linear_bytes + table * weight_bytes
+            ),
+            kv_bytes_per_token=language.kv_values_per_token * value_bytes,
+            runtime_bytes=_GPU_RUNTIME_BYTES if on_gpu else _HOST_RUNTIME_BYTES,
+            step_bytes=0 if on_gpu else _HOST_STEP_BYTES,
+            embedding_bytes_per_token=0 if on_gpu else model.embedding_bytes(1),
+            fixed_pool_bytes=compute.engine.kv_cache_memory_bytes,
+            fixed_embedding_bytes=compute.embeddings.embedding_cache_bytes,
+        )
+
+    def total_bytes(self, roles: Roles, max_model_len: int) -> int:
+        """With the smallest pool that works."""
+        pool = self.fixed_pool_bytes or max_model_len * self.kv_bytes_per_token
+        vision = self.vision_bytes if Roles.ENCODER in roles else 0
+        language = self.language_bytes + pool if roles & Roles.LANGUAGE else 0
+        return self.runtime_bytes + vision + language + self.working_bytes(roles, max_model_len)
+
+    def working_bytes(self, roles: Roles, max_model_len: int) -> int:
+        """The part that is taken only once requests come, and that start-up cannot measure."""
+        longest_prompt_bytes = max_model_len * self.embedding_bytes_per_token
+        budget = EmbeddingBudget.of(self.fixed_embedding_bytes, longest_prompt_bytes)
+        holders = len(roles & (Roles.ENCODER | Roles.PREFILL)) if longest_prompt_bytes else 0
+        return self.step_bytes + holders * budget.capacity_bytes
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A worker's view of its device, in bytes, before the pool exists."""
+
+    allowance: int  # what this worker may use in all
+    used: int  # by all that is not the pool
+    free: int  # on the whole device
+    enough: int | None = None  # a pool size past which more memory is left to others
+
+
+def pool_blocks(memory: Memory, requested: int | None, block_bytes: int, least: int) -> int:
+    """How many blocks the pool gets. It must hold the `least` that the longest sequence needs."""
+    size = requested or max(min(memory.allowance - memory.used, memory.free), 0)
+    if requested is None and memory.enough is not None:
+        size = min(size, max(memory.enough, least * block_bytes))
+    if size < least * block_bytes:
+        remedy = "raise --kv-cache-memory-bytes" if requested else "give this worker more memory"
+        raise StartupError(
+            f"the KV pool has {size} bytes ({gibibytes(size)}), but one sequence of the longest "
+            f"length needs {least * block_bytes}: lower --max-model-len or {remedy}"
+        )
+    return size // block_bytes
+
+
+def gibibytes(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB"
+
+
+def _read_sizes(model: Model) -> tuple[int, float]:
+    """The parameters outside the language model, and the bytes that a stored parameter takes."""
+    parameters = others = stored_bytes = 0
+    for path in model.checkpoint.weight_files:
+        stored_bytes += path.stat().st_size
+        try:
+            with safe_open(path, "np") as file:
+                sizes = {n: math.prod(file.get_slice(n).get_shape()) for n in file.keys()}  # noqa: SIM118
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from error
+        parameters += sum(sizes.values())
+        others += sum(size for name, size in sizes.items() if not model.is_language_tensor(name))
+    return others, stored_bytes / max(parameters, 1)

@@ -1,0 +1,78 @@
+"""How each error is reported, over gRPC and over HTTP."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from grpc import StatusCode
+from grpc.aio import AioRpcError
+
+from epd import errors
+from epd.errors import RequestError
+
+ANSWERED = ("epd-answered", "1")
+"""Trails a status that a servicer chose. gRPC uses the same codes for a broken connection."""
+
+
+class TooLarge(errors.InvalidRequest):
+    """The body is over the limit."""
+
+
+class UnknownModel(errors.InvalidRequest):
+    """The request names a model that is not served here."""
+
+
+@dataclass(frozen=True)
+class Status:
+    grpc: StatusCode
+    http: int = 500
+    type: str = "server_error"  # this and `code` are fields of OpenAI's error object
+    code: str | None = None
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+
+_INVALID = "invalid_request_error"
+
+# A subclass stands before its base.
+_STATUSES: dict[type[RequestError], Status] = {
+    TooLarge: Status(
+        StatusCode.RESOURCE_EXHAUSTED, 413, _INVALID, "request_too_large", {"Connection": "close"}
+    ),
+    UnknownModel: Status(StatusCode.INVALID_ARGUMENT, 404, _INVALID, "model_not_found"),
+    errors.InvalidRequest: Status(StatusCode.INVALID_ARGUMENT, 400, _INVALID),
+    errors.Unauthenticated: Status(
+        StatusCode.UNAUTHENTICATED,
+        401,
+        "authentication_error",
+        "invalid_api_key",
+        {"WWW-Authenticate": "Bearer"},
+    ),
+    errors.Overloaded: Status(
+        StatusCode.RESOURCE_EXHAUSTED, 429, "rate_limit_error", "overloaded", {"Retry-After": "1"}
+    ),
+    errors.Unavailable: Status(
+        StatusCode.UNAVAILABLE, 503, "server_error", "unavailable", {"Retry-After": "5"}
+    ),
+    errors.Refused: Status(StatusCode.FAILED_PRECONDITION),
+    errors.Preempted: Status(StatusCode.ABORTED),
+    errors.Miss: Status(StatusCode.NOT_FOUND),
+    RequestError: Status(StatusCode.INTERNAL),
+}
+_KINDS = {status.grpc: kind for kind, status in _STATUSES.items()}  # the last for each code
+
+
+def status_of(error: RequestError) -> Status:
+    return next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+
+
+def reportable(error: Exception, subject: str) -> RequestError:
+    """An unexpected error is reported by its type alone, since its message may quote a user."""
+    if isinstance(error, RequestError):
+        return error
+    return RequestError(f"{subject} failed with {type(error).__name__}")
+
+
+def error_from(rpc_error: AioRpcError) -> RequestError:
+    code, details = rpc_error.code(), rpc_error.details() or ""
+    if ANSWERED in tuple(rpc_error.trailing_metadata() or ()):
+        return _KINDS[code](details)
+    return errors.Unavailable(f"{code.name}: {details}")

@@ -1,0 +1,90 @@
+"""A worker's totals since it started. Each is declared here once, with the metric that shows it."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from epd.roles import Roles
+
+_ENCODER, _LANGUAGE = Roles.ENCODER, Roles.LANGUAGE
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str  # vLLM's, where it means the same
+    meaning: str
+    label: str | None = None  # tells apart the counters that share the metric
+
+
+@dataclass(frozen=True)
+class Declaration:
+    roles: Roles  # a worker with any of these has the counter
+    metric: Metric | None
+    label_value: str
+
+
+def _counter(roles: Roles, metric: Metric | None = None, label_value: str = "") -> int:
+    return dataclasses.field(default=0, metadata={"is": Declaration(roles, metric, label_value)})
+
+
+_QUERIES = Metric("prefix_cache_queries", "Prompt tokens looked up in the KV pool.")
+_HITS = Metric("prefix_cache_hits", "Of those, the tokens found there.")
+_PEER_HITS = Metric("external_prefix_cache_hits", "Tokens pulled from a peer's cache.")
+_COMPUTED = Metric("computed_tokens", "Tokens run through the language model.")
+_PREEMPTIONS = Metric("num_preemptions", "Sequences that gave way in a full pool.")
+_ADMITTED = Metric("stage_admitted", "Sequences or units that left the queue.", "stage")
+_QUEUE_TIME = Metric("stage_queue_seconds", "Their time in the queue.", "stage")
+_STEPS = Metric("stage_steps", "Steps run on the device.", "stage")
+_STEP_TIME = Metric("stage_compute_seconds", "Their time on the device.", "stage")
+_PULLED = Metric("transfer_bytes", "Bytes pulled from peers.", "kind")
+_PULL_TIME = Metric("transfer_seconds", "Time spent pulling them.", "kind")
+_UNITS = Metric("encoder_units", "Units asked for, by where they came from.", "source")
+
+
+@dataclass(slots=True)
+class Counters:
+    """The names are the keys of `counters` in /cluster. Those of time count microseconds."""
+
+    queried_tokens: int = _counter(_LANGUAGE, _QUERIES)
+    cached_tokens: int = _counter(_LANGUAGE, _HITS)
+    peer_cached_tokens: int = _counter(_LANGUAGE, _PEER_HITS)
+    computed_tokens: int = _counter(_LANGUAGE, _COMPUTED)
+    preemptions: int = _counter(_LANGUAGE, _PREEMPTIONS)
+    admitted_sequences: int = _counter(_LANGUAGE, _ADMITTED, "language")
+    sequence_queue_us: int = _counter(_LANGUAGE, _QUEUE_TIME, "language")
+    steps: int = _counter(_LANGUAGE, _STEPS, "language")
+    step_us: int = _counter(_LANGUAGE, _STEP_TIME, "language")
+    largest_step_sequences: int = _counter(_LANGUAGE)
+
+    encoded_units: int = _counter(_ENCODER, _UNITS, "computed")
+    memory_units: int = _counter(_ENCODER, _UNITS, "memory")
+    loaded_units: int = _counter(_ENCODER, _UNITS, "folder")
+    admitted_units: int = _counter(_ENCODER, _ADMITTED, "vision")
+    unit_queue_us: int = _counter(_ENCODER, _QUEUE_TIME, "vision")
+    encoder_steps: int = _counter(_ENCODER, _STEPS, "vision")
+    encoder_step_us: int = _counter(_ENCODER, _STEP_TIME, "vision")
+    largest_step_patches: int = _counter(_ENCODER)
+
+    served_units: int = _counter(_ENCODER)
+    served_blocks: int = _counter(_LANGUAGE)
+    pulled_blocks: int = _counter(_LANGUAGE)
+    pulled_block_bytes: int = _counter(_LANGUAGE, _PULLED, "kv")
+    block_pull_us: int = _counter(_LANGUAGE, _PULL_TIME, "kv")
+    pulled_units: int = _counter(_LANGUAGE)
+    pulled_unit_bytes: int = _counter(_LANGUAGE, _PULLED, "embedding")
+    unit_pull_us: int = _counter(_LANGUAGE, _PULL_TIME, "embedding")
+    nixl_bytes: int = _counter(_LANGUAGE)
+    nixl_fallback_bytes: int = _counter(_LANGUAGE)
+    nixl_retired_buffers: int = _counter(_ENCODER | _LANGUAGE)
+
+    def of(self, roles: Roles) -> Iterator[tuple[str, Declaration, int]]:
+        """The name, declaration and value of each counter that a worker with `roles` has."""
+        for field in dataclasses.fields(self):
+            if (declaration := field.metadata["is"]).roles & roles:
+                yield field.name, declaration, getattr(self, field.name)
+
+
+def microseconds_since(started_s: float) -> int:
+    """`started_s` is a reading of `time.perf_counter`."""
+    return int((time.perf_counter() - started_s) * 1e6)

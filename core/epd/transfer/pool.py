@@ -1,0 +1,91 @@
+"""Copies runs of blocks out of and into a worker's own pool, while its steps go on."""
+
+import contextlib
+import itertools
+from collections.abc import AsyncGenerator, Sequence
+
+from torch import Tensor
+
+from epd.engine.kv_store import KvStore
+from epd.engine.pool import BlockPool
+from epd.engine.reservation import Reservation
+from epd.engine.scheduler import Scheduler
+from epd.errors import InvalidRequest, Miss
+from epd.tasks import in_thread
+from epd.transfer.source import BlockSource
+
+
+class PoolSource:
+    """A `BlockSource`. It pins nothing, so a reader never takes a block from a sequence."""
+
+    def __init__(self, pool: BlockPool, store: KvStore) -> None:
+        self._pool = pool
+        self._store = store
+
+    async def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:
+        buffer, sent = self._store.run_buffer(len(keys)), 0
+        while blocks := self._find(keys[sent : sent + len(buffer)]):
+            before = [self._pool.allocations[block] for block in blocks]
+            await in_thread(self._store.read, blocks, buffer)
+            # A block that was allocated anew meanwhile may have been half overwritten.
+            unchanged = (
+                self._pool.allocations[b] == n for b, n in zip(blocks, before, strict=True)
+            )
+            if intact := sum(itertools.takewhile(bool, unchanged)):
+                yield buffer[:intact]
+                sent += intact
+
+    def _find(self, keys: Sequence[bytes]) -> list[int]:
+        blocks = []
+        for key in keys:
+            if (block := self._pool.find(key)) is None:
+                break
+            blocks.append(block)
+        return blocks
+
+
+class Importer:
+    """Gives a sequence the KV that some source holds."""
+
+    def __init__(self, scheduler: Scheduler, store: KvStore) -> None:
+        self._scheduler = scheduler
+        self._store = store
+
+    async def import_prefix(
+        self, reservation: Reservation, source: BlockSource, length: int
+    ) -> None:
+        """Bring the sequence's KV up to `length` tokens. Blocks that came before a miss stay."""
+        sequence = reservation.sequence
+        if length > sequence.prefill_len:
+            raise InvalidRequest(f"at most {sequence.prefill_len} tokens can be pulled")
+        if length <= sequence.computed:
+            return
+        held, first = sequence.computed, sequence.computed // self._store.block_size
+        async with contextlib.aclosing(source.runs(sequence.keys.blocks(first, length))) as runs:
+            async for run in runs:
+                if sequence.allowed > held:
+                    raise InvalidRequest("a sequence that is being computed cannot pull blocks")
+                await self._write(reservation, first, run, length)
+                first += len(run)
+        if sequence.computed < length:
+            raise Miss("the source does not hold all that was pulled")
+
+    async def _write(self, reservation: Reservation, first: int, run: Tensor, length: int) -> None:
+        reservation.check()
+        sequence, cache = reservation.sequence, self._scheduler.cache
+        # A pin of our own, or a preemption would hand the blocks on while they are written.
+        blocks = sequence.block_table[first : first + len(run)]
+        for block in blocks:
+            cache.pool.pin(block)
+        sequence.importing = True
+        try:
+            await in_thread(self._store.write, blocks, run)
+        finally:
+            sequence.importing = False
+            cache.pool.release(reversed(blocks), keep=cache.enabled)
+            self._scheduler.admit()
+        reservation.check()
+        held = min((first + len(run)) * cache.block_size, length)
+        cache.advance(sequence, held)
+        cache.publish(sequence, held)
+        sequence.on_change()

@@ -1,0 +1,15 @@
+"""Where KV blocks can come from."""
+
+from collections.abc import AsyncGenerator, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+
+class BlockSource(Protocol):
+    def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:
+        """The blocks with these keys in order, a few at a time, as uint8 [blocks, block_bytes].
+
+        It ends, or raises `Miss`, at the first block that it cannot deliver. A run is valid until
+        the next one is asked for, and no copy of one is made on the event loop.
+        """

@@ -1,0 +1,110 @@
+"""One HTTP request for a generation, from its first byte to its last or to the client's leaving."""
+
+from fastapi import Request, Response
+from pydantic_core import to_json
+from starlette.types import Receive, Scope, Send
+
+from epd.tasks import race
+from epd.telemetry import tracing
+from epd_gateway.api.admin import Identity
+from epd_gateway.api.body import read_body
+from epd_gateway.api.errors import error_body
+from epd_gateway.api.middleware import record_of
+from epd_gateway.api.policy import fail
+from epd_gateway.api.replies import Replies
+from epd_gateway.api.schema import ChatBody, CompletionBody
+from epd_gateway.output import Output
+from epd_gateway.pipeline import Pipeline
+from epd_gateway.telemetry.request_log import RequestRecord
+
+
+class _EventStream:
+    """Server-sent events. The status goes out with the first, so an early error keeps its own."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.begun = False
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        if not self.begun:
+            self.begun = True
+            headers = [
+                (b"content-type", b"text/event-stream; charset=utf-8"),
+                (b"cache-control", b"no-cache"),
+                (b"x-accel-buffering", b"no"),
+            ]
+            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+        # Clients that split lines as Python does would end an event at these three.
+        for separator in "\x85\u2028\u2029":
+            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        body = b"data: " + data + b"\n\n"
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+class GenerationResponse(Response):
+    """A response that does the work as it is sent, so that it can stop when the client leaves."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        identity: Identity,
+        body: type[ChatBody] | type[CompletionBody],
+        replies: type[Replies],
+    ) -> None:
+        super().__init__()
+        self._pipeline = pipeline
+        self._identity = identity
+        self._body = body
+        self._replies = replies
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        pipeline, record = self._pipeline, record_of(scope)
+
+        async def client_leaves() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+
+        async def answer(body: ChatBody | CompletionBody) -> None:
+            replies = self._replies(
+                record.id, self._identity.name, pipeline.planner.tokenizer, body
+            )
+            if body.stream:
+                await self._stream(record, body, replies, _EventStream(send))
+            else:
+                record.summary = await pipeline.generate(
+                    record.id, body.requests(), replies.collect
+                )
+                whole = to_json(replies.whole(record.summary))
+                await Response(whole, media_type="application/json")(scope, receive, send)
+
+        request = Request(scope, receive)
+        with tracing.serving(f"POST {scope['path']}", request.headers), pipeline.admit():
+            tracing.annotate(request_id=record.id)
+            body = await read_body(self._body, request, pipeline.limits)
+            assert isinstance(body, ChatBody | CompletionBody)
+            self._identity.check_model(body.model)
+            await race(answer(body), client_leaves())
+
+    async def _stream(
+        self,
+        record: RequestRecord,
+        body: ChatBody | CompletionBody,
+        replies: Replies,
+        events: _EventStream,
+    ) -> None:
+        async def write(output: Output) -> None:
+            if chunk := replies.chunk(output):
+                await events.write(to_json(chunk))
+
+        try:
+            record.summary = await self._pipeline.generate(
+                record.id, body.requests(), write, progress=body.return_progress
+            )
+        except Exception as error:
+            if not events.begun:
+                raise
+            await events.write(to_json(error_body(fail(record, error))), last=True)
+            return
+        if body.stream_options.include_usage or body.return_stats:
+            await events.write(to_json(replies.last_chunk(record.summary)))
+        await events.write(b"[DONE]", last=True)

@@ -1,0 +1,48 @@
+"""What is done for every request, over REST and gRPC alike: the key, the error and the record."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from epd.errors import RequestError
+from epd.fleet.credentials import require_bearer
+from epd.status import reportable
+from epd_gateway.telemetry.metrics import Metrics
+from epd_gateway.telemetry.request_log import RequestRecord
+
+_SUCCESSES = ("200", "OK")
+
+
+class RequestPolicy:
+    def __init__(self, api_key: str | None, metrics: Metrics) -> None:
+        self._api_key = api_key
+        self._metrics = metrics
+
+    @contextlib.contextmanager
+    def recording(
+        self, route: str, headers: Mapping[str, Any], *, is_poll: bool, is_probe: bool = False
+    ) -> Iterator[RequestRecord]:
+        """Logs and counts the request when it ends, however it ends.
+
+        A poll only reads the gateway's state, and is no news if it succeeds. A probe never is.
+        """
+        record = RequestRecord(route, headers.get("x-request-id"))
+        try:
+            yield record
+        finally:
+            routine = is_poll and (is_probe or record.outcome in _SUCCESSES)
+            record.log(logging.DEBUG if routine else logging.INFO)
+            if not is_poll and (record.error or record.outcome is None):
+                self._metrics.failed(record.error or asyncio.CancelledError())
+
+    def authenticate(self, headers: Mapping[str, Any]) -> None:
+        if self._api_key:
+            require_bearer(self._api_key, headers.get("authorization"), "API key")
+
+
+def fail(record: RequestRecord, error: Exception) -> RequestError:
+    """Keep `error` for the log, and return what the client may be told."""
+    record.error = error
+    return reportable(error, "the gateway")

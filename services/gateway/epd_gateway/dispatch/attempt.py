@@ -1,0 +1,126 @@
+"""One try at one choice: decode reserves, prefill reserves, the encoders encode, tokens flow."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, closing
+
+from epd import wire
+from epd.plan import Sampling, Ticket
+from epd.tasks import race, task_group
+from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from epd.v1.encoder_pb2 import EncodeRequest
+from epd.v1.plan_pb2 import PrefixSource
+from epd.v1.prefill_pb2 import PrefillRequest
+from epd_gateway.dispatch.calls import DecodeCall, PrefillCall, WorkerCalls
+from epd_gateway.dispatch.members import Member
+from epd_gateway.dispatch.routing import Route
+from epd_gateway.planning.planner import Planned
+from epd_gateway.telemetry import events
+
+OnToken = Callable[[DecodeResponse.Token, Member], Awaitable[bool]]
+"""Takes a token and the worker that made it, and returns whether the choice is over."""
+
+
+class Attempt:
+    """Every pin belongs to a call, and every call ends with `run`, however that ends."""
+
+    def __init__(
+        self,
+        planned: Planned,
+        ticket: Ticket,
+        route: Route,
+        calls: WorkerCalls,
+        emit: events.Listener,
+    ) -> None:
+        self.reached: dict[str, Member] = {}
+        """By address, the workers that were alive when the attempt came to them."""
+        self._planned = planned
+        self._plan = wire.plan_to_proto(planned.plan)
+        self._ticket = wire.ticket_to_proto(ticket)
+        self._route = route
+        self._calls = calls
+        self._emit = emit
+
+    async def run(self, sampling: Sampling, generated: int, on_token: OnToken) -> None:
+        decoder = await self._route.decode()
+        start = DecodeRequest.Start(
+            ticket=self._ticket,
+            plan=self._plan,
+            source=self._route.source_for(decoder),
+            sampling=wire.sampling_to_proto(sampling),
+            generated_tokens=generated,
+        )
+        decode = self._calls.decode(self._approach(decoder), start)
+        with closing(decode), self._route.decoding(decoder):
+            reserved = (await decode.receive()).reserved
+            self.reached[decoder.address] = decoder
+            self._emit(events.DecodeReserved(reserved.cached_tokens, reserved.needs_prefill))
+            if reserved.needs_prefill:
+                # Decode's next word is `running`, and then prefill's blocks are no longer needed.
+                await race(self._prefill(decoder, decode, reserved.cached_tokens), decode.receive())
+            else:
+                await decode.receive()
+            self._emit(events.DecodeRunning(decoder.worker.id))
+            while not await on_token((await decode.receive()).token, decoder):
+                pass
+
+    async def _prefill(self, decoder: Member, decode: DecodeCall, held: int) -> None:
+        """Has the prompt computed past the `held` tokens, and tells decode what it can pull."""
+        member = await self._route.prefill(decoder, held)
+        source = PrefixSource(address=decoder.address, tokens=held)
+        start = PrefillRequest.Start(ticket=self._ticket, plan=self._plan, source=source)
+        prefill = self._calls.prefill(self._approach(member), start)
+        with closing(prefill), self._route.prefilling(member, held):
+            reserved = (await prefill.receive()).reserved
+            self.reached[member.address] = member
+            self._emit(events.PrefillReserved(member.worker.id, reserved.cached_tokens))
+            async with task_group() as group:
+                needed = reserved.needed_units
+                encodes = {
+                    k: group.create_task(self._encode(k, len(needed), prefill)) for k in needed
+                }
+                while True:
+                    response = await prefill.receive()
+                    if response.HasField("unit_pulled"):
+                        encodes.pop(response.unit_pulled).cancel()
+                        continue
+                    self._emit(events.PrefillAdvanced(awaits_units=bool(encodes)))
+                    if member is not decoder and response.finished_tokens > held:
+                        pull = PrefixSource(address=member.address, tokens=response.finished_tokens)
+                        decode.send(DecodeRequest(pull=pull))
+                        self._emit(events.PullRequested(decoder.worker.id))
+
+    async def _encode(self, key: bytes, request_units: int, prefill: PrefillCall) -> None:
+        """Has the unit encoded, and holds its pin until cancelled."""
+        unit = self._planned.units[key]
+        start = EncodeRequest.Start(
+            ticket=self._ticket,
+            fingerprint=self._planned.group.vision,
+            cache_salt=self._plan.cache_salt,
+            key=key,
+            shape=unit.shape,
+            request_units=request_units,
+        )
+        with ExitStack() as pin:
+            with unit.keep_pixels():
+                member = await self._route.encoder(key)
+                encode = pin.enter_context(
+                    closing(self._calls.encode(self._approach(member), start))
+                )
+                response = await encode.receive()
+                self.reached[member.address] = member
+                self._emit(events.EncodeStarted(member.worker.id, key))
+                if response.HasField("send_pixels"):
+                    for data in wire.chunks((await unit.pixels()).tobytes()):
+                        encode.send(EncodeRequest(pixels=data))
+            if not response.HasField("ready"):
+                response = await encode.receive()
+            self._emit(events.UnitReady(key, response.ready.encoded))
+            ready = PrefillRequest.UnitReady(key=key, address=member.address)
+            prefill.send(PrefillRequest(unit_ready=ready))
+            await encode.receive()
+
+    def _approach(self, member: Member) -> str:
+        """A worker that is connected now is alive, and may die before its first answer is out."""
+        if self._calls.is_connected(member.address):
+            self.reached[member.address] = member
+        return member.address

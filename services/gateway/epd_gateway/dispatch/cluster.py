@@ -1,0 +1,199 @@
+"""The gateway's view of the workers. Redis and --workers suggest them; an answer admits one."""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from cachetools import TTLCache
+
+from epd.errors import RequestError, Unavailable
+from epd.fleet.channels import Channels, attributed_to
+from epd.fleet.directory import Directory, DirectoryDown
+from epd.models.family import Model
+from epd.roles import Roles
+from epd.single_flight import SingleFlight
+from epd.tasks import task_group
+from epd.v1 import worker_pb2, worker_pb2_grpc
+from epd_gateway.dispatch.members import Member, accepting, largest_first, longest_sequence
+from epd_gateway.planning.group import Group
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_REFRESH_S = 1.0
+_EAGER_REFRESH_S = 0.1
+_PROBE_TIMEOUT_S = 3.0
+_NO_FIT = "no worker has the request's fingerprint and a long enough --max-model-len any more"
+
+
+class Cluster:
+    def __init__(
+        self,
+        model: Model,
+        name: str,
+        max_model_len: int,
+        fixed: Sequence[str],
+        directory: Directory | None,
+        channels: Channels,
+        wait_s: float,
+    ) -> None:
+        self.directory = directory
+        self.channels = channels
+        self.wait_s = wait_s
+        self.members: dict[str, Member] = {}  # by address
+        self.max_model_len = max_model_len
+        self._model = model
+        self._name = name
+        self._fixed = set(fixed)
+        self._listed: dict[str, worker_pb2.Worker] = {}
+        self._problems: dict[str, str] = {}  # why a suggested address is no member
+        self._probes = SingleFlight[str, worker_pb2.DescribeResponse | None]()
+        # Workers that served until a moment ago may be restarting, and are worth waiting for.
+        self._recent: TTLCache[str, Member] = TTLCache(math.inf, ttl=wait_s)
+        self._changed = asyncio.Event()
+
+    async def run(self) -> None:
+        async with task_group() as probes:
+            while True:
+                for address in await self._refresh():
+                    probes.create_task(self.check(address))
+                self._changed.set()
+                await asyncio.sleep(_EAGER_REFRESH_S if self.problem() else _REFRESH_S)
+
+    async def check(self, address: str) -> worker_pb2.DescribeResponse | None:
+        """Ask the worker itself. If it does not answer, it gets no more requests until it does."""
+        return await asyncio.shield(self._probes.run(address, partial(self._describe, address)))
+
+    def stub(self, address: str) -> "worker_pb2_grpc.WorkerServiceAsyncStub":
+        return worker_pb2_grpc.WorkerServiceStub(self.channels.to(address))
+
+    async def wait_for(self, find: Callable[[], T | None]) -> T:
+        """The first truthy result of `find`, which is tried whenever the members change."""
+        try:
+            async with asyncio.timeout(self.wait_s):
+                while not (found := find()):
+                    self._changed.clear()
+                    await self._changed.wait()
+                return found
+        except TimeoutError:
+            reason = self.problem() or _NO_FIT
+            raise Unavailable(f"{reason}; waited {self.wait_s:g} s (--worker-wait-s)") from None
+
+    async def will_hold(self, group: Group, length: int) -> bool:
+        """Whether the group has workers for this length, once any that just left are back."""
+
+        def holds() -> bool:
+            return _longest(self.members.values(), group.language) >= length
+
+        with contextlib.suppress(Unavailable):
+            await self.wait_for(lambda: holds() or self._longest_lately(group.language) < length)
+        return holds()
+
+    def group(self, *, media: bool) -> Group | None:
+        """The fingerprints with the most workers, among those that have every role needed."""
+        for members in largest_first(self._accepting(Roles.LANGUAGE), lambda m: m.language):
+            if not (longest := longest_sequence(members)):
+                continue
+            language, fields = members[0].language, members[0].worker.language.fields
+            encoders = [
+                member
+                for member in self._accepting(Roles.ENCODER)
+                if member.worker.vision.fields["weights"] == fields["weights"]
+            ]
+            if media and not encoders:
+                continue
+            vision = largest_first(encoders, lambda m: m.vision)[0][0].vision if media else b""
+            if longest < self.max_model_len:
+                longest = self._longest_lately(language)
+            limit = min(longest, self.max_model_len)
+            block_size = int(fields["block_size"])
+            return Group(language, vision, block_size, limit, limit < self.max_model_len)
+        return None
+
+    def problem(self) -> str | None:
+        """Why some request could not be served now, if that is so."""
+        media = self._model.vision is not None
+        if self.group(media=media):
+            return None
+        needed = (*Roles.LANGUAGE, *([Roles.ENCODER] if media else []))
+        if missing := [role.label for role in needed if not self._accepting(role)]:
+            details = [f"{address}: {why}" for address, why in sorted(self._problems.items())[:3]]
+            return "; ".join([f"no {' or '.join(missing)} worker is ready", *details])
+        if self.group(media=False):
+            return "the encoders differ from the other workers in: weights"
+        prints = [member.worker.language.fields for member in self._accepting(Roles.LANGUAGE)]
+        names = {name for fields in prints for name in fields}
+        differing = sorted(n for n in names if len({fields.get(n) for fields in prints}) > 1)
+        return f"the prefill and decode workers differ in: {', '.join(differing)}"
+
+    def _accepting(self, roles: Roles) -> list[Member]:
+        return accepting(self.members.values(), roles)
+
+    def _longest_lately(self, language: bytes) -> int:
+        recent = filter(None, map(self._recent.get, list(self._recent)))  # any may expire meanwhile
+        return _longest([*self.members.values(), *recent], language)
+
+    def _update(self, member: Member) -> None:
+        self.members[member.address] = member
+        if member.accepting:
+            self._recent[member.address] = member
+
+    async def _refresh(self) -> list[str]:
+        """Take what Redis says of the members. Returns the addresses that have to be asked."""
+        fresh, unsure = await self._read_directory(), []
+        for address in self._fixed | self._listed.keys() | self.members.keys():
+            member, listed = self.members.get(address), self._listed.get(address)
+            if fresh and member and listed and listed.id == member.worker.id:
+                self._update(Member(listed, address))
+            elif address not in self._probes:
+                unsure.append(address)
+        for address in self._problems.keys() - self._fixed - self._listed.keys():
+            del self._problems[address]
+        return unsure
+
+    async def _read_directory(self) -> bool:
+        """False if the listing is an old one."""
+        if self.directory:
+            with contextlib.suppress(DirectoryDown):
+                workers = await self.directory.members()
+                # A restarted worker's old entry stays at its address for a few seconds.
+                known = {member.worker.id for member in self.members.values()}
+                workers.sort(key=lambda worker: worker.id in known)
+                self._listed = {worker.address: worker for worker in workers}
+                return True
+        return False
+
+    async def _describe(self, address: str) -> worker_pb2.DescribeResponse | None:
+        try:
+            with attributed_to(address):
+                response = await self.stub(address).Describe(
+                    worker_pb2.DescribeRequest(),
+                    metadata=self.channels.metadata,
+                    timeout=_PROBE_TIMEOUT_S,
+                )
+                self._check_model(response.worker)
+        except RequestError as error:
+            self._problems[address] = str(error)
+            if member := self.members.pop(address, None):
+                log.info("Worker %s at %s is gone", member.worker.id, address)
+            return None
+        self._problems.pop(address, None)
+        self._update(Member(response.worker, address))
+        self._changed.set()
+        return response
+
+    def _check_model(self, worker: worker_pb2.Worker) -> None:
+        if worker.model != self._name:
+            raise Unavailable(f"it serves {worker.model!r} (--served-model-name)")
+        configs = {print_.fields.get("config") for print_ in (worker.language, worker.vision)}
+        if configs - {None, self._model.checkpoint.config_digest}:
+            raise Unavailable("it differs from the gateway in: config")
+
+
+def _longest(members: Iterable[Member], language: bytes) -> int:
+    return longest_sequence([member for member in members if member.language == language])

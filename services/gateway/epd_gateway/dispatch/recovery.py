@@ -1,0 +1,158 @@
+"""Sees one choice through, whatever becomes of its workers.
+
+There is one way to recover: try again with the tokens so far appended to the plan. Workers find
+by key what survived and compute the rest, and the next token is the one that would have come.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import random
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from epd.errors import Miss, Preempted, Refused, RequestError, Unauthenticated, Unavailable
+from epd.plan import Sampling, Ticket
+from epd.roles import Roles
+from epd.v1.decode_pb2 import FINISH_REASON_LENGTH, DecodeResponse
+from epd_gateway.dispatch.attempt import Attempt, OnToken
+from epd_gateway.dispatch.calls import WorkerCalls
+from epd_gateway.dispatch.cluster import Cluster
+from epd_gateway.dispatch.members import Member
+from epd_gateway.dispatch.routing import Route, Router
+from epd_gateway.planning.planner import Planned
+from epd_gateway.telemetry import events
+
+_DEATHS_BEFORE_ALONE = 2
+_RETRIES_BEFORE_GIVING_UP = 8
+_DEAD_AFTER_S = 1.0
+"""A worker whose call broke counts as dead unless it answers within this time."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One answer that workers are to generate."""
+
+    planned: Planned
+    ticket: Ticket
+    sampling: Sampling
+    least_len: int  # the --max-model-len that its workers must have
+    known_prefixes: Mapping[str, int]  # lengths by worker id, which the index may not have yet
+
+
+class Dispatcher:
+    def __init__(self, cluster: Cluster, calls: WorkerCalls) -> None:
+        self.cluster = cluster
+        self.calls = calls
+        self.router = Router(cluster)
+        self.suspect_lock = asyncio.Lock()
+        """A choice that is suspected of killing workers holds this until its next token."""
+
+    async def run(self, choice: Choice, on_token: OnToken, emit: events.Listener) -> None:
+        await _Attempts(self, choice, on_token, emit).run()
+
+
+class _Attempts:
+    def __init__(
+        self, dispatcher: Dispatcher, choice: Choice, on_token: OnToken, emit: events.Listener
+    ) -> None:
+        self._dispatcher = dispatcher
+        self._cluster = dispatcher.cluster
+        self._choice = choice
+        self._on_token = on_token
+        self._emit = emit
+        self._tokens: list[int] = []
+        self._avoid: set[str] = set()
+        self._while_suspect = contextlib.AsyncExitStack()
+        # Since the last new token:
+        self._deaths: Counter[Roles] = Counter()  # by the dead workers' roles
+        self._retries = 0
+        self._first_retry_s = 0.0
+
+    async def run(self) -> None:
+        choice, dispatcher = self._choice, self._dispatcher
+        for number in itertools.count():
+            ticket = replace(
+                choice.ticket,
+                id=f"{choice.ticket.id}.{number}",
+                resumed=choice.ticket.resumed or number > 0,
+                alone=self._deaths.total() >= _DEATHS_BEFORE_ALONE,
+            )
+            planned = replace(choice.planned, plan=choice.planned.plan.extended(self._tokens))
+            route = await dispatcher.router.route(
+                planned.plan, planned.group, choice.least_len, self._avoid, choice.known_prefixes
+            )
+            attempt = Attempt(planned, ticket, route, dispatcher.calls, self._emit)
+            try:
+                await self._try(attempt, route, alone=ticket.alone)
+                return
+            except (Preempted, Miss, Refused, Unavailable, Unauthenticated) as error:
+                if error.worker is None:
+                    raise
+                self._emit(events.Resuming(ticket.id, error))
+                if not isinstance(error, Preempted):
+                    await self._recover(error, error.worker, attempt.reached)
+
+    async def _try(self, attempt: Attempt, route: Route, *, alone: bool) -> None:
+        try:
+            async with self._while_suspect:
+                if alone:
+                    await route.decode()  # a wait for workers is not spent holding the lock
+                    await self._while_suspect.enter_async_context(self._dispatcher.suspect_lock)
+                await attempt.run(self._choice.sampling, len(self._tokens), self._take)
+        finally:
+            self._emit(events.AttemptEnded())
+
+    async def _take(self, token: DecodeResponse.Token, member: Member) -> bool:
+        if token.index != len(self._tokens):
+            raise RequestError(f"expected token {len(self._tokens)}, and got {token.index}")
+        self._tokens.append(token.token)
+        if self._deaths:
+            self._deaths.clear()
+            await self._while_suspect.aclose()
+        self._retries = 0
+        if token.finish_reason != FINISH_REASON_LENGTH or not await self._fits_elsewhere():
+            return await self._on_token(token, member)
+        token.ClearField("finish_reason")
+        if await self._on_token(token, member):
+            return True
+        outgrown = Preempted("the sequence has reached the worker's --max-model-len")
+        outgrown.worker = member.address
+        raise outgrown
+
+    async def _fits_elsewhere(self) -> bool:
+        """Whether the limit that was reached is only this worker's, so the answer can go on."""
+        planned = self._choice.planned
+        if len(self._tokens) >= self._choice.sampling.max_tokens:
+            return False
+        length = len(planned.plan.tokens) + len(self._tokens) + 1
+        return await self._cluster.will_hold(planned.group, length)
+
+    async def _recover(
+        self, error: RequestError, address: str, reached: Mapping[str, Member]
+    ) -> None:
+        self._avoid = {address}
+        if isinstance(error, Miss):
+            # Either end of the pull may be at fault, or just the link between the two.
+            self._avoid = {other for other in reached if random.random() < 0.5}
+        answer = None
+        with contextlib.suppress(TimeoutError):
+            answer = await asyncio.wait_for(self._cluster.check(address), _DEAD_AFTER_S)
+        member = reached.get(address) if isinstance(error, Unavailable) else None
+        if member and (answer is None or answer.worker.id != member.worker.id):
+            # A request that kills does so in one stage. Deaths all over the fleet are bad luck.
+            self._deaths[member.roles] += 1
+            if (deaths := self._deaths[member.roles]) > _DEATHS_BEFORE_ALONE:
+                raise RequestError(f"{deaths} workers died while serving this request")
+            return
+
+        # Misses and refusals are nobody's fault, but those that never end must not hang a request.
+        if self._retries == 0:
+            self._first_retry_s = time.monotonic()
+        self._retries += 1
+        overdue = time.monotonic() - self._first_retry_s > self._cluster.wait_s
+        if overdue and self._retries >= _RETRIES_BEFORE_GIVING_UP:
+            raise Unavailable(f"the workers keep failing to serve the request: {error}")
+        await asyncio.sleep(min(0.02 * (self._retries - 1) ** 2, 1.0))

@@ -1,0 +1,72 @@
+"""What the pipeline answers, whichever API carries it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class Started:
+    """The first output: the request is valid, and these are its prompts."""
+
+    prompts: tuple[tuple[int, ...], ...]
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Units that are cached are never encoded, so the first token may come before the total."""
+
+    units_encoded: int
+    units: int
+
+
+@dataclass(frozen=True)
+class CallDelta:
+    """A piece of a tool call. The first has its id and name."""
+
+    index: int
+    id: str | None = None
+    name: str | None = None
+    arguments: str = ""
+
+
+@dataclass(frozen=True)
+class Delta:
+    """One token of one choice. The choices of prompt `i` are numbered from `i * n`."""
+
+    choice: int
+    token: int
+    text: str
+    tool_calls: tuple[CallDelta, ...]
+    logprob: float | None
+    top_logprobs: tuple[tuple[int, float], ...]
+    finish_reason: FinishReason | None
+    stop_reason: str | int | None  # the request's stop string or token that ended the choice
+
+
+Output = Started | Progress | Delta
+
+
+@dataclass(frozen=True)
+class TimelineEntry:
+    """A worker's part in a request. Times count from the request's arrival."""
+
+    stage: str
+    worker: str
+    start_s: float
+    end_s: float
+    note: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    units_encoded: int
+    units_reused: int
+    recoveries: int
+    media_sizes: tuple[tuple[int, int], ...]  # width and height, as the model sees each item
+    stage_seconds: dict[str, float]
+    timeline: tuple[TimelineEntry, ...]  # of the first choice

@@ -1,0 +1,32 @@
+"""What a plan must know about the workers that it is for."""
+
+from dataclasses import dataclass
+
+from epd.errors import InvalidRequest
+
+
+@dataclass(frozen=True)
+class Group:
+    """The fingerprints that a request keeps from its plan to its last token."""
+
+    language: bytes
+    vision: bytes  # empty if the request has no media
+    block_size: int
+    max_model_len: int
+    """The longest sequence that can be served. It changes as workers come and go, so it may refuse
+    a request but never shape one."""
+    is_limited_by_workers: bool = False
+
+    @property
+    def limiting_flag(self) -> str:
+        if self.is_limited_by_workers:
+            return "the workers' --max-model-len; media is sized for the gateway's, which is longer"
+        return "--max-model-len"
+
+    def check_length(self, tokens: int, param: str, qualifier: str = "") -> None:
+        if tokens >= self.max_model_len:
+            raise InvalidRequest(
+                f"the prompt has {qualifier}{tokens} tokens, and the maximum context length is "
+                f"{self.max_model_len} tokens with the output ({self.limiting_flag})",
+                param,
+            )

@@ -1,0 +1,96 @@
+"""Builds a request's one immutable plan."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from pydantic_core import to_json
+
+from epd.errors import InvalidRequest
+from epd.models.family import Model
+from epd.plan import Plan, check_tokens
+from epd_gateway.media.settings import MediaSettings
+from epd_gateway.planning.group import Group
+from epd_gateway.planning.media import LoadedMedia, MediaPlanner, UnitSource
+from epd_gateway.planning.positions import place_media
+from epd_gateway.request import Media, Request
+from epd_gateway.settings import LimitSettings
+from epd_gateway.text.chat import ChatTemplate
+from epd_gateway.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Planned:
+    """A plan, and the media from which any of its units can be encoded until the request ends."""
+
+    plan: Plan
+    group: Group
+    units: Mapping[bytes, UnitSource]
+    media_sizes: Sequence[tuple[int, int]]
+
+
+class Planner:
+    def __init__(
+        self,
+        model: Model,
+        max_model_len: int,
+        media: MediaSettings,
+        limits: LimitSettings,
+        template: str | None = None,
+    ) -> None:
+        self.tokenizer = Tokenizer(model.checkpoint)
+        self.template = ChatTemplate(model, self.tokenizer, template)
+        self.media = MediaPlanner(model, max_model_len, media, limits)
+        self.max_model_len = max_model_len
+        self._language = model.language
+
+    async def plan(self, request: Request, parts: Sequence[Media], group: Group) -> Planned:
+        tokens, media = await self.tokenize(request, parts, group)
+        param = _param(request)
+        group.check_length(len(tokens), param)
+        check_tokens(tokens, self._language.vocab_size, param)
+        try:
+            spans, positions = place_media(media.items, tokens, self._language)
+            plan = Plan(group.language, request.options.cache_salt, tuple(tokens), positions, spans)
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error), param) from None
+        return Planned(plan, group, media.units, media.sizes)
+
+    async def tokenize(
+        self, request: Request, parts: Sequence[Media], group: Group
+    ) -> tuple[list[int], LoadedMedia]:
+        """Text that no tokenizer could fit in the context is refused before memory is spent."""
+        prompt = request.prompt
+        least_tokens = _characters(request) // self.tokenizer.longest_token
+        least_tokens += len(prompt) if request.is_chat else 0
+        group.check_length(least_tokens, _param(request), "at least ")
+        media = await self.media.load(parts, request.options, group)
+        if request.token_ids is not None:
+            return list(request.token_ids), media
+        if isinstance(prompt, str):
+            special = request.add_special_tokens
+            encode = partial(self.tokenizer.encode, prompt, add_special_tokens=special)
+        else:
+            encode = partial(self.template.encode, prompt, media.texts, request.chat)
+        return await asyncio.to_thread(encode), media
+
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        check_tokens(tokens, self._language.vocab_size, "tokens")
+        return await asyncio.to_thread(self.tokenizer.decode, tokens)
+
+
+def _param(request: Request) -> str:
+    return "messages" if request.is_chat else "prompt"
+
+
+def _characters(request: Request) -> int:
+    if isinstance(request.prompt, str):
+        return len(request.prompt)
+    texts = [part for message in request.prompt for part in message.parts if isinstance(part, str)]
+    others = [
+        request.chat.tools,
+        request.chat.chat_template_kwargs,
+        *(call.arguments for message in request.prompt for call in message.tool_calls),
+    ]
+    return sum(map(len, texts)) + sum(len(to_json(other)) for other in others if other)

@@ -1,0 +1,97 @@
+"""Turns a request's options into what decode is told, with the model's defaults."""
+
+import secrets
+from typing import Any
+
+from epd.errors import InvalidRequest
+from epd.models.family import Model
+from epd.plan import Sampling
+from epd_gateway.planning.planner import Planned, Planner
+from epd_gateway.request import Request
+from epd_gateway.settings import LimitSettings
+from epd_gateway.text.grammar import Compiler, output_source
+from epd_gateway.text.tools import TAGGED, call_source
+
+_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+_COMPLETION_TOKENS = 16
+"""OpenAI's default for /v1/completions."""
+
+
+class SamplingRules:
+    def __init__(self, model: Model, planner: Planner, limits: LimitSettings) -> None:
+        self._planner = planner
+        self._vocabulary = model.language.vocab_size
+        self._compiler = Compiler(limits.max_grammar_bytes)
+        config = model.checkpoint.read_json("generation_config.json")
+        self._defaults = {
+            name: default if config.get(name) is None else config[name]
+            for name, default in _DEFAULTS.items()
+        }
+        self._max_new_tokens: int | None = config.get("max_new_tokens")
+        ends = config.get("eos_token_id", model.checkpoint.config.get("eos_token_id"))
+        ends = [*(ends if isinstance(ends, list) else [ends])]
+        ends.append(planner.tokenizer.transformers.eos_token_id)
+        self._end_tokens = sorted({t for t in ends if t is not None and t < self._vocabulary})
+
+    async def grammar(self, request: Request) -> str:
+        """Empty if the output is free."""
+        source = output_source(request.options)
+        if request.chat.callable:
+            format = self._planner.template.dialect.call_format
+            if format is None and request.chat.tool_choice.type == "auto":
+                raise InvalidRequest(
+                    "tool_choice 'auto' needs a chat template with a tool format, which this "
+                    "model's lacks: use 'required' or name a tool, or give --chat-template",
+                    "tool_choice",
+                )
+            tokenizer = self._planner.tokenizer
+            source = call_source(request, format or TAGGED, tokenizer, self._end_tokens)
+        if source and request.options.ignore_eos:
+            raise InvalidRequest(f"ignore_eos cannot be combined with {source.param}", "ignore_eos")
+        return await self._compiler.compile(source) if source else ""
+
+    def sampling(self, request: Request, planned: Planned, grammar: str) -> Sampling:
+        options = request.options
+        chosen: dict[str, Any] = self._defaults | options.model_dump(
+            include=set(_DEFAULTS), exclude_none=True
+        )
+        chosen["top_k"] = max(chosen["top_k"], 0)
+        if chosen["top_p"] == 0:  # which OpenAI takes to mean the likeliest token
+            chosen |= {"top_p": 1.0, "temperature": 0.0}
+        ends = () if options.ignore_eos else self._end_tokens
+        sampling = Sampling(
+            max_tokens=self._max_tokens(request, planned),
+            min_tokens=options.min_tokens,
+            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+            presence_penalty=options.presence_penalty,
+            frequency_penalty=options.frequency_penalty,
+            logit_bias=options.logit_bias,
+            stop_token_ids=tuple(sorted({*ends, *options.stop_token_ids})),
+            logprobs=request.logprobs,
+            grammar=grammar,
+            **chosen,
+        )
+        sampling.check_tokens(self._vocabulary)
+        return sampling
+
+    def _max_tokens(self, request: Request, planned: Planned) -> int:
+        """The default follows from the gateway's context, and not from what its workers hold."""
+        options, group, prompt_len = request.options, planned.group, len(planned.plan.tokens)
+        servable = group.max_model_len - prompt_len
+        if options.max_tokens is not None and options.max_tokens > servable:
+            raise InvalidRequest(
+                f"the prompt's {prompt_len} tokens and {options.max_tokens} more pass the maximum "
+                f"context length of {group.max_model_len} tokens ({group.limiting_flag})",
+                "max_tokens",
+            )
+        if options.min_tokens > (most := options.max_tokens or servable):
+            raise InvalidRequest(f"min_tokens is more than the limit of {most}", "min_tokens")
+        room = self._planner.max_model_len - prompt_len
+        default = (self._max_new_tokens or room) if request.is_chat else _COMPLETION_TOKENS
+        return options.max_tokens or min(max(default, options.min_tokens), room)
+
+
+def least_len(request: Request, planned: Planned) -> int:
+    """The context that a worker needs for what the request itself asks. A default asks nothing."""
+    options = request.options
+    return len(planned.plan.tokens) + (options.max_tokens or max(options.min_tokens, 1))

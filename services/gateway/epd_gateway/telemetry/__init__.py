@@ -1,0 +1,1 @@
+"""Listens to what happens to a request, and makes its timeline, its metrics and its log lines."""

@@ -1,0 +1,37 @@
+"""Hands one choice's events to its timeline, to the metrics and to the log."""
+
+import logging
+import time
+
+from epd_gateway.telemetry import events
+from epd_gateway.telemetry.metrics import Metrics
+from epd_gateway.telemetry.timeline import Timeline
+
+log = logging.getLogger(__name__)
+
+
+class Observer:
+    """A `Listener`."""
+
+    def __init__(self, metrics: Metrics) -> None:
+        self.timeline = Timeline()
+        self._metrics = metrics
+        self._prompt_tokens: int | None = None  # known to the choice that counts the prompt
+        self._last_token_s: float | None = None
+
+    def __call__(self, event: events.Event) -> None:
+        match event:
+            case events.TokenGenerated(finish_reason):
+                self._count_token(finish_reason)
+                return
+            case events.PlanBuilt(prompt_tokens):
+                self._prompt_tokens = prompt_tokens
+            case events.Resuming(ticket, cause):
+                log.info("Request %s resumes after %s: %s", ticket, cause.worker, cause)
+        self.timeline.record(event)
+
+    def _count_token(self, finish_reason: str | None) -> None:
+        last_s, self._last_token_s = self._last_token_s, time.monotonic()
+        if last_s is None and self._prompt_tokens is not None:
+            self._metrics.first_token(self.timeline, self._prompt_tokens)
+        self._metrics.token(last_s and self._last_token_s - last_s, finish_reason)

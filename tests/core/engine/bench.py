@@ -1,0 +1,66 @@
+"""A scheduler, over a model whose KV for a token is the prefix that it ends."""
+
+import itertools
+
+from epd.engine.pool import BlockPool
+from epd.engine.prefix_cache import PrefixCache
+from epd.engine.scheduler import Limits, Scheduler
+from epd.engine.sequence import Sequence
+from epd.engine.step import Sample
+from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
+
+BLOCK = 4
+
+
+class Bench:
+    def __init__(
+        self, blocks=8, step_tokens=16, max_num_seqs=4, caching=True, queue=1000, max_len=32
+    ):
+        self.rows = [[None] * BLOCK for _ in range(blocks)]
+        self.indexed = set()
+        self.pool = BlockPool(blocks, on_forget=self.indexed.discard)
+        cache = PrefixCache(self.pool, BLOCK, caching, self.copy, self.indexed.add)
+        self.scheduler = Scheduler(cache, Limits(max_len, step_tokens, max_num_seqs, queue))
+        self._arrivals = itertools.count()
+
+    def copy(self, source, target):
+        self.rows[target] = list(self.rows[source])
+
+    def add(self, tokens, max_tokens=None, generated=0, media=False, sampling=None, **ticket):
+        """With `media`, the second and third tokens are a span."""
+        spans = (Span(1, 2, (Unit(b"unit", 2),)),) if media else ()
+        plan = Plan(b"", "", tuple(tokens), text_positions(len(tokens)), spans)
+        sampling = max_tokens and Sampling(max_tokens=max_tokens, **(sampling or {}))
+        ticket = Ticket(**{"arrival_ns": next(self._arrivals), **ticket})
+        sequence = Sequence(ticket, plan, BLOCK, sampling, generated)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def schedule(self, held_up=()):
+        """The inputs of all but those that are `held_up` are at hand."""
+        for sequence in self.scheduler.admitted:
+            if sequence not in held_up:
+                sequence.allowed = self.scheduler.limits.max_model_len
+        return self.scheduler.schedule()
+
+    def compute(self, scheduled):
+        for sequence, end in scheduled.items():
+            for index in range(sequence.computed, end):
+                block = sequence.block_table[index // BLOCK]
+                self.rows[block][index % BLOCK] = tuple(sequence.tokens[: index + 1])
+        samples = [
+            Sample(sum(sequence.tokens) % 2) if end == len(sequence.tokens) else None
+            for sequence, end in scheduled.items()
+        ]
+        self.scheduler.commit(scheduled, samples)
+
+    def step(self, held_up=()):
+        """Returns each sequence of the step with its count of tokens."""
+        scheduled = self.schedule(held_up)
+        counts = [(sequence, end - sequence.computed) for sequence, end in scheduled.items()]
+        self.compute(scheduled)
+        return counts
+
+    def finish(self):
+        while self.step():
+            pass

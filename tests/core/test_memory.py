@@ -1,0 +1,60 @@
+import pytest
+
+from epd.errors import InvalidRequest, StartupError
+from epd.memory import EmbeddingBudget, Footprint, Memory, pool_blocks
+from epd.models.registry import open_model
+from epd.roles import Roles
+from epd.settings import Compute, EmbeddingSettings
+
+
+@pytest.mark.parametrize(
+    ("memory", "requested", "blocks"),
+    [
+        (Memory(allowance=1000, used=400, free=900), None, 60),
+        (Memory(allowance=1000, used=400, free=250), None, 25),  # another worker is on the card
+        (Memory(allowance=1000, used=400, free=900, enough=300), None, 30),
+        (Memory(allowance=1000, used=400, free=900, enough=100), None, 20),  # one sequence
+        (Memory(allowance=1000, used=400, free=900), 205, 20),
+    ],
+)
+def test_the_pool_takes_what_is_left(memory, requested, blocks):
+    assert pool_blocks(memory, requested, block_bytes=10, least=20) == blocks
+
+
+@pytest.mark.parametrize(("used", "requested"), [(900, None), (1200, None), (0, 199)])
+def test_a_pool_that_cannot_hold_the_longest_sequence_is_refused(used, requested):
+    with pytest.raises(StartupError, match="needs 200: lower --max-model-len"):
+        pool_blocks(Memory(1000, used, 900), requested, block_bytes=10, least=20)
+
+
+GIB = 1 << 30
+LONGEST_PROMPT_BYTES = 262_144 * 4 * 4096 * 4  # Qwen3-VL-8B's: 16 GiB
+
+
+def test_a_long_context_does_not_grow_the_default_embedding_cache_past_two_gibibytes():
+    budget = EmbeddingBudget.of(None, LONGEST_PROMPT_BYTES)
+    assert budget.capacity_bytes == 2 * GIB
+    assert budget.charge(GIB, "media") == GIB
+    assert budget.charge(LONGEST_PROMPT_BYTES, "media") == 2 * GIB  # served, with none beside it
+    assert EmbeddingBudget.of(None, 1000).capacity_bytes == 256 << 20
+
+
+def test_a_given_embedding_cache_is_a_limit():
+    budget = EmbeddingBudget.of(8 * GIB, LONGEST_PROMPT_BYTES)
+    assert budget.charge(8 * GIB, "media") == 8 * GIB
+    with pytest.raises(InvalidRequest, match=r"media needs \d+ bytes.*--embedding-cache-bytes"):
+        budget.charge(8 * GIB + 1, "media")
+
+
+@pytest.mark.parametrize(("roles", "caches"), [("e", 1), ("p", 1), ("d", 0), ("epd", 2)])
+def test_the_estimate_counts_each_embedding_cache_on_a_host_and_none_on_a_card(
+    tiny_vlm, roles, caches
+):
+    def total(cache_bytes, on_gpu):
+        compute = Compute(embeddings=EmbeddingSettings(cache_bytes))
+        footprint = Footprint.estimate(open_model(str(tiny_vlm)), compute, on_gpu=on_gpu)
+        return footprint.total_bytes(Roles.from_initials(roles), 2048)
+
+    assert total(1 + GIB, False) - total(1, False) == caches * GIB
+    assert total(None, False) == total(256 << 20, False)
+    assert total(1 + GIB, True) == total(1, True)
