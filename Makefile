@@ -17,8 +17,9 @@ serve: $(VENV)/.installed
 quick: lint
 	$(BIN)/pytest --quiet --quick
 
+# Three at once on two cores, since many tests wait for a timeout or a download.
 test: $(VENV)/.installed-dev tools
-	$(BIN)/pytest --quiet --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --quiet --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/.installed-dev tools
 	$(BIN)/ruff check

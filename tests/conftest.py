@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-# Two tests run at once, and a tiny model gains nothing from a second thread.
+# Several tests run at once, and a tiny model gains nothing from a second thread.
 os.environ.setdefault("EPD_THREADS", "1")
 torch.set_num_threads(1)
 
@@ -40,6 +40,14 @@ SLOW = (
     *("release/test_bits.py", "release/test_stored.py", "test_gpu_check.py"),
 )
 
+# These files start first, so that none is left to run alone at the end.
+LONGEST = (
+    *("test_smolvlm.py", "test_compile.py", "test_recovery.py", "test_overload.py"),
+    *("test_installed.py", "test_gpu_check.py", "test_chaos.py", "test_serve.py"),
+    *("test_exactness.py", "test_media_requests.py", "test_families.py", "test_smolvlm2.py"),
+    *("test_nixl.py", "test_fan_out.py", "test_membership.py", "test_reuse.py"),
+)
+
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="only the tests that run in this process")
@@ -50,7 +58,10 @@ def pytest_ignore_collect(collection_path, config):
     return (config.getoption("quick") and collection_path in slow) or None
 
 
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    order = {name: rank for rank, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: order.get(item.path.name, len(order)))
     if config.getoption("quick"):
         items[:] = [item for item in items if "new_fleet" not in item.fixturenames]
 
@@ -75,6 +86,20 @@ def cold(tiny_vlm):
     """Answers a request alone, on the tiny model, with nothing cached: the reference."""
     with Fleet(tiny_vlm).with_workers("epd", enable_prefix_caching=False) as fleet:
         yield fleet.cold
+
+
+@pytest.fixture(scope="session")
+def _shared_fleet(tiny_vlm):
+    with Fleet(tiny_vlm).with_workers("e/p/d", allowed_media_domains="127.0.0.1") as fleet:
+        yield fleet
+
+
+@pytest.fixture
+def fleet(_shared_fleet):
+    """The default topology with empty caches, for a test that harms no worker."""
+    _shared_fleet.reset()
+    yield _shared_fleet
+    _shared_fleet.assert_drains()
 
 
 @pytest.fixture

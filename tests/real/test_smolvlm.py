@@ -21,7 +21,7 @@ ASTRONAUT = SAMPLE_PICTURE.with_name("astronaut.jpg")
 
 @pytest.fixture(scope="module")
 def stack():
-    with Served("--device", "cpu", "--topology", "e/p/d", "--threads", 2) as stack:
+    with Served("--device", "cpu", "--topology", "e/p/d", "--threads", 1) as stack:
         yield stack
 
 
@@ -95,6 +95,6 @@ def test_other_threads_chunks_batches_and_topologies_give_the_same_bits(stack):
         *(chat(letters(n, 6 * n), temperature=n % 2, seed=n, max_tokens=8) for n in range(1, 16)),
     ]
     alone = [stack.ask(body).bits for body in bodies]
-    flags = {"threads": 1, "max_num_batched_tokens": 37}
+    flags = {"threads": 2, "max_num_batched_tokens": 37}
     with Fleet(DEFAULT_MODEL).with_workers("epd", **flags) as other:
         assert [reply.bits for reply in other.ask_together(bodies)] == alone

@@ -16,7 +16,7 @@ def test_it_describes_a_clip_as_transformers_does():
     pan = [cat.crop((8 * step, 0, 8 * step + 416, 320)) for step in range(8)]
     parts = [Footage(pan, fps=4), "Describe this video."]
     folder = open_model(MODEL).checkpoint.folder
-    with Fleet(folder).with_workers("e/pd", threads=2) as fleet:
+    with Fleet(folder).with_workers("e/pd") as fleet:
         reply = fleet.ask(body_of(parts))
     assert reply.encoded == 2
     assert "cat" in reply.text.lower(), reply.text

@@ -5,7 +5,6 @@ import pytest
 from tests.support import stubs
 from tests.support.oracle import Oracle
 from tests.support.requests import chat, completion, image_part, letters, picture
-from tests.support.stack import Fleet
 
 
 def mixed_requests():
@@ -26,12 +25,6 @@ def mixed_requests():
 @pytest.fixture(scope="module")
 def references(cold):
     return [cold(body).bits for body in mixed_requests()]
-
-
-@pytest.fixture(scope="module")
-def fleet(tiny_vlm):
-    with Fleet(tiny_vlm).with_workers("e/p/d") as fleet:
-        yield fleet
 
 
 @pytest.fixture(scope="module")

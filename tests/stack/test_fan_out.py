@@ -68,8 +68,7 @@ def test_a_new_decode_worker_pulls_from_a_peer_whatever_their_hash_seeds(new_fle
     assert work["admitted_sequences"] == 1
 
 
-def test_prefill_pulls_the_blocks_that_decode_generated(new_fleet, cold):
-    fleet = new_fleet()
+def test_prefill_pulls_the_blocks_that_decode_generated(fleet, cold):
     # The bias keeps the answer to digits, which are the same tokens when they are sent back.
     digits = {"logit_bias": {str(token): 100 for token in range(57, 67)}}
     answer = fleet.ask(completion("1234", max_tokens=70, **digits)).text
@@ -143,9 +142,7 @@ def test_workers_join_and_leave_while_requests_run(new_fleet, background, cold):
     assert len(fleet.workers()) == 3
 
 
-def test_a_request_costs_one_index_lookup_however_long_it_is(new_fleet):
-    fleet = new_fleet()
-
+def test_a_request_costs_one_index_lookup_however_long_it_is(fleet):
     def calls(command):
         return fleet.redis.client.info("commandstats").get(f"cmdstat_{command}", {"calls": 0})[
             "calls"

@@ -12,8 +12,7 @@ from tests.support.client import eventually
 from tests.support.requests import chat, letters, picture
 
 
-def test_each_role_is_a_process_with_health_checks_and_reflection(new_fleet):
-    fleet = new_fleet()
+def test_each_role_is_a_process_with_health_checks_and_reflection(fleet):
     cluster = fleet.http.get("/cluster").json()
     addresses = {"Gateway": cluster["grpc_address"]}
     for worker in cluster["workers"]:
@@ -66,8 +65,7 @@ def test_workers_that_differ_are_never_paired(new_fleet, cold, tmp_path, kind, f
     assert not any(w["counters"].get("steps") for w in fleet.workers() if w["pid"] == odd.pid)
 
 
-def test_a_worker_refuses_a_plan_that_is_not_for_it_or_makes_no_sense(new_fleet):
-    fleet = new_fleet("p/d")
+def test_a_worker_refuses_a_plan_that_is_not_for_it_or_makes_no_sense(fleet):
     (worker,) = fleet.workers("decode")
     span = {"start": 0, "length": 2, "units": [{"key": b"k", "rows": 2}]}
     for code, tokens, fields in (

@@ -103,8 +103,7 @@ def test_two_hundred_requests_are_each_answered_or_refused(new_fleet, new_gate, 
     fleet.assert_drains()
 
 
-def test_a_reader_that_stalls_holds_up_nobody(new_fleet, cold):
-    fleet = new_fleet("p/d")
+def test_a_reader_that_stalls_holds_up_nobody(fleet, cold):
     flood = chat("Go on", stream=True, n=4, max_tokens=1500, top_logprobs=20)
     with fleet.open_request(flood):
         eventually(lambda: fleet.load("running") > 0)
@@ -128,15 +127,13 @@ def test_media_that_the_embedding_budget_cannot_hold_never_hangs(new_fleet, cold
     fleet.assert_drains()
 
 
-def test_a_picture_that_came_with_too_long_a_text_works_with_a_short_one(new_fleet, cold):
-    fleet = new_fleet()
+def test_a_picture_that_came_with_too_long_a_text_works_with_a_short_one(fleet, cold):
     assert "--max-model-len" in fleet.refusal(chat(picture(1), letters(0, 2600)))["message"]
     body = chat(picture(1), "Briefly?")
     assert fleet.ask(body).bits == cold(body).bits
 
 
-def test_the_shortest_answers_are_the_references(new_fleet, cold):
-    fleet = new_fleet()
+def test_the_shortest_answers_are_the_references(fleet, cold):
     parts = (picture(1), "Describe the image.")
     for limit in (1, 2):
         body = chat(*parts, max_tokens=limit, cache_salt=str(limit))

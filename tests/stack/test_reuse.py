@@ -9,23 +9,9 @@ from PIL import Image
 from tests.gateway.media.server import FileServer
 from tests.support.client import eventually
 from tests.support.requests import chat, completion, file_of, image_part, letters, picture
-from tests.support.stack import Fleet
 
 UNITS = 9  # of a `picture`
 TILE = 48
-
-
-@pytest.fixture(scope="module")
-def shared_fleet(tiny_vlm):
-    with Fleet(tiny_vlm).with_workers("e/p/d", allowed_media_domains="127.0.0.1") as fleet:
-        yield fleet
-
-
-@pytest.fixture
-def fleet(shared_fleet):
-    shared_fleet.reset()
-    yield shared_fleet
-    shared_fleet.assert_drains()
 
 
 @pytest.fixture
