@@ -62,7 +62,8 @@ class Child:
             if self._process is not None and self._process.returncode is None:
                 with contextlib.suppress(ProcessLookupError, TimeoutError):
                     self._process.kill()
-                    await asyncio.wait_for(self._process.communicate(), _KILL_TIMEOUT_S)
+                    async with asyncio.timeout(_KILL_TIMEOUT_S):
+                        await self._process.communicate()
 
     async def _restart_forever(self, group: int) -> None:
         backoff_s = _FIRST_BACKOFF_S
@@ -98,7 +99,8 @@ class Child:
         if self._process is not None:
             with contextlib.suppress(ProcessLookupError, TimeoutError):
                 self._process.terminate()
-                await asyncio.wait_for(self._process.wait(), timeout_s)
+                async with asyncio.timeout(timeout_s):
+                    await self._process.wait()
 
 
 def _ending(code: int) -> str:

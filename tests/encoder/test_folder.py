@@ -39,3 +39,17 @@ async def test_two_writers_stay_within_the_limit_and_keep_what_is_in_use(tmp_pat
         assert sum(path.stat().st_size for path in tmp_path.rglob("*.*")) <= limit
     assert await folders[0].load(others[0]) is None
     assert not crashed.exists()
+
+
+async def test_a_load_that_is_cancelled_as_its_read_ends_stays_cancelled(tmp_path, monkeypatch):
+    """Or the encoder would go on, and pin the embedding for a caller that has left."""
+    loop = asyncio.get_running_loop()
+    reading = loop.create_future()
+    monkeypatch.setattr(loop, "run_in_executor", lambda *_: reading)
+    load = asyncio.create_task(EmbeddingFolder(tmp_path, 1 << 20).load(b"key"))
+    await asyncio.sleep(0)
+    reading.set_result(torch.zeros(1))
+    load.cancel()
+    await asyncio.wait([load])
+    monkeypatch.undo()
+    assert load.cancelled()

@@ -47,8 +47,8 @@ def test_an_answer_without_max_tokens_is_the_same_from_any_mix_of_workers(new_fl
     assert (short.usage["total_tokens"], short.choices[0]["finish_reason"]) == (60, "length")
     assert "--max-model-len" in fleet.refusal({**body, "max_tokens": 60})["message"]
 
-    fleet.add("d")
-    replies = fleet.ask_together([body] * 6)
+    fleet.add("d", max_model_len=500)  # more than the prefill worker could recover
+    replies = fleet.add_gateway(max_model_len=500).ask_together([body] * 6)
     expected = cold({**body, "max_tokens": 120 - short.usage["prompt_tokens"]})
     assert [reply.bits for reply in replies] == [expected.bits] * 6
     assert any(reply.stats["recoveries"] for reply in replies)

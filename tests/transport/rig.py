@@ -60,7 +60,7 @@ class Hooks:
     def __post_init__(self):
         self.before_pull = Cue(self.folder / "pull")
         self.before_read = Cue(self.folder / "read")
-        self.break_loan = Cue(self.folder / "loan")
+        self.break_offer = Cue(self.folder / "offer")
 
     def __call__(self):
         from epd.errors import Refused
@@ -74,7 +74,7 @@ class Hooks:
         nixl_transport.BUFFER_BYTES = nixl_agent.BUFFER_BYTES
         precede(peer._Pull, "wait", self.before_pull)
         precede(nixl_agent.Agent, "read", self.before_read)
-        precede(nixl_transport, "expect", self.break_loan, Refused("the call broke"))
+        precede(nixl_transport, "expect", self.break_offer, Refused("the call broke"))
 
         # One more counter: the buffers that are in use, in both directions.
         init, of, all_buffers = nixl_agent.Buffers.__init__, Counters.of, []

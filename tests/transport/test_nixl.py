@@ -81,15 +81,15 @@ def test_a_cancelled_read_keeps_its_buffer_until_it_ends(new_rig, reference, fat
 
 @needs_nixl
 @pytest.mark.parametrize(("holder", "puller"), ["ep", "pd"], ids=["embedding", "kv"])
-def test_what_is_read_after_its_loan_has_ended_is_thrown_away(new_rig, reference, holder, puller):
+def test_what_is_read_after_its_offer_has_ended_is_thrown_away(new_rig, reference, holder, puller):
     fleet = new_rig("e/p/d", BUFFERS=1)
     holder, puller = fleet.one(holder), fleet.one(puller)
-    holder.cues.break_loan.arm()
+    holder.cues.break_offer.arm()
     puller.cues.before_read.arm()
     reply = new_rig.background(fleet.cold, BODY)
     puller.cues.before_read.wait()
-    holder.cues.break_loan.wait()
-    holder.cues.break_loan.release()
+    holder.cues.break_offer.wait()
+    holder.cues.break_offer.release()
     eventually(lambda: counters_of(holder)["nixl_retired_buffers"] == 1)
     puller.cues.before_read.release()
     assert (reply.result().bits, reply.result().stats["recoveries"]) == (reference, 1)

@@ -48,6 +48,7 @@ class CudaDevice(Device):
 
     @contextlib.contextmanager
     def copying(self) -> Iterator[None]:
+        torch.cuda.set_device(self.torch)  # or a new thread would open a context on card 0
         with torch.cuda.stream(self._copy_stream):
             yield
         self._copy_stream.synchronize()

@@ -66,10 +66,13 @@ class Scheduler:
                 return
 
     def schedule(self) -> Scheduled:
-        # A stream that resumes keeps its place while its KV is on the way.
+        # A stream that resumes keeps its place while its KV is on the way. Prompts may use the
+        # place until they would sample, since the stream may be waiting for their embedding space.
+        places = self.limits.max_num_seqs
         batch = [s for s in self.admitted if s.runnable > 0 or s.is_stream]
         batch.sort(key=lambda s: (not s.samples, s.rank))
-        ready = [s for s in batch[: self.limits.max_num_seqs] if s.runnable > 0]
+        batch[places:] = [s for s in batch[places:] if not s.may_sample]
+        ready = [s for s in batch if s.runnable > 0][:places]
         ready = [s for s in ready if s.runs_alone][:1] or ready
 
         scheduled: Scheduled = {}

@@ -69,6 +69,10 @@ class Sequence:
         return min(self.target, self.allowed) - self.computed
 
     @property
+    def may_sample(self) -> bool:
+        return min(self.target, self.allowed) == len(self.tokens)
+
+    @property
     def output_len(self) -> int:
         return len(self.tokens) - self.prompt_len
 

@@ -42,7 +42,8 @@ class EmbeddingFolder:
     async def load(self, key: bytes) -> Tensor | None:
         reading = asyncio.get_running_loop().run_in_executor(self._readers, self._read, key)
         try:
-            return await asyncio.wait_for(reading, _READ_TIMEOUT_S)
+            async with asyncio.timeout(_READ_TIMEOUT_S):
+                return await reading
         except TimeoutError:
             return None
 

@@ -166,7 +166,8 @@ async def _report_progress(prompt: _Prompt, send: Send) -> None:
             await send(Progress(encoded, len(prompt.planned.units)))
             reported = encoded
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(prompt.computed.wait(), _PROGRESS_INTERVAL_S)
+            async with asyncio.timeout(_PROGRESS_INTERVAL_S):
+                await prompt.computed.wait()
 
 
 def _summary(prompts: Sequence[_Prompt]) -> Summary:

@@ -170,7 +170,20 @@ def test_a_resumed_stream_gets_the_next_place_and_keeps_it_while_its_kv_comes():
     assert [bench.step() for _ in range(2)] == [[(resumed, 2)], [(picture, 4)]]
 
 
-def test_a_resumed_stream_takes_the_blocks_of_a_newcomer_that_has_not_begun():
+def test_a_prompt_gets_its_kv_but_no_token_in_the_place_of_a_stream_that_waits():
+    """The stream may be waiting for the prompt's embedding space, which that KV frees."""
+    bench = Bench(blocks=64, max_num_seqs=1)
+    pictures = [bench.add([n, 0, 0, 1], max_tokens=2, media=True) for n in range(2)]
+    resumed = bench.add([4, 0, 0, 5], max_tokens=2, generated=1, media=True, arrival_ns=-1)
+    for picture in pictures:
+        picture.allowed = picture.prefill_len
+    steps = [bench.step(held_up=[resumed, *pictures]) for _ in range(2)]
+    assert steps == [[(pictures[0], 3)], [(pictures[1], 3)]]
+    assert bench.step(held_up=[resumed]) == []
+    assert bench.step() == [(resumed, 4)]
+
+
+def test_a_resumed_stream_takes_the_blocks_of_a_newcomer_that_has_no_token_yet():
     bench = Bench(blocks=10)
     stream = bench.add([1], max_tokens=3)
     bench.step()

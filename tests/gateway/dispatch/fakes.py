@@ -90,7 +90,8 @@ class FakeFleet:
         await (call.answer(Unavailable("gone")) if call else self.cluster.check(address))
 
     async def next_call(self):
-        return await asyncio.wait_for(self._opened.get(), 10)
+        async with asyncio.timeout(10):
+            return await self._opened.get()
 
     def has_new_call(self):
         return not self._opened.empty()

@@ -138,3 +138,16 @@ async def test_it_ends_there_if_none_is_larger_or_the_limit_is_its_own(large, ma
     _, reply, small = await begun_on_a_small_worker(large, max_tokens=max_tokens)
     await small.run(1, 2, finish_reason=LENGTH)
     assert await reply == [(1, 0), (2, LENGTH)]
+
+
+async def test_an_answer_grows_no_longer_than_some_worker_could_prefill_it_again():
+    fleet = await fleet_of("d")
+    await fleet.join("p1", max_len=PROMPT_LEN + 2)
+    reply = fleet.ask(max_tokens=100)
+    first = await fleet.next_call()
+    await fleet.join("p2", max_len=PROMPT_LEN + 3)
+    await first.run(1, 2, finish_reason=LENGTH)
+    second = await fleet.next_call()
+    await second.run(3, finish_reason=LENGTH)
+    assert [call.start.sampling.max_tokens for call in (first, second)] == [2, 3]
+    assert await reply == [(1, 0), (2, 0), (3, LENGTH)]

@@ -91,8 +91,13 @@ class Cluster:
             return _longest(self.members.values(), group.language) >= length
 
         with contextlib.suppress(Unavailable):
-            await self.wait_for(lambda: holds() or self._longest_lately(group.language) < length)
+            await self.wait_for(lambda: holds() or self.longest_lately(group.language) < length)
         return holds()
+
+    def longest_lately(self, language: bytes) -> int:
+        """The longest sequence that is served, counting workers that have just left."""
+        recent = filter(None, map(self._recent.get, list(self._recent)))  # any may expire meanwhile
+        return _longest([*self.members.values(), *recent], language)
 
     def group(self, *, media: bool) -> Group | None:
         """The fingerprints with the most workers, among those that have every role needed."""
@@ -109,7 +114,7 @@ class Cluster:
                 continue
             vision = largest_first(encoders, lambda m: m.vision)[0][0].vision if media else b""
             if longest < self.max_model_len:
-                longest = self._longest_lately(language)
+                longest = self.longest_lately(language)
             limit = min(longest, self.max_model_len)
             block_size = int(fields["block_size"])
             return Group(language, vision, block_size, limit, limit < self.max_model_len)
@@ -133,10 +138,6 @@ class Cluster:
 
     def _accepting(self, roles: Roles) -> list[Member]:
         return accepting(self.members.values(), roles)
-
-    def _longest_lately(self, language: bytes) -> int:
-        recent = filter(None, map(self._recent.get, list(self._recent)))  # any may expire meanwhile
-        return _longest([*self.members.values(), *recent], language)
 
     def _update(self, member: Member) -> None:
         self.members[member.address] = member

@@ -101,9 +101,16 @@ class _Attempts:
                 if alone:
                     await route.decode()  # a wait for workers is not spent holding the lock
                     await self._while_suspect.enter_async_context(self._dispatcher.suspect_lock)
-                await attempt.run(self._choice.sampling, len(self._tokens), self._take)
+                await attempt.run(self._recoverable(route), len(self._tokens), self._take)
         finally:
             self._emit(events.AttemptEnded())
+
+    def _recoverable(self, route: Route) -> Sampling:
+        """Stops decode at the longest sequence that could be prefilled again if it died."""
+        planned, sampling = self._choice.planned, self._choice.sampling
+        longest = max(self._cluster.longest_lately(planned.group.language), route.least_len)
+        room = longest - len(planned.plan.tokens)
+        return replace(sampling, max_tokens=min(sampling.max_tokens, room))
 
     async def _take(self, token: DecodeResponse.Token, member: Member) -> bool:
         if token.index != len(self._tokens):
@@ -139,7 +146,8 @@ class _Attempts:
             self._avoid = {other for other in reached if random.random() < 0.5}
         answer = None
         with contextlib.suppress(TimeoutError):
-            answer = await asyncio.wait_for(self._cluster.check(address), _DEAD_AFTER_S)
+            async with asyncio.timeout(_DEAD_AFTER_S):
+                answer = await self._cluster.check(address)
         member = reached.get(address) if isinstance(error, Unavailable) else None
         if member and (answer is None or answer.worker.id != member.worker.id):
             # A request that kills does so in one stage. Deaths all over the fleet are bad luck.

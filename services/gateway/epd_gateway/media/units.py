@@ -33,6 +33,7 @@ class MediaFile:
     options: Preprocessing
     cache_salt: str
     fingerprint: bytes
+    max_model_len: int  # of the workers: a longer video is refused, but none is changed by it
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class UnitCutter:
         self._pixels = LRUCache[bytes, Sequence[Pixels]](
             budget, lambda units: min(sum(unit.nbytes for unit in units), budget)
         )
-        self._cuts = SingleFlight[bytes, _Cut]()
+        self._cuts = SingleFlight[tuple[bytes, int], _Cut]()
 
     async def describe(self, file: MediaFile) -> Item:
         options = f"{file.kind} {file.options}"
@@ -73,9 +74,9 @@ class UnitCutter:
     async def pixels(self, file: MediaFile, item: Item, index: int) -> Pixels:
         return (self._pixels.get(item.key) or (await self._cut_once(item.key, file))[1])[index]
 
-    def keep_pixels(self, item: Item) -> AbstractContextManager[None]:
+    def keep_pixels(self, file: MediaFile, item: Item) -> AbstractContextManager[None]:
         """Within this, `item` is cut again at most once, however the budget turns over."""
-        return self._cuts.hold(item.key)
+        return self._cuts.hold((item.key, file.max_model_len))
 
     def clear(self) -> None:
         self._items.clear()
@@ -83,7 +84,8 @@ class UnitCutter:
 
     async def _cut_once(self, key: bytes, file: MediaFile) -> _Cut:
         """The work is shared by all who wait for it, and stops when the last of them leaves."""
-        return await self._cuts.run(key, partial(self._cut_in_thread, key, file))
+        cut = partial(self._cut_in_thread, key, file)
+        return await self._cuts.run((key, file.max_model_len), cut)
 
     async def _cut_in_thread(self, key: bytes, file: MediaFile) -> _Cut:
         loop, threads, abandoned = asyncio.get_running_loop(), self._threads[file.kind], Event()
@@ -97,7 +99,7 @@ class UnitCutter:
     def _cut(self, key: bytes, file: MediaFile, abandoned: Event) -> _Cut:
         if file.kind == "video":
             video = Video(file.data, self._settings, abandoned)
-            layout, pixels = self._cut_video(video, file.options)
+            layout, pixels = self._cut_video(video, file)
         else:
             image = decode_image(file.data, self._settings.max_image_pixels)
             layout, pixels = self._vision.cut(image, file.options)
@@ -110,18 +112,19 @@ class UnitCutter:
         )
         return Item(key, layout, units, tuple(p.shape for p in pixels)), pixels
 
-    def _cut_video(self, video: Video, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
+    def _cut_video(self, video: Video, file: MediaFile) -> tuple[MediaLayout, list[Pixels]]:
         """Holds one frame at full size, and no more resized ones than fit in a prompt."""
-        cut = self._vision.cut_video(video.clip, options)
+        cut = self._vision.cut_video(video.clip, file.options)
         numbers = {number for unit in cut.units for number in unit}
-        if cut.layout.media_tokens >= options.context_tokens:
+        if cut.layout.media_tokens >= file.max_model_len:
+            whose = "the workers' " if file.max_model_len < file.options.context_tokens else ""
             raise InvalidRequest(
                 f"{len(numbers)} frames are {cut.layout.media_tokens} tokens, and the maximum "
-                f"context length is {options.context_tokens} tokens (--max-model-len); "
+                f"context length is {file.max_model_len} tokens ({whose}--max-model-len); "
                 "ask for fewer frames or pixels in mm_processor_kwargs"
             )
         try:
             frames = {n: np.asarray(cut.resize(frame)) for n, frame in video.frames(numbers)}
         except FewerFrames:
-            return self._cut_video(video, options)
+            return self._cut_video(video, file)
         return cut.layout, [np.stack([frames[number] for number in unit]) for unit in cut.units]

@@ -105,7 +105,14 @@ class MediaPlanner:
                             f"the request's media is more than {self._max_media_bytes} bytes "
                             "in all (--max-body-bytes)"
                         )
-                    file = MediaFile(data, _kind(part), how, options.cache_salt, group.vision)
+                    file = MediaFile(
+                        data,
+                        _kind(part),
+                        how,
+                        options.cache_salt,
+                        group.vision,
+                        group.max_model_len,
+                    )
                     item = await self._cutter.describe(file)
                 except InvalidRequest as error:
                     raise InvalidRequest(f"{part.param}: {error}", part.param) from None
@@ -120,7 +127,7 @@ class MediaPlanner:
             unit.key: UnitSource(
                 shape,
                 partial(self._cutter.pixels, file, item, index),
-                partial(self._cutter.keep_pixels, item),
+                partial(self._cutter.keep_pixels, file, item),
             )
             for file, item in loaded
             for index, (unit, shape) in enumerate(zip(item.units, item.shapes, strict=True))

@@ -3,6 +3,7 @@
 import logging
 import time
 
+from epd.errors import Preempted
 from epd_gateway.telemetry import events
 from epd_gateway.telemetry.metrics import Metrics
 from epd_gateway.telemetry.timeline import Timeline
@@ -27,7 +28,8 @@ class Observer:
             case events.PlanBuilt(prompt_tokens):
                 self._prompt_tokens = prompt_tokens
             case events.Resuming(ticket, cause):
-                log.info("Request %s resumes after %s: %s", ticket, cause.worker, cause)
+                level = logging.DEBUG if isinstance(cause, Preempted) else logging.INFO
+                log.log(level, "Request %s resumes after %s: %s", ticket, cause.worker, cause)
         self.timeline.record(event)
 
     def _count_token(self, finish_reason: str | None) -> None:

@@ -84,7 +84,7 @@ class Compiler:
         self._max_bytes = max_bytes
         self._threads = ThreadPoolExecutor(_PARALLEL_TRIALS, "grammar")
         self._known = LRUCache[GrammarSource, str](max(_REMEMBERED_CHARACTERS, 8 * max_bytes), len)
-        self._trials = SingleFlight[GrammarSource, str]()
+        self._trials = SingleFlight[GrammarSource, str | InvalidRequest]()
 
     async def compile(self, source: GrammarSource) -> str:
         """Raises InvalidRequest for a grammar that a worker could not use."""
@@ -96,11 +96,18 @@ class Compiler:
             )
         if source in self._known:
             return self._known[source]
-        return await self._trials.run(source, partial(self._compile_anew, source))
+        # It outlasts a client that times out, so that the retry joins it or finds its result.
+        trial = self._trials.run(source, partial(self._compile_anew, source))
+        if isinstance(outcome := await asyncio.shield(trial), InvalidRequest):
+            raise outcome
+        return outcome
 
-    async def _compile_anew(self, source: GrammarSource) -> str:
+    async def _compile_anew(self, source: GrammarSource) -> str | InvalidRequest:
         loop = asyncio.get_running_loop()
-        self._known[source] = grammar = await loop.run_in_executor(self._threads, _try, source)
+        try:
+            self._known[source] = grammar = await loop.run_in_executor(self._threads, _try, source)
+        except InvalidRequest as error:
+            return error
         return grammar
 
 
