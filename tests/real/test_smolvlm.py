@@ -7,7 +7,6 @@ import openai
 import pytest
 from PIL import Image
 
-from epd.models.registry import open_model
 from epd.settings import DEFAULT_MODEL
 from epd_cli.console import SAMPLE_PICTURE
 from tests.release import questions
@@ -15,6 +14,7 @@ from tests.support.oracle import Oracle
 from tests.support.requests import chat, image_part, letters, user
 from tests.support.stack import Fleet, Served
 
+MODEL = DEFAULT_MODEL
 CAT = SAMPLE_PICTURE
 ASTRONAUT = SAMPLE_PICTURE.with_name("astronaut.jpg")
 
@@ -26,8 +26,8 @@ def stack():
 
 
 @pytest.fixture(scope="module")
-def oracle():
-    return Oracle(open_model(DEFAULT_MODEL).checkpoint.folder)
+def oracle(weights):
+    return Oracle(weights)
 
 
 def low(path):

@@ -2,7 +2,6 @@
 
 from PIL import Image
 
-from epd.models.registry import open_model
 from epd_cli.console import SAMPLE_PICTURE
 from tests.support.clips import Footage, body_of
 from tests.support.oracle import Oracle
@@ -11,13 +10,12 @@ from tests.support.stack import Fleet
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
-def test_it_describes_a_clip_as_transformers_does():
+def test_it_describes_a_clip_as_transformers_does(weights):
     cat = Image.open(SAMPLE_PICTURE).convert("RGB").resize((480, 320))
     pan = [cat.crop((8 * step, 0, 8 * step + 416, 320)) for step in range(8)]
     parts = [Footage(pan, fps=4), "Describe this video."]
-    folder = open_model(MODEL).checkpoint.folder
-    with Fleet(folder).with_workers("e/pd") as fleet:
+    with Fleet(weights).with_workers("e/pd") as fleet:
         reply = fleet.ask(body_of(parts))
     assert reply.encoded == 2
     assert "cat" in reply.text.lower(), reply.text
-    Oracle(folder).assert_agrees(reply, parts)
+    Oracle(weights).assert_agrees(reply, parts)
