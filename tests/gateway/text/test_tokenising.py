@@ -73,6 +73,14 @@ def test_chats_have_the_tokens_that_transformers_gives(real):
             assert tokens == auto.apply_chat_template(chat, **options), texts
 
 
+def test_the_history_is_what_comes_before_the_generation_prompt(real):
+    template, chat = real[2], [Message("user", ("What is 7 + 7?",))]
+    unasked = ChatOptions(add_generation_prompt=False)
+    tokens, history = (template.encode(chat, [], options) for options in (ChatOptions(), unasked))
+    assert tokens[: template.history_len(tokens, ChatOptions())] == history
+    assert template.history_len(history, unasked) == 0
+
+
 @pytest.mark.parametrize("parts", [("a {} b",), ("{}{}",), ("<end_of_", "utterance>")])
 def test_a_typed_marker_is_spelt_out(real, parts):
     model, tokenizer, template, theirs = real

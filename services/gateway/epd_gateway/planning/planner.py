@@ -50,9 +50,12 @@ class Planner:
         param = _param(request)
         group.check_length(len(tokens), param)
         check_tokens(tokens, self._language.vocab_size, param)
+        salt, history_len = request.options.cache_salt, 0
+        if request.is_chat:
+            history_len = await asyncio.to_thread(self.template.history_len, tokens, request.chat)
         try:
             spans, positions = place_media(media.items, tokens, self._language)
-            plan = Plan(group.language, request.options.cache_salt, tuple(tokens), positions, spans)
+            plan = Plan(group.language, salt, tuple(tokens), positions, spans, history_len)
         except InvalidRequest as error:
             raise InvalidRequest(str(error), param) from None
         return Planned(plan, group, media.units, media.sizes)

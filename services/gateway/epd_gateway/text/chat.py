@@ -5,10 +5,12 @@ them are broken up, the template is rendered, and they are mended only to be spe
 """
 
 import inspect
+import operator
 import re
 import secrets
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,24 @@ class ChatTemplate:
             elif run:
                 tokens += self._tokenizer.encode_literally(run.replace(self._wedge, ""))
         return tokens
+
+    def history_len(self, tokens: Sequence[int], options: ChatOptions) -> int:
+        """How many of a chat's `tokens` come before its generation prompt, or 0 if unknown."""
+        if options.continue_final_message or options.add_generation_prompt is False:
+            return 0
+        probe, kwargs = [Message("user", ("a",))], options.chat_template_kwargs
+        try:
+            history, prompt = (
+                self.encode(
+                    probe, [], ChatOptions(chat_template_kwargs=kwargs, add_generation_prompt=asks)
+                )
+                for asks in (False, True)
+            )
+        except InvalidRequest:  # the template wants another chat than this
+            return 0
+        shared = sum(1 for _ in takewhile(bool, map(operator.eq, history, prompt)))
+        start = len(tokens) - (len(prompt) - shared)
+        return start if list(tokens[start:]) == prompt[shared:] and start < len(tokens) else 0
 
     def _prompt(self, messages: Sequence[Message], options: ChatOptions) -> str:
         if not self._source:
