@@ -39,6 +39,7 @@ class Plan:
     tokens: tuple[int, ...]
     positions: NDArray[np.int32]  # [tokens, axes]
     spans: tuple[Span, ...] = ()
+    history_len: int = 0
 
     def __post_init__(self) -> None:
         if not self.tokens:

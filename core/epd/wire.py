@@ -53,6 +53,7 @@ def plan_to_proto(plan: Plan) -> plan_pb2.Plan:
         tokens=plan.tokens,
         positions=() if plain else plan.positions.ravel().tolist(),
         spans=[plan_pb2.Span(**asdict(span)) for span in plan.spans],
+        history_len=plan.history_len,
     )
 
 
@@ -66,7 +67,8 @@ def plan_from_proto(message: plan_pb2.Plan, axes: int) -> Plan:
         Span(s.start, s.length, tuple(Unit(u.key, u.rows) for u in s.units), tuple(s.recipe))
         for s in message.spans
     )
-    return Plan(message.fingerprint, message.cache_salt, tuple(message.tokens), positions, spans)
+    salt, tokens = message.cache_salt, tuple(message.tokens)
+    return Plan(message.fingerprint, salt, tokens, positions, spans, message.history_len)
 
 
 def ticket_to_proto(ticket: Ticket) -> plan_pb2.Ticket:

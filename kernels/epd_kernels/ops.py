@@ -9,30 +9,56 @@ the others may be strided, as the slices of a fused projection are. Results are 
 tensors. No operation reads a device tensor on the host, so a step can be captured in a graph.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"]
 
 BLOCK_SIZES = (16, 32, 64, 128)
 """The tokens per KV block that every backend accepts."""
 
 MAX_TOP_LOGPROBS = 20
 
+GROUP_STEP = 32
+"""What the size of a quantised weight's groups is a multiple of."""
+
 
 @dataclass(frozen=True)
 class Int8Weight:
-    """Widened as it is read. An output's sum is multiplied by its scale before the bias."""
+    """An output's sum is multiplied by its scale before the bias."""
 
     values: Tensor  # int8 [outputs, inputs]
     scales: Tensor  # float32 [outputs]
 
 
-Weight = Tensor | Int8Weight
-"""A linear layer's matrix, dense or quantised. Activations keep their type with either."""
+@dataclass(frozen=True)
+class Fp8Weight:
+    """A weight is its value times the scale of its group of consecutive inputs."""
+
+    values: Tensor  # float8_e4m3fn [outputs, inputs], without NaN
+    scales: Tensor  # float32 [outputs, groups]
+    group_size: int  # a multiple of GROUP_STEP, or all the inputs. The last group may be short
+
+
+@dataclass(frozen=True)
+class Int4Weight:
+    """A weight is its nibble minus its group's zero, times its group's scale."""
+
+    nibbles: Tensor  # uint8 [outputs, inputs / 2], an even input's in the low half
+    zeros: Tensor  # uint8 [outputs, groups], from 0 to 15
+    scales: Tensor  # float32 [outputs, groups]
+    group_size: int  # as in Fp8Weight. The number of inputs is a multiple of 8
+
+
+Weight = Tensor | Int8Weight | Fp8Weight | Int4Weight
+"""A linear layer's matrix. A quantised one stays narrow in memory, and is widened as it is read.
+
+Activations keep their type with all of them, and are never rounded to the weight's.
+"""
 
 
 @dataclass(frozen=True)
@@ -49,6 +75,41 @@ class PagedBatch:
     block_tables: Tensor  # int32 [sequences, blocks]; entries past the context are never read
     max_query_len: int
     max_context_len: int
+
+
+@dataclass(frozen=True)
+class StateBatch:
+    """Where the sequences of a ragged batch find a recurrent layer's state, and where it goes.
+
+    States are float32, so a sequence may stop after any token and go on with the same bits. No
+    slot is the target of two tokens, or both a source and a target. A pool of states has one
+    contiguous state in each slot, and the stride between slots is arbitrary.
+    """
+
+    query_starts: Tensor  # int32 [sequences + 1], each sequence's first row
+    sources: Tensor  # int32 [sequences], the slot of the state before that row, or -1 for zeros
+    targets: Tensor  # int32 [tokens], the slot for the state after this token, or -1 for none
+
+
+@dataclass(frozen=True)
+class DeltaGates:
+    """At each token, how much of a head's state is kept, and how strongly it is corrected.
+
+    `keep = exp(-rates * softplus(decay + decay_bias))` and `beta = sigmoid(strength)`.
+    """
+
+    decay: Tensor  # [tokens, heads]
+    strength: Tensor  # [tokens, heads]
+    rates: Tensor  # float32 [heads]
+    decay_bias: Tensor  # float32 [heads]
+
+
+@dataclass(frozen=True)
+class Routing:
+    """The experts that each row goes to."""
+
+    experts: Tensor  # int32 [rows, k], ascending within a row
+    weights: Tensor  # float32 [rows, k]
 
 
 @dataclass(frozen=True)
@@ -106,6 +167,14 @@ class Linear(Protocol):
         """Map `x` [rows, inputs] to [rows, outputs], and add `residual` last."""
 
 
+class GroupedLinear(Protocol):
+    def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
+        """Map each `x[row, i]` by the weight number `experts[row, i]`, to [rows, k, outputs].
+
+        `x` is [rows, k, inputs], with a stride of 0 along k if a row's experts share their input.
+        """
+
+
 class Norm(Protocol):
     def __call__(self, x: Tensor) -> Tensor:
         """Normalise each row of `x` [rows, width]."""
@@ -159,6 +228,30 @@ class Kernels(Protocol):
     ) -> Linear:
         """`activation(gate(x)) * value(x)`."""
 
+    def grouped_linear(
+        self, weights: Sequence[Weight], gate_activation: Activation | None = None
+    ) -> GroupedLinear:
+        """A `linear` without a bias for each expert, or with `gate_activation` a `gated_linear`.
+
+        The weights have one shape, format and group size.
+        """
+
+    def route(self, logits: Tensor, k: int, *, renormalise: bool) -> Routing:
+        """The `k` largest of each row of float32 `logits` [rows, experts], ties to the lower.
+
+        The weights are their softmax over all experts or, to `renormalise`, over the chosen ones.
+        Whatever a row holds, NaN included, its experts are distinct and exist.
+        """
+
+    def combine(self, outputs: Tensor, weights: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Sum `outputs` [rows, k, width] times float32 `weights` [rows, k], in the order of k.
+
+        `residual` [rows, width] is added last.
+        """
+
+    def activate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        """`activation(x) * factor`, both [rows, heads, dim]. `x` may be float32, and keeps it."""
+
     def rms_norm(self, weight: Tensor, eps: float) -> Norm: ...
 
     def layer_norm(self, weight: Tensor, bias: Tensor, eps: float) -> Norm: ...
@@ -166,18 +259,21 @@ class Kernels(Protocol):
     def rope(
         self,
         x: Tensor,  # [tokens, heads, dim]
-        cos: Tensor,  # float32 [tokens, dim / 2]
-        sin: Tensor,  # float32 [tokens, dim / 2]
+        cos: Tensor,  # float32 [tokens, pairs]
+        sin: Tensor,  # float32 [tokens, pairs]
     ) -> Tensor:
-        """Rotate `x` (element i pairs with i + dim / 2), for vision towers."""
+        """Rotate each element i of `x` below `pairs` with element i + `pairs`.
+
+        The rest of a head is copied, so `pairs` may be anything from 0 to dim / 2.
+        """
 
     def rope_write_kv(
         self,
         q: Tensor,  # [tokens, heads, dim]
         k: Tensor,  # [tokens, kv_heads, dim]
         v: Tensor,  # [tokens, kv_heads, dim]
-        cos: Tensor,  # float32 [tokens, dim / 2]
-        sin: Tensor,  # float32 [tokens, dim / 2]
+        cos: Tensor,  # float32 [tokens, pairs]
+        sin: Tensor,  # float32 [tokens, pairs]
         pool: Tensor,  # [blocks, 2, kv_heads, block_size, dim]
         slots: Tensor,  # int32 [tokens], block * block_size + row
     ) -> Tensor:
@@ -188,9 +284,20 @@ class Kernels(Protocol):
         [block_size, dim] page is the backend's own.
         """
 
-    def paged_attention(self, q: Tensor, pool: Tensor, batch: PagedBatch, scale: float) -> Tensor:
-        """Causal attention of `q` [tokens, heads, dim] over the pool, for prefill and decode.
+    def paged_attention(
+        self,
+        q: Tensor,  # [tokens, heads, dim], with dim up to 512
+        pool: Tensor,
+        batch: PagedBatch,
+        scale: float,
+        *,
+        window: int | None = None,
+        last_visible: Tensor | None = None,  # int32 [tokens]
+    ) -> Tensor:
+        """Causal attention of `q` over the pool, for prefill and decode.
 
+        A query at position p sees from `p - window + 1` to its `last_visible`, which is at least p,
+        is within the context, and never falls along a sequence. The defaults are 0 and p.
         Slots past a sequence's context may hold anything, NaN included.
         """
 
@@ -204,6 +311,30 @@ class Kernels(Protocol):
         scale: float,
     ) -> Tensor:
         """Attention without a mask within each segment, for vision towers."""
+
+    def causal_conv(
+        self,
+        x: Tensor,  # [tokens, channels]
+        taps: Tensor,  # float32 [taps, channels], the oldest input's first; 2 to 8 taps
+        states: Tensor,  # float32 [slots, taps - 1, channels], the last inputs, the oldest first
+        batch: StateBatch,
+    ) -> Tensor:
+        """SiLU of a depthwise convolution over each sequence's latest inputs."""
+
+    def delta_rule(
+        self,
+        q: Tensor,  # [tokens, key_heads, key_dim], as is k. Neighbouring heads share a key head
+        k: Tensor,
+        v: Tensor,  # [tokens, heads, dim]. Both sizes are multiples of 16, up to 256
+        gates: DeltaGates,
+        states: Tensor,  # float32 [slots, heads, key_dim, dim], in the backend's own order
+        batch: StateBatch,
+    ) -> Tensor:
+        """The gated delta rule, [tokens, heads, dim], by its recurrence and in float32.
+
+        `q` and `k` are first divided by `sqrt(sum of squares + 1e-6)`, and `q` by `sqrt(key_dim)`.
+        At each token `S *= keep`, then `S += outer(k, beta * (v - k @ S))`. Its output is `q @ S`.
+        """
 
     def penalise(self, logits: Tensor, batch: PenaltyBatch) -> Tensor:
         """A copy of float32 `logits` [rows, vocabulary], with the penalties applied."""

@@ -1,9 +1,10 @@
 """Plain PyTorch: the oracle for the other backends, and the fallback. It is not bit-exact."""
 
 import itertools
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,15 +13,19 @@ from torch import Tensor
 
 from epd_kernels.ops import (
     Activation,
-    Int8Weight,
+    DeltaGates,
+    GroupedLinear,
     Linear,
     Logprobs,
     Norm,
     PagedBatch,
     PenaltyBatch,
+    Routing,
     SamplingBatch,
+    StateBatch,
     Weight,
 )
+from epd_kernels.quantization import widen
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -28,22 +33,34 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "relu": F.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
 }
 
 
 @dataclass(frozen=True)
 class _Linear:
-    weight: Tensor
-    scales: Tensor | None  # of an int8 weight
+    weight: Weight
     bias: Tensor | None
     finish: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        weight = self.weight
-        if self.scales is not None:
-            weight = (weight * self.scales[:, None]).to(x.dtype)
-        y = self.finish(F.linear(x, weight, self.bias))
+        y = self.finish(F.linear(x, widen(self.weight).to(x.dtype), self.bias))
         return y if residual is None else y + residual
+
+
+@dataclass(frozen=True)
+class _GroupedLinear:
+    linears: Sequence[Linear]
+
+    def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
+        chosen = experts.flatten()
+        numbers, counts = (part.tolist() for part in chosen.unique(return_counts=True))
+        order = chosen.argsort(stable=True)
+        groups = x.flatten(0, 1)[order].split_with_sizes(counts)
+        outputs = [self.linears[number](rows) for number, rows in zip(numbers, groups, strict=True)]
+        return torch.cat(outputs)[order.argsort()].view(*experts.shape, -1)
 
 
 @dataclass(frozen=True)
@@ -62,10 +79,11 @@ class ReferenceKernels:
         self, weight: Weight, bias: Tensor | None, finish: Callable[[Tensor], Tensor]
     ) -> Linear:
         bias = None if bias is None else self._own(bias)
-        if isinstance(weight, Int8Weight):
-            values, scales = (x.to(self.device, copy=True) for x in (weight.values, weight.scales))
-            return _Linear(values, scales, bias, finish)
-        return _Linear(self._own(weight), None, bias, finish)
+        if isinstance(weight, Tensor):
+            return _Linear(self._own(weight), bias, finish)
+        tensors = {name: x for name, x in vars(weight).items() if isinstance(x, Tensor)}
+        owned: dict[str, Any] = {name: x.to(self.device, copy=True) for name, x in tensors.items()}
+        return _Linear(replace(weight, **owned), bias, finish)
 
     def linear(
         self,
@@ -88,6 +106,27 @@ class ReferenceKernels:
 
         return self._linear(weight, bias, finish)
 
+    def grouped_linear(
+        self, weights: Sequence[Weight], gate_activation: Activation | None = None
+    ) -> GroupedLinear:
+        if gate_activation is None:
+            return _GroupedLinear([self.linear(weight) for weight in weights])
+        return _GroupedLinear([self.gated_linear(w, None, gate_activation) for w in weights])
+
+    def route(self, logits: Tensor, k: int, *, renormalise: bool) -> Routing:
+        experts = logits.sort(dim=-1, descending=True, stable=True).indices[:, :k].sort().values
+        if renormalise:
+            return Routing(experts.int(), logits.gather(1, experts).softmax(-1))
+        return Routing(experts.int(), logits.softmax(-1).gather(1, experts))
+
+    def combine(self, outputs: Tensor, weights: Tensor, residual: Tensor | None = None) -> Tensor:
+        total = (outputs * weights[:, :, None]).sum(1)
+        return (total if residual is None else total + residual).to(outputs.dtype)
+
+    def activate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        y = _ACTIVATIONS[activation](x)
+        return (y if factor is None else y * factor).contiguous()
+
     def rms_norm(self, weight: Tensor, eps: float) -> Norm:
         weight = self._own(weight)
         return lambda x: F.rms_norm(x, list(weight.shape), weight, eps)
@@ -108,7 +147,16 @@ class ReferenceKernels:
         pool[blocks, 1, :, rows] = v
         return _rotate(q, cos, sin)
 
-    def paged_attention(self, q: Tensor, pool: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+    def paged_attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: PagedBatch,
+        scale: float,
+        *,
+        window: int | None = None,
+        last_visible: Tensor | None = None,
+    ) -> Tensor:
         block_size = pool.shape[3]
         out = q.new_empty(q.shape)
         rows = itertools.pairwise(batch.query_starts.tolist())
@@ -117,7 +165,9 @@ class ReferenceKernels:
         ):
             positions = torch.arange(length, device=q.device)
             kv = pool[table[positions // block_size].long(), :, :, positions % block_size]
-            visible = positions[None, :] <= positions[length - (end - start) :, None]
+            own = positions[length - (end - start) :]
+            last = own if last_visible is None else last_visible[start:end]
+            visible = (positions <= last[:, None]) & (positions > own[:, None] - (window or length))
             out[start:end] = _attend(q[start:end], kv[:, 0], kv[:, 1], visible, scale)
         return out
 
@@ -126,6 +176,30 @@ class ReferenceKernels:
     ) -> Tensor:
         segments = itertools.pairwise(starts.tolist())
         return torch.cat([_attend(q[a:b], k[a:b], v[a:b], None, scale) for a, b in segments])
+
+    def causal_conv(self, x: Tensor, taps: Tensor, states: Tensor, batch: StateBatch) -> Tensor:
+        def step(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
+            inputs = torch.cat([state, x[row, None].float()])
+            return F.silu((inputs * taps).sum(0)), inputs[1:]
+
+        return _recur(step, states, batch).to(x.dtype)
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, batch: StateBatch
+    ) -> Tensor:
+        sharing = v.shape[1] // k.shape[1]
+        q, k = (_unit_length(x.float()).repeat_interleave(sharing, dim=1) for x in (q, k))
+        q = q / q.shape[2] ** 0.5
+        keep = torch.exp(-gates.rates * F.softplus(gates.decay.float() + gates.decay_bias))
+        beta = gates.strength.float().sigmoid()
+
+        def step(row: int, state: Tensor) -> tuple[Tensor, Tensor]:
+            state = state * keep[row, :, None, None]
+            error = v[row, :, None] - k[row, :, None] @ state  # [heads, 1, dim]
+            state = state + k[row, :, :, None] * (beta[row, :, None, None] * error)
+            return (q[row, :, None] @ state)[:, 0], state
+
+        return _recur(step, states, batch).to(v.dtype)
 
     def penalise(self, logits: Tensor, batch: PenaltyBatch) -> Tensor:
         rows = batch.count_rows
@@ -149,9 +223,30 @@ class ReferenceKernels:
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.float().chunk(2, dim=-1)
+    pairs = cos.shape[1]
+    a, b, rest = x.float().split_with_sizes([pairs, pairs, x.shape[2] - 2 * pairs], dim=-1)
     cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+
+
+def _unit_length(x: Tensor) -> Tensor:
+    return x * torch.rsqrt((x * x).sum(-1, keepdim=True) + 1e-6)
+
+
+def _recur(
+    step: Callable[[int, Tensor], tuple[Tensor, Tensor]], states: Tensor, batch: StateBatch
+) -> Tensor:
+    """`step` takes a row's number and the state before it, and gives its output and the next."""
+    outputs, targets = [], batch.targets.tolist()
+    rows = itertools.pairwise(batch.query_starts.tolist())
+    for (start, end), source in zip(rows, batch.sources.tolist(), strict=True):
+        state = states[source] if source >= 0 else states.new_zeros(states.shape[1:])
+        for row in range(start, end):
+            output, state = step(row, state)
+            outputs.append(output)
+            if targets[row] >= 0:
+                states[targets[row]] = state
+    return torch.stack(outputs)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, visible: Tensor | None, scale: float) -> Tensor:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
@@ -85,6 +85,8 @@ class Model:
     language_prefixes: tuple[str, ...]
     """Where the language model's tensors may be, since transformers has renamed them over time."""
     vision: Vision | None = None
+    reasoning: Literal["think", "gemma4"] | None = None
+    """How it marks its thinking, if replies are to be split there by default."""
 
     def load_decoder(self, load: "Loader", max_model_len: int, *, samples: bool) -> "Decoder":
         from epd.models.networks.decoder import Decoder

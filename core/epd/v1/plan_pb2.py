@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11\x65pd/v1/plan.proto\x12\x06\x65pd.v1\"!\n\x04Unit\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x01(\r\"R\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x1b\n\x05units\x18\x03 \x03(\x0b\x32\x0c.epd.v1.Unit\x12\x0e\n\x06recipe\x18\x04 \x03(\x05\"o\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x11\n\tpositions\x18\x04 \x03(\x05\x12\x1b\n\x05spans\x18\x05 \x03(\x0b\x32\x0c.epd.v1.Span\"Z\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x03\x12\x12\n\narrival_ns\x18\x03 \x01(\x03\x12\x0f\n\x07resumed\x18\x04 \x01(\x08\x12\r\n\x05\x61lone\x18\x05 \x01(\x08\"/\n\x0cPrefixSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\rb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x11\x65pd/v1/plan.proto\x12\x06\x65pd.v1\"!\n\x04Unit\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0c\n\x04rows\x18\x02 \x01(\r\"R\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x1b\n\x05units\x18\x03 \x03(\x0b\x32\x0c.epd.v1.Unit\x12\x0e\n\x06recipe\x18\x04 \x03(\x05\"\x84\x01\n\x04Plan\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\ncache_salt\x18\x02 \x01(\t\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12\x11\n\tpositions\x18\x04 \x03(\x05\x12\x1b\n\x05spans\x18\x05 \x03(\x0b\x32\x0c.epd.v1.Span\x12\x13\n\x0bhistory_len\x18\x06 \x01(\r\"Z\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08priority\x18\x02 \x01(\x03\x12\x12\n\narrival_ns\x18\x03 \x01(\x03\x12\x0f\n\x07resumed\x18\x04 \x01(\x08\x12\r\n\x05\x61lone\x18\x05 \x01(\x08\"/\n\x0cPrefixSource\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\rb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,10 +35,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNIT']._serialized_end=62
   _globals['_SPAN']._serialized_start=64
   _globals['_SPAN']._serialized_end=146
-  _globals['_PLAN']._serialized_start=148
-  _globals['_PLAN']._serialized_end=259
-  _globals['_TICKET']._serialized_start=261
-  _globals['_TICKET']._serialized_end=351
-  _globals['_PREFIXSOURCE']._serialized_start=353
-  _globals['_PREFIXSOURCE']._serialized_end=400
+  _globals['_PLAN']._serialized_start=149
+  _globals['_PLAN']._serialized_end=281
+  _globals['_TICKET']._serialized_start=283
+  _globals['_TICKET']._serialized_end=373
+  _globals['_PREFIXSOURCE']._serialized_start=375
+  _globals['_PREFIXSOURCE']._serialized_end=422
 # @@protoc_insertion_point(module_scope)

@@ -102,10 +102,15 @@ class Plan(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     POSITIONS_FIELD_NUMBER: _builtins.int
     SPANS_FIELD_NUMBER: _builtins.int
+    HISTORY_LEN_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
     """Digest of the language fingerprint that the worker must have."""
     cache_salt: _builtins.str
     """Requests with different salts share no cache entry."""
+    history_len: _builtins.int
+    """The tokens before a chat's generation prompt, which its next turn will repeat, or 0. It is in
+    no key and changes no result: a model with recurrent layers keeps their state there.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt and, for a sequence that resumes, the tokens already generated."""
@@ -126,10 +131,11 @@ class Plan(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         positions: _abc.Iterable[_builtins.int] | None = ...,
         spans: _abc.Iterable[Global___Span] | None = ...,
+        history_len: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "positions", b"positions", "spans", b"spans", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "history_len", b"history_len", "positions", b"positions", "spans", b"spans", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
