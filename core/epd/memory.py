@@ -16,6 +16,9 @@ from epd.settings import Compute
 HOST_POOL_BYTES = 2 << 30
 """A host's memory is not ours alone, so a pool takes no more unless one sequence needs it."""
 
+LEAST_STATES = 8
+"""Recurrent states in the smallest pool: two for each sequence, and some snapshots."""
+
 _HOST_RUNTIME_BYTES = 320 << 20
 _HOST_STEP_BYTES = 384 << 20
 _GPU_RUNTIME_BYTES = 2 << 30  # with a step's activations, which a worker on a card measures
@@ -98,30 +101,6 @@ class Footprint:
         budget = EmbeddingBudget.of(self.fixed_embedding_bytes, longest_prompt_bytes)
         holders = len(roles & (Roles.ENCODER | Roles.PREFILL)) if longest_prompt_bytes else 0
         return self.step_bytes + holders * budget.capacity_bytes
-
-
-@dataclass(frozen=True)
-class Memory:
-    """A worker's view of its device, in bytes, before the pool exists."""
-
-    allowance: int  # what this worker may use in all
-    used: int  # by all that is not the pool
-    free: int  # on the whole device
-    enough: int | None = None  # a pool size past which more memory is left to others
-
-
-def pool_blocks(memory: Memory, requested: int | None, block_bytes: int, least: int) -> int:
-    """How many blocks the pool gets. It must hold the `least` that the longest sequence needs."""
-    size = requested or max(min(memory.allowance - memory.used, memory.free), 0)
-    if requested is None and memory.enough is not None:
-        size = min(size, max(memory.enough, least * block_bytes))
-    if size < least * block_bytes:
-        remedy = "raise --kv-cache-memory-bytes" if requested else "give this worker more memory"
-        raise StartupError(
-            f"the KV pool has {size} bytes ({gibibytes(size)}), but one sequence of the longest "
-            f"length needs {least * block_bytes}: lower --max-model-len or {remedy}"
-        )
-    return size // block_bytes
 
 
 def gibibytes(size: float) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from epd import host
 from epd.errors import StartupError
-from epd.memory import Memory
+from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 from epd_kernels import backends
 

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from epd import host
 from epd.device.base import Computation, Device, Graph, Tuning
-from epd.memory import HOST_POOL_BYTES, Memory
+from epd.memory import HOST_POOL_BYTES
+from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 
 if TYPE_CHECKING:

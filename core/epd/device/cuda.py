@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from epd.device.base import Computation, Device, Graph, Tuning, padded_batch_sizes
-from epd.memory import Memory
+from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 
 _CONTEXT_BYTES = 768 << 20

@@ -17,11 +17,12 @@ from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits, Scheduler
 from epd.errors import StartupError
-from epd.memory import Footprint, gibibytes, pool_blocks
+from epd.memory import Footprint, gibibytes
 from epd.models.family import Model
 from epd.models.networks.decoder import Decoder
 from epd.models.networks.loader import Loader
 from epd.models.networks.weights import Weights
+from epd.pool_size import PoolNeeds
 from epd.roles import Roles
 from epd.settings import Compute, EngineSettings
 from epd.telemetry.counters import Counters
@@ -60,7 +61,7 @@ def build_engine(
     memory = device.memory()
     memory = replace(memory, used=memory.used + footprint.working_bytes(roles, max_model_len))
     least = -(-max_model_len // block_size)
-    blocks = pool_blocks(memory, settings.kv_cache_memory_bytes, block_bytes, least)
+    blocks = PoolNeeds(block_bytes, least).fit(memory, settings.kv_cache_memory_bytes).blocks
     runner = start(blocks)
     log.info("KV pool: %d tokens, %s", blocks * block_size, gibibytes(blocks * block_bytes))
 
