@@ -7,6 +7,7 @@ from epd.errors import StartupError
 from epd.models.checkpoint import Checkpoint
 from epd.models.families import idefics3, llava_onevision, qwen2_vl, qwen3_vl, smolvlm, text
 from epd.models.family import Model
+from epd.models.formats import check_format
 
 FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "idefics3": idefics3.describe,
@@ -21,8 +22,6 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
 }
 """By the `model_type` in config.json."""
 
-_EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
-
 
 def open_model(name: str, revision: str | None = None, *, weights: bool = True) -> Model:
     """Find or download a model. One that cannot run is refused before its weights are fetched."""
@@ -34,23 +33,17 @@ def _describe(name: str, checkpoint: Checkpoint) -> Model:
     config = checkpoint.read_json("config.json")
     if reason := _obstacle(config):
         raise StartupError(
-            f"{name} {reason}, which is not supported. Supported families: {', '.join(FAMILIES)}, "
-            "dense and with their original weights"
+            f"{name} {reason}, which is not supported. Supported families: {', '.join(FAMILIES)}"
         )
+    check_format(name, config)
     return FAMILIES[config["model_type"]](checkpoint)
 
 
 def _obstacle(config: Mapping[str, Any]) -> str | None:
-    text_config = config.get("text_config")
-    fields = {**(text_config if isinstance(text_config, dict) else {}), **config}
-    if fields.get("quantization_config") or fields.get("quantization"):
-        return "is quantised"
-    if any(fields.get(count) for count in _EXPERT_COUNTS):
-        return "is a mixture of experts"
-    if any(auto.startswith(("AutoModel", "AutoConfig")) for auto in config.get("auto_map") or ()):
-        return "needs remote code (auto_map in its config)"
+    # A family of ours needs none of the code that an `auto_map` names, and none is ever run.
     if str(config.get("model_type")) not in FAMILIES:
-        return f"is of the family {config.get('model_type')!r}"
+        remote = " and needs remote code" if config.get("auto_map") else ""
+        return f"is of the family {config.get('model_type')!r}{remote}"
     for architecture in config.get("architectures") or ():
         if architecture.endswith(("Classification", "RewardModel", "QuestionAnswering")):
             return f"is a {architecture} and generates no text"

@@ -30,6 +30,12 @@ class Weights:
                 return prefix
         raise StartupError(f"the checkpoint lacks the tensor {spellings[0]}.{member}")
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._files:
+            raise StartupError(f"the checkpoint lacks the tensor {name}")
+        with safe_open(self._files[name], "pt") as file:
+            return tuple(file.get_slice(name).get_shape())
+
     def tensor(self, name: str, *shape: int) -> Tensor:
         """The tensor as stored, which must have the `shape` that the config implies."""
         if name not in self._files:
