@@ -15,6 +15,11 @@ _PROCESSORS = {
     "qwen2_vl": ("Qwen2VLProcessor", "Qwen2VLImageProcessorPil"),
     "qwen2_5_vl": ("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil"),
     "qwen3_vl": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen3_vl_moe": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen3_5": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "qwen3_5_moe": ("Qwen3VLProcessor", "Qwen2VLImageProcessorPil"),
+    "gemma4": ("Gemma4Processor", "Gemma4ImageProcessorPil"),
+    "minicpmv4_6": ("MiniCPMV4_6Processor", "MiniCPMV4_6ImageProcessorPil"),
     "llava_onevision": ("LlavaOnevisionProcessor", "LlavaOnevisionImageProcessorPil"),
 }
 
@@ -79,6 +84,11 @@ def _processor(folder: Path, config: Any, tokenizer: Any) -> Any:
     elif kind is hf.LlavaOnevisionProcessor:
         options["num_image_tokens"] = (vision.image_size // vision.patch_size) ** 2
         options["vision_aspect_ratio"] = config.vision_aspect_ratio
+    image_processor = images.from_pretrained(folder)
+    if kind is hf.Gemma4Processor:
+        options |= {"feature_extractor": None, "video_processor": None}
+    elif kind is hf.MiniCPMV4_6Processor:
+        options["video_processor"] = image_processor  # it only reads the options that both have
     # The check would demand a video processor, and those import torchvision.
     unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
-    return unchecked(images.from_pretrained(folder), tokenizer, **options)
+    return unchecked(image_processor=image_processor, tokenizer=tokenizer, **options)

@@ -19,6 +19,7 @@ from transformers.image_processing_utils import get_size_dict
 from transformers.video_utils import VideoMetadata, default_sample_indices_fn
 
 SOURCES = {"qwen2_5_vl": "qwen2_vl"}
+SOURCES |= dict.fromkeys(("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), "qwen3_vl")  # noqa: RUF024
 
 
 class PillowVideoProcessor:
