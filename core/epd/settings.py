@@ -64,7 +64,9 @@ class DeviceSettings:
         "auto", "Type of weights and KV on a GPU. Default: bfloat16. A CPU computes in float32."
     )
     quantization: Quantization = option(
-        "none", "Round the language model's weights to 8 bits as they load."
+        "none",
+        "Round the language model's weights to 8 bits as they load. Not for a checkpoint that is "
+        "already quantised, which needs no flag.",
     )
     exact: bool = option(True, "Keep results bit-exact. Off, a GPU uses the vendor's matmul.")
     threads: int | None = option(None, "Compute threads on a CPU. Default: one per core.", min=1)

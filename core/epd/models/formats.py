@@ -46,6 +46,10 @@ def _obstacles(declared: Config) -> Iterator[str]:
     if method == "fp8":
         if declared.get("fmt", "e4m3") != "e4m3":
             yield f"fp8 of the type {declared['fmt']}"
+        if declared.get("expert_dtype", "fp8") != "fp8":
+            yield f"experts in {declared['expert_dtype']}"
+        if declared.get("modules_to_convert"):
+            yield "fp8 embedding tables (modules_to_convert)"
         if block := declared.get("weight_block_size"):
             yield from _block_obstacles(block)
     elif method == "awq":

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from epd.errors import StartupError
+from epd.models.networks import stacking
+from epd.models.networks.matrices import Matrix, read_fused, read_matrix
 from epd.models.networks.weights import Weights
 from epd.settings import Quantization
-from epd_kernels.ops import Activation, GroupedLinear, Kernels, Linear, Norm, Weight
+from epd_kernels.ops import Activation, GroupedLinear, Kernels, Linear, Norm
 from epd_kernels.quantization import to_fp8, to_int8
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -55,17 +57,17 @@ class Loader:
         **outputs: int,
     ) -> Linear:
         """The named projections of one input, side by side. A convolution's input is a shape."""
-        weight, bias = self._stacked(prefix, inputs, outputs)
-        return self.kernels.linear(weight, bias, activation(act) if act else None)
+        matrices, bias = self._projections(prefix, inputs, outputs)
+        return stacking.linear(self.kernels, matrices, bias, activation(act) if act else None)
 
     def gated_linear(self, prefix: str, inputs: int, act: str, /, **outputs: int) -> Linear:
         """`outputs` names the gate and then the value."""
-        weight, bias = self._stacked(prefix, inputs, outputs)
-        return self.kernels.gated_linear(weight, bias, activation(act))
+        matrices, bias = self._projections(prefix, inputs, outputs)
+        return stacking.gated_linear(self.kernels, matrices, bias, activation(act))
 
     def output_head(self, name: str, vocabulary: int, hidden: int) -> Linear:
-        weight = self._weight(self.weights.tensor(name, vocabulary, hidden))
-        return self.kernels.linear(weight, float32_output=True)
+        matrix = self._matrix(name, vocabulary, hidden)
+        return stacking.linear(self.kernels, [matrix], float32_output=True)
 
     def router(self, name: str, experts: int, hidden: int) -> Linear:
         return self.unquantised().output_head(f"{name}.weight", experts, hidden)
@@ -74,28 +76,21 @@ class Loader:
         self, prefix: str, count: int, hidden: int, inner: int, act: str
     ) -> tuple[GroupedLinear, GroupedLinear]:
         """The gated projection of every expert, and then the one back down."""
-        read = self.weights.tensor
-        if f"{prefix}.gate_up_proj" not in self.weights:
-            ups = [
-                self._stacked(f"{prefix}.{n}", hidden, {"gate_proj": inner, "up_proj": inner})[0]
-                for n in range(count)
-            ]
-            downs = [
-                self._stacked(f"{prefix}.{n}", inner, {"down_proj": hidden})[0]
-                for n in range(count)
-            ]
-        else:
-            names = f"{prefix}.gate_up_proj", f"{prefix}.down_proj"
-            shapes = (count, 2 * inner, hidden), (count, hidden, inner)
-            plain = tuple(map(self.weights.shape, names)) == shapes
-            ups, downs = (
-                [
-                    self._weight(matrix.contiguous())
-                    for matrix in (read(name, e, o, i) if plain else read(name, e, i, o).mT)
-                ]
-                for name, (e, o, i) in zip(names, shapes, strict=True)
+        kernels, gate = self.kernels, activation(act)
+        with self.weights.kept_open():
+            if f"{prefix}.0.down_proj.weight" not in self.weights:
+                ups, downs = self._fused_experts(prefix, count, hidden, inner)
+                return stacking.experts(kernels, ups, gate), stacking.experts(kernels, downs)
+
+            def each(name: str, outputs: int, inputs: int) -> list[Matrix]:
+                names = (f"{prefix}.{expert}.{name}.weight" for expert in range(count))
+                return [self._matrix(name, outputs, inputs) for name in names]
+
+            gates, values = each("gate_proj", inner, hidden), each("up_proj", inner, hidden)
+            return (
+                stacking.gated_experts(kernels, list(zip(gates, values, strict=True)), gate),
+                stacking.experts(kernels, each("down_proj", hidden, inner)),
             )
-        return self.kernels.grouped_linear(ups, activation(act)), self.kernels.grouped_linear(downs)
 
     def rms_norm(self, name: str, width: int, eps: float, *, offset: float = 0.0) -> Norm:
         """Its weight is the stored one plus `offset`."""
@@ -121,17 +116,41 @@ class Loader:
         narrowest = min(stored.dtype, self.kernels.dtype, key=lambda dtype: dtype.itemsize)
         return stored.to(self.kernels.device, narrowest, copy=True)
 
-    def _stacked(
+    def _projections(
         self, prefix: str, inputs: int | tuple[int, ...], outputs: dict[str, int]
-    ) -> tuple[Weight, Tensor | None]:
+    ) -> tuple[list[Matrix], Tensor | None]:
         read, shape = self.weights.tensor, inputs if isinstance(inputs, tuple) else (inputs,)
         sizes = {f"{prefix}.{name}": size for name, size in outputs.items()}
-        matrix = torch.cat([read(f"{name}.weight", size, *shape) for name, size in sizes.items()])
+        matrices = [self._matrix(f"{name}.weight", size, *shape) for name, size in sizes.items()]
         bias = None
         if any(f"{name}.bias" in self.weights for name in sizes):
             bias = torch.cat([read(f"{name}.bias", size) for name, size in sizes.items()])
-        return self._weight(matrix.flatten(1)), bias
+        return matrices, bias
 
-    def _weight(self, matrix: Tensor) -> Weight:
-        rounding = _ROUNDINGS.get(self._quantization)
-        return rounding(matrix.to(self.kernels.device)) if rounding else matrix
+    def _fused_experts(
+        self, prefix: str, count: int, hidden: int, inner: int
+    ) -> tuple[list[Matrix], list[Matrix]]:
+        up, down = f"{prefix}.gate_up_proj", f"{prefix}.down_proj"
+        # A square matrix does not show which way round it is, but the two are never both square.
+        telling, turned = (down, (inner, hidden)) if inner != hidden else (up, (hidden, 2 * inner))
+        transposed = telling in self.weights and self.weights.shape(telling)[1:] == turned
+
+        def read(name: str, outputs: int, inputs: int) -> list[Matrix]:
+            stored = read_fused(self.weights, name, count, outputs, inputs, transposed=transposed)
+            return [self._rounded(name, matrix) for matrix in stored]
+
+        return read(up, 2 * inner, hidden), read(down, hidden, inner)
+
+    def _matrix(self, name: str, outputs: int, *inputs: int) -> Matrix:
+        return self._rounded(name, read_matrix(self.weights, name, outputs, inputs))
+
+    def _rounded(self, name: str, matrix: Matrix) -> Matrix:
+        if self._quantization == "none":
+            return matrix
+        if not isinstance(matrix.weight, Tensor):
+            raise StartupError(
+                f"--quantization {self._quantization} is for checkpoints that are not quantised, "
+                f"and this one's {name} is. Leave the flag out to run it as it was published"
+            )
+        rounding = _ROUNDINGS[self._quantization]
+        return Matrix(rounding(matrix.weight.to(self.kernels.device)), matrix.outputs)

@@ -1,27 +1,32 @@
 """Reads a checkpoint's tensors, one at a time and only those that are asked for."""
 
-from collections.abc import Sequence
+import contextlib
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from epd.errors import StartupError
+from epd.models.tensor_index import PACKED_SPELLINGS, StoredTensor, is_pickle, read_index
 
 
 class Weights:
+    """A file is mapped only while its tensors live, so loading never holds two copies."""
+
     def __init__(self, files: Sequence[Path]) -> None:
-        self._files: dict[str, Path] = {}
-        for path in files:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._files |= dict.fromkeys(file.keys(), path)
-            except (OSError, SafetensorError) as error:
-                raise StartupError(f"cannot read {path}: {error}") from error
+        self._index = read_index(files)
+        self._readers: dict[Path, Callable[[str], Tensor]] = {}
+        self._keeps_open = False
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        """A layer has its `.weight` also if that is packed under another name."""
+        return name in self._index or (
+            name.endswith(".weight")
+            and any(name.removesuffix(".weight") + end in self._index for end in PACKED_SPELLINGS)
+        )
 
     def prefix(self, spellings: Sequence[str], member: str) -> str:
         """The spelling of a module's name under which the checkpoint has its tensor `member`."""
@@ -31,20 +36,53 @@ class Weights:
         raise StartupError(f"the checkpoint lacks the tensor {spellings[0]}.{member}")
 
     def shape(self, name: str) -> tuple[int, ...]:
-        if name not in self._files:
-            raise StartupError(f"the checkpoint lacks the tensor {name}")
-        with safe_open(self._files[name], "pt") as file:
-            return tuple(file.get_slice(name).get_shape())
+        return self._find(name).shape
 
     def tensor(self, name: str, *shape: int) -> Tensor:
-        """The tensor as stored, which must have the `shape` that the config implies."""
-        if name not in self._files:
-            raise StartupError(f"the checkpoint lacks the tensor {name}")
-        # The file is mapped only while the tensor lives, so loading never holds two copies.
-        with safe_open(self._files[name], "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        """Floats as stored, which must have the `shape` that the config implies."""
+        tensor = self.raw(name)
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
         if tensor.shape != shape:
             raise StartupError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
         return tensor
+
+    def raw(self, name: str) -> Tensor:
+        """The tensor, whatever its type and shape."""
+        stored = self._find(name)
+        if not (read := self._readers.get(stored.path)):
+            if not self._keeps_open:
+                self._readers.clear()
+            read = _open(stored.path)
+            # Opening a pickle builds all of its tensors, which is too slow to do for each.
+            if self._keeps_open or is_pickle(stored.path):
+                self._readers[stored.path] = read
+        return read(stored.key)
+
+    @contextlib.contextmanager
+    def kept_open(self) -> Iterator[None]:
+        """For reading hundreds of small tensors, since each opening parses a file's header."""
+        self._keeps_open = True
+        try:
+            yield
+        finally:
+            self._keeps_open = False
+            self._readers.clear()
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self._index:
+            if name in self:
+                raise StartupError(f"{name} is packed in 4 bits, which only a linear layer may be")
+            raise StartupError(f"the checkpoint lacks the tensor {name}")
+        return self._index[name]
+
+
+def _open(path: Path) -> Callable[[str], Tensor]:
+    try:
+        if not is_pickle(path):
+            read: Callable[[str], Tensor] = safe_open(path, "pt").get_tensor
+            return read
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except Exception as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+    return lambda key: tensors[key].detach().contiguous()

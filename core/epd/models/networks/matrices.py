@@ -1,0 +1,189 @@
+"""Reads a linear layer's matrix in the format that its tensors have, and keeps it as narrow.
+
+Nothing here rounds: a matrix stands for exactly the numbers that the checkpoint does. Scales for
+activations and for the KV cache stay unread, since neither is ever quantised.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from epd.errors import StartupError
+from epd.models.networks.weights import Weights
+from epd_kernels.ops import GROUP_STEP, Fp8Weight, Int4Weight, Weight
+
+_NIBBLES_PER_WORD = 8
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs is in its word
+_SYMMETRIC_ZERO = 8
+_FP8_SCALES = ("_scale_inv", "_scale")  # two names for the same factor
+
+
+@dataclass(frozen=True)
+class Matrix:
+    weight: Weight
+    outputs: int
+    columns: Tensor | None = None
+    """int64: the input that each column takes, if they are not simply in order."""
+
+
+def read_matrix(weights: Weights, name: str, outputs: int, inputs: tuple[int, ...]) -> Matrix:
+    """`name` is that of the plain tensor, and a convolution has several `inputs`."""
+    layer = name.removesuffix(".weight")
+    if f"{layer}.qzeros" in weights:
+        return _awq(_Parts(layer, weights, weights.raw), outputs, inputs[0])
+    if matrix := _compressed(_Parts(name, weights, weights.raw), outputs, inputs[0]):
+        return matrix
+    return Matrix(weights.tensor(name, outputs, *inputs).flatten(1), outputs)
+
+
+def read_fused(
+    weights: Weights, name: str, count: int, outputs: int, inputs: int, *, transposed: bool
+) -> list[Matrix]:
+    """The matrices of `count` experts, whose tensors are stacked along a first dimension."""
+
+    def turned(tensor: Tensor) -> Tensor:
+        return tensor.T.contiguous() if transposed and tensor.dim() == 2 else tensor
+
+    def narrow(expert: int) -> Matrix | None:
+        def read(part: str) -> Tensor:
+            if weights.shape(part)[:1] != (count,):
+                raise StartupError(f"{part} has shape {weights.shape(part)}, for {count} experts")
+            return turned(weights.raw(part)[expert])
+
+        return _compressed(_Parts(name, weights, read), outputs, inputs)
+
+    if matrices := [matrix for expert in range(count) if (matrix := narrow(expert))]:
+        return matrices
+    shape = (inputs, outputs) if transposed else (outputs, inputs)
+    return [Matrix(turned(matrix), outputs) for matrix in weights.tensor(name, count, *shape)]
+
+
+@dataclass(frozen=True)
+class _Parts:
+    """The tensors of one matrix, by what their names end in."""
+
+    stem: str
+    weights: Weights
+    read: Callable[[str], Tensor]
+
+    def __contains__(self, end: str) -> bool:
+        return self.stem + end in self.weights
+
+    def exactly(self, end: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        name = self.stem + end
+        if (tensor := self.read(name)).dtype != dtype:
+            raise StartupError(f"{name} is stored as {tensor.dtype}, and not as {dtype}")
+        if tensor.shape != shape:
+            raise StartupError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
+        return tensor
+
+    def scales(self, end: str) -> Tensor:
+        """float32, in two dimensions."""
+        name = self.stem + end
+        scales = self.read(name)
+        if not scales.is_floating_point() or scales.dim() > 2 or not scales.numel():
+            raise StartupError(f"{name}, {scales.dtype} of {tuple(scales.shape)}, is not scales")
+        if not (scales := scales.float()).isfinite().all():
+            raise StartupError(f"{name} holds a scale that is not finite")
+        return scales if scales.dim() == 2 else scales.reshape(-1, 1)
+
+    def span(self, length: int, pieces: int, least: int) -> int:
+        """How many of `length` rows or columns share each of `pieces` scales."""
+        if pieces == 1:
+            return length
+        span = max(1 << (-(-length // pieces) - 1).bit_length(), least)
+        if -(-length // span) != pieces:
+            raise StartupError(
+                f"{self.stem} has {pieces} scales along a side of {length}, which is not one for "
+                f"each group of a power of two, at least {least}"
+            )
+        return span
+
+    def by_output(self, grid: Tensor, outputs: int) -> Tensor:
+        return grid.repeat_interleave(self.span(outputs, len(grid), 1), dim=0)[:outputs]
+
+
+def _compressed(parts: _Parts, outputs: int, inputs: int) -> Matrix | None:
+    if "_packed" in parts:
+        return _packed(parts, outputs, inputs)
+    return next((_fp8(parts, end, outputs, inputs) for end in _FP8_SCALES if end in parts), None)
+
+
+def _fp8(parts: _Parts, scales_end: str, outputs: int, inputs: int) -> Matrix:
+    values = parts.exactly("", torch.float8_e4m3fn, outputs, inputs)
+    # Its two NaNs are the largest signed byte and the largest unsigned one.
+    if values.view(torch.int8).max() == 127 or values.view(torch.uint8).max() == 255:
+        raise StartupError(f"{parts.stem} holds NaN")
+    scales = parts.by_output(parts.scales(scales_end), outputs)
+    group_size = parts.span(inputs, scales.shape[1], GROUP_STEP)
+    return Matrix(Fp8Weight(values, scales, group_size), outputs)
+
+
+def _packed(parts: _Parts, outputs: int, inputs: int) -> Matrix:
+    """compressed-tensors packs values along the inputs, and zeros along the outputs."""
+    nibbles = parts.exactly("_packed", torch.int32, outputs, _words(inputs)).view(torch.uint8)
+    scales = parts.by_output(parts.scales("_scale"), outputs)
+    groups = scales.shape[1]
+    zeros = torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8)
+    if "_zero_point" in parts:
+        words = parts.exactly("_zero_point", torch.int32, _words(outputs), groups)
+        zeros = _unpack(words.T)[:, :outputs].T.contiguous()
+    group_size = parts.span(inputs, groups, GROUP_STEP)
+    columns = _by_group(parts, inputs, group_size) if "_g_idx" in parts else None
+    if columns is None and inputs % _NIBBLES_PER_WORD == 0:
+        return Matrix(Int4Weight(nibbles, zeros, scales, group_size), outputs)
+    values = _unpack(nibbles)[:, :inputs]
+    return _int4(values if columns is None else values[:, columns], zeros, scales, parts, columns)
+
+
+def _by_group(parts: _Parts, inputs: int, group_size: int) -> Tensor | None:
+    """An order of the inputs in which each group is consecutive, unless it already is."""
+    stored = parts.exactly("_g_idx", torch.int32, inputs)
+    consecutive = torch.arange(inputs, dtype=torch.int32) // group_size
+    if torch.equal(stored, consecutive) or (stored == -1).all():  # -1 is for none assigned
+        return None
+    groups, columns = stored.sort(stable=True)
+    if not torch.equal(groups, consecutive):
+        raise StartupError(f"{parts.stem}_g_idx does not put {group_size} inputs in each group")
+    return columns
+
+
+def _awq(parts: _Parts, outputs: int, inputs: int) -> Matrix:
+    """AWQ stores everything transposed, and packs along the outputs in an order of its own."""
+
+    def read(end: str, rows: int) -> Tensor:
+        words = parts.exactly(end, torch.int32, rows, _words(outputs))
+        by_word = _unpack(words).view(rows, -1, _NIBBLES_PER_WORD)
+        return by_word[:, :, _AWQ_NIBBLES].flatten(1)[:, :outputs].T.contiguous()
+
+    if ".g_idx" in parts:
+        raise StartupError(f"{parts.stem} is quantised with GPTQ, which is not supported")
+    scales = parts.by_output(parts.scales(".scales").T, outputs).contiguous()
+    return _int4(read(".qweight", inputs), read(".qzeros", scales.shape[1]), scales, parts)
+
+
+def _int4(
+    values: Tensor, zeros: Tensor, scales: Tensor, parts: _Parts, columns: Tensor | None = None
+) -> Matrix:
+    """From uint8 `values`, one for each of [outputs, inputs]."""
+    outputs, inputs = values.shape
+    group_size = parts.span(inputs, scales.shape[1], GROUP_STEP)
+    if spare := -inputs % _NIBBLES_PER_WORD:  # kernels take whole words, so add columns of zeros
+        values = torch.cat([values, zeros[:, -1:].expand(-1, spare)], dim=1)
+        columns = F.pad(torch.arange(inputs) if columns is None else columns, (0, spare))
+        group_size += spare * (group_size == inputs)
+    nibbles = values[:, 0::2] | values[:, 1::2] << 4
+    return Matrix(Int4Weight(nibbles, zeros, scales, group_size), outputs, columns)
+
+
+def _unpack(words: Tensor) -> Tensor:
+    """Each row's nibbles, the lowest of a word first."""
+    pairs = words.flatten().contiguous().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], dim=1).view(len(words), -1)
+
+
+def _words(nibbles: int) -> int:
+    return -(-nibbles // _NIBBLES_PER_WORD)
