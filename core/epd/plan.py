@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epd.errors import InvalidRequest
+from epd.thinking import Thinking
 
 MAX_LOGPROBS = 20
 
@@ -119,6 +120,7 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
     grammar: str = ""
+    thinking: Thinking | None = None
 
     def __post_init__(self) -> None:
         valid = {
@@ -144,6 +146,8 @@ class Sampling:
     def check_tokens(self, vocabulary: int) -> None:
         check_tokens(self.logit_bias, vocabulary, "logit_bias")
         check_tokens(self.stop_token_ids, vocabulary, "stop_token_ids")
+        if self.thinking:
+            check_tokens(self.thinking.opening + self.thinking.closing, vocabulary, "thinking")
 
 
 def check_tokens(tokens: Collection[int], vocabulary: int, param: str) -> None:

@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from epd.errors import InvalidRequest
 from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
 from epd.roles import Roles
+from epd.thinking import Thinking
 from epd.v1 import decode_pb2, plan_pb2, worker_pb2
 
 CHUNK_BYTES = 1 << 20
@@ -84,4 +85,7 @@ def sampling_to_proto(sampling: Sampling) -> decode_pb2.Sampling:
 
 
 def sampling_from_proto(message: decode_pb2.Sampling) -> Sampling:
-    return Sampling(**set_fields(message))
+    fields = set_fields(message)
+    if "thinking" in fields:
+        fields["thinking"] = Thinking(**set_fields(message.thinking))
+    return Sampling(**fields)

@@ -16,6 +16,10 @@ class Choice:
         return "".join(delta.text for delta in self.deltas)
 
     @property
+    def reasoning_content(self) -> str:
+        return "".join(delta.reasoning_content for delta in self.deltas)
+
+    @property
     def finish_reason(self) -> str:
         """One of "stop", "length" and "tool_calls"."""
         name = decode_pb2.FinishReason.Name(self.deltas[-1].finish_reason)
@@ -32,8 +36,12 @@ class Choice:
     @property
     def message(self) -> pb.Message:
         """For the next turn's history."""
-        parts = [pb.Part(text=self.text)]
-        return pb.Message(role="assistant", parts=parts, tool_calls=self.tool_calls)
+        return pb.Message(
+            role="assistant",
+            parts=[pb.Part(text=self.text)],
+            reasoning_content=self.reasoning_content,
+            tool_calls=self.tool_calls,
+        )
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,10 @@ class Reply:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning_content(self) -> str:
+        return self.choices[0].reasoning_content
 
 
 def collect(events: Iterable[pb.ChatResponse | pb.CompleteResponse]) -> Reply:

@@ -52,6 +52,9 @@ class ChatOptions(Options, total=False):
     add_generation_prompt: bool
     continue_final_message: bool
     chat_template_kwargs: Mapping[str, Any]
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+    thinking_token_budget: int
+    include_reasoning: bool
 
 
 def message(role: str, *parts: Part, tool_call_id: str = "") -> pb.Message:

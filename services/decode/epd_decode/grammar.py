@@ -1,18 +1,20 @@
-"""Structured output: which tokens a grammar allows next. The state follows from the tokens."""
+"""Builds what constrains a sequence's tokens: its grammar and its thinking budget."""
 
 import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import cast
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from epd.engine.sequence import Constraint
 from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.plan import Sampling
+from epd_decode.matcher import Matcher
+from epd_decode.thinking import ThinkingConstraint
 
 log = logging.getLogger(__name__)
 
@@ -20,52 +22,37 @@ _COMPILER_THREADS = 2
 _END = "<|end of grammar|>"
 
 
-class Matcher:
-    """A `Constraint`. A stop token is allowed where the grammar may end."""
-
-    def __init__(self, matcher: LLMatcher, end_token: int, sampling: Sampling) -> None:
-        self._matcher = matcher
-        self._end_token = end_token
-        self._sampling = sampling
-        self._consumed = 0
-
-    def allowed(self, tokens: Sequence[int], start: int) -> NDArray[np.uint8]:
-        new = list(tokens[start + self._consumed :])
-        if new:
-            self._matcher.consume_tokens(new)
-            self._consumed += len(new)
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8).copy()
-        if self._matcher.is_error():
-            raise InvalidRequest(f"the grammar cannot be followed: {self._matcher.get_error()}")
-
-        byte, bit = divmod(self._end_token, 8)
-        may_end = bits[byte] >> bit & 1
-        bits[byte] &= ~np.uint8(1 << bit)
-        if may_end and (self._consumed >= self._sampling.min_tokens or not bits.any()):
-            for token in self._sampling.stop_token_ids:
-                bits[token // 8] |= 1 << token % 8
-        return bits
-
-
 class Grammars:
     """Compiles on threads of its own, and llguidance releases the GIL, so streams flow on."""
 
     def __init__(self, model: Model) -> None:
         self._tokenizer = _load_tokenizer(model)
+        self._vocabulary = model.language.vocab_size
         self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
 
-    async def compile(self, sampling: Sampling, generated: Sequence[int]) -> Matcher:
+    async def compile(self, sampling: Sampling, generated: Sequence[int]) -> Constraint | None:
+        """None if the output is free."""
+        if not sampling.grammar:
+            if sampling.thinking is None or sampling.thinking.budget is None:
+                return None
+            return self._after_thinking(sampling, None)
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._threads, self._compile, sampling, generated)
 
-    def _compile(self, sampling: Sampling, generated: Sequence[int]) -> Matcher:
+    def _compile(self, sampling: Sampling, generated: Sequence[int]) -> Constraint:
         if (tokenizer := self._tokenizer) is None:
             raise InvalidRequest("structured output does not work with this model's tokenizer")
         limits = LLParserLimits(verbose_errors=False)
         compiled = LLMatcher(tokenizer, sampling.grammar, log_level=0, limits=limits)
-        matcher = Matcher(compiled, tokenizer.eos_token, sampling)
-        matcher.allowed(generated, 0)  # the replay, and any error, happen here and not in a step
-        return matcher
+        if compiled.is_error():  # which thinking would otherwise put off until the answer
+            raise InvalidRequest(f"the grammar cannot be followed: {compiled.get_error()}")
+        matcher = Matcher(compiled, tokenizer.eos_token, sampling, self._vocabulary)
+        constraint = self._after_thinking(sampling, matcher) if sampling.thinking else matcher
+        constraint.allowed(list(generated), 0)  # so that the replay happens here and not in a step
+        return constraint
+
+    def _after_thinking(self, sampling: Sampling, grammar: Matcher | None) -> Constraint:
+        return cast(Constraint, ThinkingConstraint(sampling, grammar, self._vocabulary))
 
 
 def _load_tokenizer(model: Model) -> LLTokenizer | None:

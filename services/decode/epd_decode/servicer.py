@@ -32,11 +32,9 @@ class DecodeServicer:
         plan = wire.plan_from_proto(start.plan, language.position_axes)
         sampling, generated = wire.sampling_from_proto(start.sampling), start.generated_tokens
         sampling.check_tokens(language.vocab_size)
-        constraint = None
-        if sampling.grammar:
-            output = plan.tokens[len(plan.tokens) - generated :]
-            check_tokens(output, language.vocab_size, "plan")
-            constraint = await self._grammars.compile(sampling, output)
+        output = plan.tokens[len(plan.tokens) - generated :]
+        check_tokens(output, language.vocab_size, "plan")
+        constraint = await self._grammars.compile(sampling, output)
         async with self._engine.reserve(ticket, plan, sampling, generated) as reservation:
             sequence = reservation.sequence
             sequence.constraint = constraint

@@ -43,6 +43,7 @@ class Delta:
     top_logprobs: tuple[tuple[int, float], ...]
     finish_reason: FinishReason | None
     stop_reason: str | int | None  # the request's stop string or token that ended the choice
+    reasoning: str | None = None  # None unless the token is one of the model's thinking
 
 
 Output = Started | Progress | Delta
@@ -63,6 +64,7 @@ class TimelineEntry:
 class Summary:
     prompt_tokens: int
     completion_tokens: int
+    reasoning_tokens: int | None  # None where thinking is not told from the answer
     cached_tokens: int
     units_encoded: int
     units_reused: int

@@ -25,7 +25,6 @@ from epd_gateway.settings import LimitSettings
 from epd_gateway.telemetry import events
 from epd_gateway.telemetry.metrics import Metrics
 from epd_gateway.telemetry.observer import Observer
-from epd_gateway.text.writer import Writer
 
 Send = Callable[[Output], Awaitable[None]]
 
@@ -46,6 +45,7 @@ class _Prompt:
         default_factory=lambda: defaultdict(asyncio.Event)
     )
     generated: int = 0
+    thought: int = 0  # of those tokens
 
     @property
     def units_encoded(self) -> int:
@@ -107,7 +107,7 @@ class Pipeline:
                 for choice in range(options.n):
                     index = number * options.n + choice
                     tasks.create_task(self._choose(prompt, choice, index, ticket, send))
-        summary = _summary(prompts)
+        summary = _summary(prompts, requests[0].is_chat and self.planner.reasoning.splits)
         self.metrics.finished(prompts[0].observers[0].timeline, summary.recoveries)
         return summary
 
@@ -117,6 +117,7 @@ class Pipeline:
 
     async def _prepare(self, request: Request) -> _Prompt:
         emit = Observer(self.metrics)
+        self.planner.reasoning.check(request.chat)
         grammar = await self._rules.grammar(request)
         emit(events.GrammarCompiled())
         media, group = await self._media_and_group(request)
@@ -131,7 +132,7 @@ class Pipeline:
         self, prompt: _Prompt, number: int, index: int, ticket: Ticket, send: Send
     ) -> None:
         """`number` counts the prompt's choices, and `index` those of the whole request."""
-        writer = Writer(index, prompt.request, self.planner.tokenizer, self.planner.template)
+        writer = self.planner.writer(index, prompt.request, prompt.sampling.thinking)
         emit = prompt.observers[number]
 
         async def on_token(token: decode_pb2.DecodeResponse.Token, member: Member) -> bool:
@@ -140,6 +141,7 @@ class Pipeline:
                 prompt.holder[member.worker.id] = len(prompt.planned.plan.tokens) - 1
                 prompt.computed.set()
             delta = writer.write(token)
+            prompt.thought += delta.reasoning is not None
             emit(events.TokenGenerated(delta.finish_reason))
             if number > 0:  # OpenAI's SDK takes it that choices first appear in order
                 await prompt.begun[number - 1].wait()
@@ -170,7 +172,7 @@ async def _report_progress(prompt: _Prompt, send: Send) -> None:
                 await prompt.computed.wait()
 
 
-def _summary(prompts: Sequence[_Prompt]) -> Summary:
+def _summary(prompts: Sequence[_Prompt], splits_reasoning: bool) -> Summary:
     first = prompts[0].observers[0].timeline
     first.finish()
     encoded = sum(prompt.units_encoded for prompt in prompts)
@@ -178,6 +180,7 @@ def _summary(prompts: Sequence[_Prompt]) -> Summary:
     return Summary(
         prompt_tokens=sum(len(prompt.planned.plan.tokens) for prompt in prompts),
         completion_tokens=sum(prompt.generated for prompt in prompts),
+        reasoning_tokens=sum(prompt.thought for prompt in prompts) if splits_reasoning else None,
         cached_tokens=sum(prompt.observers[0].timeline.cached_tokens or 0 for prompt in prompts),
         units_encoded=encoded,
         units_reused=sum(len(span.units) for span in spans) - encoded,

@@ -170,6 +170,9 @@ class ToolChoice(Lenient):
     function: Function | None = None
 
 
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
 class ChatOptions(Lenient):
     tools: list[Tool] = Field(default=[], max_length=512)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
@@ -177,6 +180,9 @@ class ChatOptions(Lenient):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: int | None = Field(None, ge=-1, lt=2**31)
+    include_reasoning: bool = True
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -190,6 +196,16 @@ class ChatOptions(Lenient):
                 "continue_final_message",
             )
         return self
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """What `reasoning_effort` means to a template, unless the request says otherwise."""
+        implied: dict[str, Any] = {}
+        if self.reasoning_effort == "none":
+            implied = {"enable_thinking": False}
+        elif self.reasoning_effort:
+            implied = {"enable_thinking": True, "reasoning_effort": self.reasoning_effort}
+        return implied | self.chat_template_kwargs
 
     @property
     def callable(self) -> list[Function]:

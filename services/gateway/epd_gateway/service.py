@@ -65,7 +65,7 @@ async def serve_gateway(
     cluster = Cluster(
         model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s
     )
-    planner = Planner(model, max_model_len, media, limits, settings.chat_template)
+    planner = Planner(model, max_model_len, media, limits, settings)
     pipeline = Pipeline(model, planner, cluster, limits, name)
     if metrics_port is not None:
         serve_metrics(settings.host, metrics_port, pipeline.metrics.registry.collect)

@@ -28,6 +28,14 @@ class GatewaySettings:
     chat_template: str | None = option(
         None, "A Jinja chat template, or its file, in place of the model's."
     )
+    chat_template_date: str | None = option(
+        None, "The day, as 2025-01-31, for a template that writes the date. Default: today."
+    )
+    reasoning_parser: str | None = option(
+        None,
+        "How thinking is marked, so that it goes to `reasoning_content`: think (also called qwen3 "
+        "and deepseek_r1), gemma4 or none. Default: by the model's family.",
+    )
     model_root: str | None = option(
         None, "The `root` in /v1/models, where clients look for the tokenizer. Default: MODEL."
     )

@@ -108,7 +108,7 @@ def streamed(tokenizer, tokens, drop_space=False, **options):
 @given(st.text())
 def test_byte_level_tokens_stream_back_to_their_text(real, text):
     tokenizer = real[1]
-    tokens = tokenizer.encode_literally(text)
+    tokens = tokenizer.encode_wedged(text.replace("<", "<#wedge#"), "#wedge#")
     assert streamed(tokenizer, tokens) == real[3].decode(tokens, clean_up_tokenization_spaces=False)
 
 

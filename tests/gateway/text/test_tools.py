@@ -15,11 +15,13 @@ from epd.models.checkpoint import Checkpoint
 from epd.models.registry import open_model
 from epd.plan import Sampling
 from epd_decode.grammar import Grammars
-from epd_gateway.request import ChatOptions, Image, Message, Options, Request, ToolCall
-from epd_gateway.text.call_parser import CallParser
+from epd_gateway.request import ChatOptions, Function, Image, Message, Options, Request, ToolCall
+from epd_gateway.text.calls.grammar import call_source
+from epd_gateway.text.calls.json_calls import BARE, TAGGED
+from epd_gateway.text.calls.parser import CallParser
+from epd_gateway.text.calls.rules import Rules
 from epd_gateway.text.chat import ChatTemplate
 from epd_gateway.text.tokenizer import Tokenizer
-from epd_gateway.text.tools import BARE, TAGGED, call_source
 
 IMAGE = Image(b"", "low", "")
 NUMBER = {"properties": {"n": {"type": "integer"}}, "required": ["n"]}
@@ -101,7 +103,7 @@ def test_a_template_loses_nothing_of_an_agents_chat(model, tokenizer, name):
     tokens = template.encode(messages, ["(first)", "(second)"], ChatOptions(tools=TOOLS))
     text = tokenizer.decode(tokens)
 
-    assert template.dialect.call_format == format
+    assert template.dialect.call_format == (format or TAGGED)
     places = [text.index(f"w{number}") for number in range(10)]
     assert places == sorted(places)
     assert text.index("(first)") < places[2] and places[6] < text.index("(second)") < places[8]
@@ -137,7 +139,8 @@ TRICKY = {"a": '}"\\', "b": [{"c": "</tool_call>"}]}
 @given(size=st.integers(1, 80))
 def test_calls_are_read_wherever_the_text_is_cut(format, text, content, calls, size):
     text = text.format(format.spell(ToolCall("", "look", TRICKY)))
-    parser, said, arguments = CallParser(format, ["look", "looks"]), "", {}
+    functions = [Function(name="look"), Function(name="looks")]
+    parser, said, arguments = CallParser(format, functions), "", {}
     for start in range(0, len(text), size):
         piece, deltas = parser.push(text[start : start + size])
         said += piece
@@ -165,7 +168,7 @@ async def test_the_grammar_of_auto_allows_any_text_and_only_good_calls(model, wi
     tokenizer, grammars = Tokenizer(model.checkpoint), Grammars(model)
     end = tokenizer.special["<end_of_utterance>"]
     request = Request((), Options(), chat=ChatOptions(tools=TOOLS))
-    grammar = call_source(request, format, tokenizer, [end]).text
+    grammar = call_source(request, format, Rules(tokenizer.added, 1 << 20), [end]).text
     sampling = Sampling(max_tokens=1, grammar=grammar, stop_token_ids=(end,))
 
     async def allows(text):

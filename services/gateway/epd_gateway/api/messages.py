@@ -85,6 +85,7 @@ def delta_message(delta: Delta) -> pb.Delta:
     return pb.Delta(
         choice=delta.choice,
         text=delta.text,
+        reasoning_content=delta.reasoning,
         token=delta.token,
         logprob=delta.logprob,
         top_logprobs=[decode_pb2.Logprob(token=t, logprob=p) for t, p in delta.top_logprobs],
@@ -101,6 +102,7 @@ def usage_message(summary: Summary) -> pb.Usage:
     return pb.Usage(
         prompt_tokens=summary.prompt_tokens,
         completion_tokens=summary.completion_tokens,
+        reasoning_tokens=summary.reasoning_tokens,
         cached_tokens=summary.cached_tokens,
         units_encoded=summary.units_encoded,
         units_reused=summary.units_reused,

@@ -34,6 +34,7 @@ class Replies(ABC):
         self._collected: dict[int, list[Delta]] = defaultdict(list)
         self._tokens: Counter[int] = Counter()  # written so far, by choice
         self._characters: Counter[int] = Counter()
+        self._reasoning_tokens = 0
 
     def chunk(self, output: Output) -> Json | None:
         if isinstance(output, Started):
@@ -41,9 +42,11 @@ class Replies(ABC):
             return None
         if isinstance(output, Progress):
             return {**self._head, "choices": [], "progress": asdict(output)}
+        self._reasoning_tokens += output.reasoning is not None
         chunk = {**self._head, **self._preamble(), "choices": [self._choice([output])]}
         if (wanted := self._body.stream_options).include_usage:
-            so_far = _usage(sum(map(len, self._prompts)), self._tokens.total())
+            prompt_tokens = sum(map(len, self._prompts))
+            so_far = _usage(prompt_tokens, self._tokens.total(), self._reasoning_tokens or None)
             chunk["usage"] = so_far if wanted.continuous_usage_stats else None
         return chunk
 
@@ -77,7 +80,7 @@ class Replies(ABC):
         return choice
 
     def _totals(self, summary: Summary) -> Json:
-        usage = _usage(summary.prompt_tokens, summary.completion_tokens)
+        usage = _usage(summary.prompt_tokens, summary.completion_tokens, summary.reasoning_tokens)
         usage["prompt_tokens_details"] = {"cached_tokens": summary.cached_tokens}
         stats = {
             "units_encoded": summary.units_encoded,
@@ -110,9 +113,12 @@ class Replies(ABC):
     def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
 
 
-def _usage(prompt: int, completion: int) -> Json:
+def _usage(prompt: int, completion: int, reasoning: int | None) -> Json:
     total = prompt + completion
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+    usage: Json = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+    if reasoning is not None:
+        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+    return usage
 
 
 class ChatReplies(Replies):
@@ -127,6 +133,8 @@ class ChatReplies(Replies):
     def _content(self, deltas: Sequence[Delta], is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = "".join(delta.text for delta in deltas)
+        if reasoning := "".join(delta.reasoning or "" for delta in deltas):
+            message["reasoning_content"] = reasoning
         if calls := self._calls(deltas):
             message |= {"content": message["content"] or None, "tool_calls": calls}
         return {"delta" if self._body.stream else "message": message}

@@ -43,18 +43,15 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
-    "include_reasoning": (True,),
     "kv_transfer_params": ({},),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "reasoning_effort": (),
     "repetition_detection": (),
     "structural_tag": (),
     "suffix": ("",),
-    "thinking_token_budget": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
@@ -63,6 +60,12 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
 }
 """Fields that would change the output and are not honoured, with their harmless values."""
 _UNSUPPORTED_IN_CHAT = _UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
+_UNSUPPORTED_IN_COMPLETIONS = _UNSUPPORTED | {
+    "include_reasoning": (True,),
+    "reasoning_effort": (),
+    "thinking_token_budget": (),
+    "tools": ([],),
+}
 
 
 def validate(kind: type[Body], data: object, at: str = "") -> Body:
@@ -262,7 +265,7 @@ class CompletionBody(GenerationBody):
     echo: bool = False
     add_special_tokens: bool = True
 
-    unsupported = _UNSUPPORTED | {"tools": ([],)}
+    unsupported = _UNSUPPORTED_IN_COMPLETIONS
 
     def requests(self) -> list[Request]:
         if self.echo and self.logprobs is not None:

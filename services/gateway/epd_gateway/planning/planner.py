@@ -10,14 +10,17 @@ from pydantic_core import to_json
 from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.plan import Plan, check_tokens
+from epd.thinking import Thinking
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.media import LoadedMedia, MediaPlanner, UnitSource
 from epd_gateway.planning.positions import place_media
 from epd_gateway.request import Media, Request
-from epd_gateway.settings import LimitSettings
+from epd_gateway.settings import GatewaySettings, LimitSettings
 from epd_gateway.text.chat import ChatTemplate
+from epd_gateway.text.reasoning import Reasoning
 from epd_gateway.text.tokenizer import Tokenizer
+from epd_gateway.text.writer import Writer
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,15 @@ class Planner:
         max_model_len: int,
         media: MediaSettings,
         limits: LimitSettings,
-        template: str | None = None,
+        settings: GatewaySettings,
     ) -> None:
         self.tokenizer = Tokenizer(model.checkpoint)
-        self.template = ChatTemplate(model, self.tokenizer, template)
+        self.template = ChatTemplate(
+            model, self.tokenizer, settings.chat_template, settings.chat_template_date
+        )
+        self.reasoning = Reasoning(
+            self.tokenizer, self.template.source or "", model.reasoning, settings.reasoning_parser
+        )
         self.media = MediaPlanner(model, max_model_len, media, limits)
         self.max_model_len = max_model_len
         self._language = model.language
@@ -78,6 +86,10 @@ class Planner:
             encode = partial(self.template.encode, prompt, media.texts, request.chat)
         return await asyncio.to_thread(encode), media
 
+    def writer(self, choice: int, request: Request, thinking: Thinking | None) -> Writer:
+        tags = self.reasoning.tags_in_content if request.is_chat else ()
+        return Writer(choice, request, self.tokenizer, self.template.dialect, thinking, tags)
+
     async def detokenize(self, tokens: Sequence[int]) -> str:
         check_tokens(tokens, self._language.vocab_size, "tokens")
         return await asyncio.to_thread(self.tokenizer.decode, tokens)
@@ -91,6 +103,7 @@ def _characters(request: Request) -> int:
     if isinstance(request.prompt, str):
         return len(request.prompt)
     texts = [part for message in request.prompt for part in message.parts if isinstance(part, str)]
+    texts += [message.reasoning for message in request.prompt if message.reasoning]
     others = [
         request.chat.tools,
         request.chat.chat_template_kwargs,

@@ -1,5 +1,6 @@
 """Turns a request's options into what decode is told, with the model's defaults."""
 
+import asyncio
 import secrets
 from typing import Any
 
@@ -9,8 +10,9 @@ from epd.plan import Sampling
 from epd_gateway.planning.planner import Planned, Planner
 from epd_gateway.request import Request
 from epd_gateway.settings import LimitSettings
+from epd_gateway.text.calls.grammar import call_source
+from epd_gateway.text.calls.rules import Rules
 from epd_gateway.text.grammar import Compiler, output_source
-from epd_gateway.text.tools import TAGGED, call_source
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16
@@ -21,6 +23,7 @@ class SamplingRules:
     def __init__(self, model: Model, planner: Planner, limits: LimitSettings) -> None:
         self._planner = planner
         self._vocabulary = model.language.vocab_size
+        self._max_grammar_bytes = limits.max_grammar_bytes
         self._compiler = Compiler(limits.max_grammar_bytes)
         config = model.checkpoint.read_json("generation_config.json")
         self._defaults = {
@@ -38,14 +41,8 @@ class SamplingRules:
         source = output_source(request.options)
         if request.chat.callable:
             format = self._planner.template.dialect.call_format
-            if format is None and request.chat.tool_choice.type == "auto":
-                raise InvalidRequest(
-                    "tool_choice 'auto' needs a chat template with a tool format, which this "
-                    "model's lacks: use 'required' or name a tool, or give --chat-template",
-                    "tool_choice",
-                )
-            tokenizer = self._planner.tokenizer
-            source = call_source(request, format or TAGGED, tokenizer, self._end_tokens)
+            rules = Rules(self._planner.tokenizer.added, self._max_grammar_bytes)
+            source = await asyncio.to_thread(call_source, request, format, rules, self._end_tokens)
         if source and request.options.ignore_eos:
             raise InvalidRequest(f"ignore_eos cannot be combined with {source.param}", "ignore_eos")
         return await self._compiler.compile(source) if source else ""
@@ -69,6 +66,7 @@ class SamplingRules:
             stop_token_ids=tuple(sorted({*ends, *options.stop_token_ids})),
             logprobs=request.logprobs,
             grammar=grammar,
+            thinking=self._planner.reasoning.thinking(request, planned.plan.tokens),
             **chosen,
         )
         sampling.check_tokens(self._vocabulary)

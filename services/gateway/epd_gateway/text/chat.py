@@ -1,15 +1,13 @@
-"""Turns a chat into token ids, so that nothing typed in a message can act as a marker.
-
-Messages cannot be tokenised one by one, since the joined text has other ids. So the markers in
-them are broken up, the template is rendered, and they are mended only to be spelt out as text.
-"""
+"""Turns a chat into token ids, so that nothing typed in a message can act as a marker."""
 
 import inspect
+import json
+import logging
 import operator
 import re
-import secrets
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from datetime import date
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -19,31 +17,42 @@ from jinja2 import TemplateSyntaxError
 from epd.errors import InvalidRequest, StartupError
 from epd.models.family import Model
 from epd_gateway.request import ChatOptions, Message, Video
+from epd_gateway.text.calls.plain import RESULT_TAGS
 from epd_gateway.text.dialect import Dialect
-from epd_gateway.text.tokenizer import Tokenizer
+from epd_gateway.text.markers import Markers
+from epd_gateway.text.reasoning import STYLES
+from epd_gateway.text.tokenizer import Tokenizer, any_of
+
+log = logging.getLogger(__name__)
 
 
 class ChatTemplate:
-    def __init__(self, model: Model, tokenizer: Tokenizer, override: str | None = None) -> None:
-        """`override` is a template, or the name of its file."""
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: Tokenizer,
+        override: str | None = None,
+        day: str | None = None,
+    ) -> None:
+        """`override` is a template, or the name of its file. `day` is its today."""
         self._vision = model.vision
         self._tokenizer = tokenizer
-        self._source = _read(override) if override else _shipped(model, tokenizer)
+        self.source = _read(override) if override else _shipped(model, tokenizer)
+        if self.source:
+            self.source = _on_day(self.source, day)
         self._check_syntax()
-        self._wedge = f"\ufdd0{secrets.token_hex(8)}\ufdd1"
-        self._specials = re.compile(f"({_any_of(tokenizer.special)})")
         arguments = inspect.signature(tokenizer.transformers.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
         self.dialect = Dialect(self._render, sees_media=self._vision is not None)
 
-        layout = f"{self._source}{self.dialect.layout}"
-        markers = {token for token in tokenizer.special if token in layout}
+        layout = f"{self.source}{self.dialect.layout}"
+        format = self.dialect.call_format
+        reply_tags = {format.opening_tag, format.closing_tag}
+        reply_tags.update(*(style.tags for style in STYLES.values()))
+        known = {*reply_tags, *RESULT_TAGS}
+        markers = {token for token in tokenizer.controls if token in layout or token in known}
         markers |= set(self._vision.markers if self._vision else ())
-        if format := self.dialect.call_format:  # which a reply holds, and the next turn replays
-            markers -= {format.opening_tag, format.closing_tag}
-        # The start of a marker at the end of a part could be completed by the next part.
-        starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
-        self._markers = re.compile(rf"{_any_of(markers)}|(?:{_any_of(starts)})(?=\s*\Z)")
+        self._markers = Markers(markers, reply_tags)
 
     def encode(
         self, messages: Sequence[Message], media_texts: Sequence[str], options: ChatOptions
@@ -53,21 +62,13 @@ class ChatTemplate:
         if self._vision:
             text = _with_media(text, self._vision.placeholders, messages, media_texts)
 
-        if self._wedge not in text:
-            return self._tokenizer.encode(text)
-        tokens: list[int] = []
-        for index, run in enumerate(self._specials.split(text)):
-            if index % 2:
-                tokens.append(self._tokenizer.special[run])
-            elif run:
-                tokens += self._tokenizer.encode_literally(run.replace(self._wedge, ""))
-        return tokens
+        return self._tokenizer.encode_wedged(text, self._markers.wedge)
 
     def history_len(self, tokens: Sequence[int], options: ChatOptions) -> int:
         """How many of a chat's `tokens` come before its generation prompt, or 0 if unknown."""
         if options.continue_final_message or options.add_generation_prompt is False:
             return 0
-        probe, kwargs = [Message("user", ("a",))], options.chat_template_kwargs
+        probe, kwargs = [Message("user", ("a",))], options.template_kwargs
         try:
             history, prompt = (
                 self.encode(
@@ -82,7 +83,7 @@ class ChatTemplate:
         return start if list(tokens[start:]) == prompt[shared:] and start < len(tokens) else 0
 
     def _prompt(self, messages: Sequence[Message], options: ChatOptions) -> str:
-        if not self._source:
+        if not self.source:
             raise InvalidRequest(
                 "this model has no chat template; use /v1/completions or --chat-template",
                 "messages",
@@ -91,33 +92,30 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"chat_template_kwargs must not set {min(taken)}", "chat_template_kwargs"
             )
-        chat, tools = self.dialect.translate(messages, [tool.function for tool in options.tools])
+        escape = self._markers.escape
+        chat, tools = self.dialect.translate(
+            [self._markers.escape_message(message) for message in messages],
+            [escape(tool.function.description_json()) for tool in options.tools],
+        )
         continues = options.continue_final_message
         try:
             return self._render(
-                self._escaped(chat),
-                tools=self._escaped(tools),
+                chat,
+                tools=tools,
                 add_generation_prompt=not continues and options.add_generation_prompt is not False,
                 continue_final_message=continues,
-                **self._escaped(options.chat_template_kwargs),
+                **escape(options.template_kwargs),
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            reason = str(error).replace(self._wedge, "")[:300]
+            reason = str(error).replace(self._markers.wedge, "")[:300]
             raise InvalidRequest(
                 f"messages: the chat template refused: {reason}", "messages"
             ) from None
 
-    def _escaped(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._markers.sub(lambda m: m[0][0] + self._wedge + m[0][1:], value)
-        if isinstance(value, dict):
-            return {self._escaped(key): self._escaped(item) for key, item in value.items()}
-        return [self._escaped(item) for item in value] if isinstance(value, list) else value
-
     def _render(self, chat: list[dict[str, Any]], /, **arguments: Any) -> str:
         return str(
             self._tokenizer.transformers.apply_chat_template(
-                chat, chat_template=self._source, tokenize=False, **arguments
+                chat, chat_template=self.source, tokenize=False, **arguments
             )
         )
 
@@ -138,7 +136,7 @@ def _with_media(
     waiting = {placeholder: deque[str]() for placeholder in placeholders.values()}
     for part, media_text in zip(media, texts, strict=True):
         waiting[placeholders["video" if isinstance(part, Video) else "image"]].append(media_text)
-    pattern = re.compile(_any_of(waiting))
+    pattern = re.compile(any_of(waiting))
     found = Counter(pattern.findall(text))
     if any(found[placeholder] != len(queue) for placeholder, queue in waiting.items()):
         raise InvalidRequest(
@@ -166,6 +164,21 @@ def _read(template: str) -> str:
         raise StartupError(f"cannot read --chat-template: {error}") from error
 
 
-def _any_of(strings: Iterable[str]) -> str:
-    """A pattern for the longest of `strings` that matches."""
-    return "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)"
+def _on_day(source: str, day: str | None) -> str:
+    """Shadows transformers' `strftime_now` with a macro, since a template is given no functions."""
+    if day is None:
+        if "strftime_now" in source:
+            log.info("Prompts hold the date, so answers change daily without --chat-template-date")
+        return source
+    try:
+        pinned = date.fromisoformat(day)
+    except ValueError:
+        raise StartupError(f"--chat-template-date must be like 2025-01-31, not {day!r}") from None
+    codes = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcdDeFGhHIjmMpRSTuUVwWxXyY"]
+    values = [("%%", "\0"), *((code, pinned.strftime(code)) for code in codes), ("\0", "%")]
+    return (
+        "{% macro strftime_now(format) %}{% set now = namespace(text=format) %}"
+        f"{{% for code, value in {json.dumps(values)} %}}"
+        "{% set now.text = now.text.replace(code, value) %}{% endfor %}{{ now.text }}"
+        f"{{% endmacro %}}\n{source}"
+    )

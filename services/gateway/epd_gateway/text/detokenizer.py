@@ -47,6 +47,10 @@ class Detokenizer:
         self._held = text[certain:]
         return text[:certain]
 
+    def skip(self) -> None:
+        """Counts a token that is no part of this text towards `min_tokens`."""
+        self._tokens += 1
+
     def finish(self) -> str:
         """What was held back. The bytes of a character that was cut off are dropped."""
         return self._held

@@ -5,15 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from epd_gateway.request import Function, Media, Message, ToolCall, Video
-from epd_gateway.text.tools import BARE, TAGGED, CallFormat, as_plain_chat
+from epd_gateway.request import Media, Message, ToolCall, Video
+from epd_gateway.text.calls.format import CallFormat
+from epd_gateway.text.calls.gemma_calls import GEMMA
+from epd_gateway.text.calls.json_calls import BARE, TAGGED
+from epd_gateway.text.calls.plain import as_plain_chat
+from epd_gateway.text.calls.xml_calls import XML
 
 Json = dict[str, Any]
 Render = Callable[..., str]
 
 _MARK = "a1b2c3"
 _CALL = ToolCall("c0123456d", "probe", {"value": 1})
-_TOOLS = [Function(name="probe", description="d4e5f6", parameters={"type": "object"})]
+_TOOLS = [{"name": "probe", "description": "d4e5f6", "parameters": {"type": "object"}}]
+_FORMATS = (TAGGED, BARE, XML, GEMMA)
 
 
 class Dialect:
@@ -30,6 +35,7 @@ class Dialect:
         history = [*question, Message("assistant", ("b",))]
         late = self._try([*history, Message("system", (_MARK,)), *question])
         self._has_late_system = _MARK in late
+        self._alternates = bool(self._try(question)) and not self._try(question * 2)
 
         asked, answered = self._try(question, prompt=True), self._try(history)
         self.layout = asked + answered
@@ -38,30 +44,41 @@ class Dialect:
 
         called = [*question, Message("assistant", (), tool_calls=(_CALL,))]
         text = self._try(called, _TOOLS)
-        self.call_format: CallFormat | None = None
+        self._own_format: CallFormat | None = None
         if "d4e5f6" in text and self._learn("tool", called):
-            self.call_format = next((f for f in (TAGGED, BARE) if f.spell(_CALL) in text), None)
+            self._own_format = next((f for f in _FORMATS if f.spell(_CALL) in text), None)
+        self.call_format = self._own_format or TAGGED
         busy = Message("assistant", (_MARK,), tool_calls=(_CALL, _CALL))
-        self._calls_stand_alone = _MARK not in self._try([*question, busy], _TOOLS)
+        text = self._try([*question, busy], _TOOLS)
+        self._calls_stand_alone = _MARK not in text
+        thinks = replace(busy, parts=(), reasoning=_MARK)
+        text_follows = 0 <= text.find(self.call_format.header(_CALL.name)) < text.find(_MARK)
+        self._text_ends_the_turn = text_follows and _MARK in self._try([*question, thinks], _TOOLS)
 
     def translate(
-        self, messages: Sequence[Message], tools: Sequence[Function]
+        self, messages: Sequence[Message], tools: Sequence[Json]
     ) -> tuple[list[Json], list[Json] | None]:
         """The template's `messages` and `tools`."""
         messages = _with_one_system_first(messages)
-        if self.call_format is None:
+        if self._own_format is None:
             messages, tools = as_plain_chat(messages, tools), ()
         else:
+            if self._own_format.needs_mapping:
+                messages = list(map(_with_mappings, messages))
             if self._calls_stand_alone:
                 messages = list(_with_calls_apart(messages))
             if not self._takes_parts["tool"]:
                 messages = list(_with_tool_media_moved(messages))
+            if self._text_ends_the_turn:
+                messages = _with_remarks_as_reasoning(messages)
         shown = [
             replace(message, role="user")
             if message.role == "system" and not (self._has_late_system if i else self._has_system)
             else message
             for i, message in enumerate(messages)
         ]
+        if self._alternates:
+            shown = list(_with_users_joined(shown))
         return [self._message(message) for message in shown], _tools(tools)
 
     def _learn(self, role: str, before: list[Message], after: Sequence[Message] = ()) -> bool:
@@ -77,7 +94,7 @@ class Dialect:
         return False
 
     def _try(
-        self, messages: Sequence[Message], tools: Sequence[Function] = (), prompt: bool = False
+        self, messages: Sequence[Message], tools: Sequence[Json] = (), prompt: bool = False
     ) -> str:
         chat = [self._message(message) for message in messages]
         try:
@@ -112,8 +129,8 @@ def _call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-def _tools(tools: Sequence[Function]) -> list[Json] | None:
-    return [{"type": "function", "function": tool.description_json()} for tool in tools] or None
+def _tools(tools: Sequence[Json]) -> list[Json] | None:
+    return [{"type": "function", "function": tool} for tool in tools] or None
 
 
 def _with_one_system_first(messages: Sequence[Message]) -> Sequence[Message]:
@@ -123,6 +140,43 @@ def _with_one_system_first(messages: Sequence[Message]) -> Sequence[Message]:
     if not leading or len(texts) < len(parts):
         return messages
     return [replace(leading[0], parts=("\n".join(texts),)), *messages[len(leading) :]]
+
+
+def _with_users_joined(messages: Sequence[Message]) -> Iterator[Message]:
+    for are_users, run in itertools.groupby(messages, lambda message: message.role == "user"):
+        if are_users:
+            first, *others = run
+            more = (part for message in others for part in ("\n", *message.parts))
+            yield replace(first, parts=(*first.parts, *more))
+        else:
+            yield from run
+
+
+def _with_mappings(message: Message) -> Message:
+    """The template would drop other arguments, such as those of a call that was cut off."""
+    calls = (
+        call
+        if isinstance(call.arguments, dict)
+        else replace(call, arguments={"arguments": call.arguments})
+        for call in message.tool_calls
+    )
+    return replace(message, tool_calls=tuple(calls))
+
+
+def _with_remarks_as_reasoning(messages: Sequence[Message]) -> list[Message]:
+    """Gemma's template takes the text beside a call for the final answer, after the results.
+
+    It would end the turn that the model is to go on with, so in that turn it joins the reasoning.
+    """
+    moved = list(messages)
+    for index in reversed(range(len(moved))):
+        if (message := moved[index]).role == "user":
+            break
+        texts = [part for part in message.parts if isinstance(part, str)]
+        if message.tool_calls and len(texts) == len(message.parts):
+            reasoning = "\n".join(filter(None, [message.reasoning, *texts]))
+            moved[index] = replace(message, parts=(), reasoning=reasoning)
+    return moved
 
 
 def _with_calls_apart(messages: Sequence[Message]) -> Iterator[Message]:

@@ -1,13 +1,16 @@
 """Turns one choice's tokens into the deltas that a client sees."""
 
+from collections.abc import Sequence
+
+from epd.thinking import Part, Thinking, ThinkingState
 from epd.v1 import decode_pb2
 from epd_gateway.output import CallDelta, Delta, FinishReason
 from epd_gateway.request import Request
-from epd_gateway.text.call_parser import CallParser
-from epd_gateway.text.chat import ChatTemplate
+from epd_gateway.text.calls.parser import CallParser
 from epd_gateway.text.detokenizer import Detokenizer
+from epd_gateway.text.dialect import Dialect
+from epd_gateway.text.reasoning import ThoughtText
 from epd_gateway.text.tokenizer import Tokenizer
-from epd_gateway.text.tools import TAGGED
 
 _FINISH_REASONS: dict[int, FinishReason] = {
     decode_pb2.FINISH_REASON_STOP: "stop",
@@ -19,32 +22,44 @@ _LEAST_LOGPROB = -9999.0
 
 class Writer:
     def __init__(
-        self, choice: int, request: Request, tokenizer: Tokenizer, template: ChatTemplate
+        self,
+        choice: int,
+        request: Request,
+        tokenizer: Tokenizer,
+        dialect: Dialect,
+        thinking: Thinking | None = None,
+        tags: Sequence[str] = (),
     ) -> None:
+        """`tags` are special tokens that the text keeps."""
         self._choice = choice
         self._options = options = request.options
         self._prefix = ""
         if request.echo and isinstance(request.prompt, str):
             self._prefix = request.prompt or tokenizer.decode(request.token_ids or ())
 
-        self._calls, tags = None, []
+        self._state = ThinkingState(thinking) if thinking else None
+        self._thought = ThoughtText(tokenizer, options) if thinking else None
+        self._shows_thought = request.chat.include_reasoning
+
+        self._calls = None
         if functions := request.chat.callable:
-            format = template.dialect.call_format or TAGGED
-            self._calls = CallParser(format, [function.name for function in functions])
-            tags = [tokenizer.added.get(tag) for tag in (format.opening_tag, format.closing_tag)]
+            format = dialect.call_format
+            self._calls = CallParser(format, functions)
+            tags = [*tags, format.opening_tag, format.closing_tag, *format.inner_tags]
         # Replayed in the next turn, a reply must give the tokens that were generated, or their KV
         # is lost. So it does not start with a space that the template or tokenizer adds anyway.
-        adds_space = template.dialect.supplies_space or tokenizer.adds_leading_space
+        adds_space = dialect.supplies_space or tokenizer.adds_leading_space
         verbatim = request.chat.continue_final_message or options.structured_outputs
         drop_space = request.is_chat and adds_space and not verbatim
-        self._detokenizer = Detokenizer(tokenizer, options, drop_space, tags)
+        kept = [tokenizer.added.get(tag) for tag in tags]
+        self._detokenizer = Detokenizer(tokenizer, options, drop_space, kept)
 
     def write(self, token: decode_pb2.DecodeResponse.Token) -> Delta:
         finish_reason = _FINISH_REASONS.get(token.finish_reason)
         stop_reason: str | int | None = None
-        text = ""
+        text, thought = "", None
         if finish_reason != "stop" or self._options.include_stop_str_in_output:
-            text = self._detokenizer.push(token.token)
+            text, thought = self._read(token.token)
         if self._detokenizer.stopped_by is not None:
             finish_reason, stop_reason = "stop", self._detokenizer.stopped_by
         elif finish_reason == "stop" and token.token in self._options.stop_token_ids:
@@ -62,5 +77,23 @@ class Writer:
         logprob = max(_LEAST_LOGPROB, token.logprob) if token.HasField("logprob") else None
         top = tuple((top.token, max(_LEAST_LOGPROB, top.logprob)) for top in token.top_logprobs)
         return Delta(
-            self._choice, token.token, text, calls, logprob, top, finish_reason, stop_reason
+            self._choice,
+            token.token,
+            text,
+            calls,
+            logprob,
+            top,
+            finish_reason,
+            stop_reason,
+            thought,
         )
+
+    def _read(self, token: int) -> tuple[str, str | None]:
+        """What the token adds to the answer, and to the thought if it is part of that."""
+        part = self._state.push(token) if self._state else Part.ANSWER
+        if part is Part.ANSWER:
+            return self._detokenizer.push(token), None
+        self._detokenizer.skip()
+        if part is Part.MARKER:
+            return "", None
+        return "", self._thought.push(token) if self._thought and self._shows_thought else ""

@@ -4,21 +4,22 @@ import secrets
 from collections.abc import Iterable
 
 from epd_gateway.output import CallDelta
-from epd_gateway.text.tools import CallFormat
+from epd_gateway.request import Function
+from epd_gateway.text.calls.format import ArgumentReader, CallFormat
 
 
 class CallParser:
     """The pieces add up to the same, wherever the text was cut. What is no call stays text."""
 
-    def __init__(self, format: CallFormat, names: Iterable[str]) -> None:
+    def __init__(self, format: CallFormat, functions: Iterable[Function]) -> None:
         self._format = format
-        self._headers = {format.header(name): name for name in names}
+        self._headers = {format.header(function.name): function for function in functions}
         self._held = ""  # may be the start of a header
         self._blank = ""  # comes before that, and goes if a call follows
         self._may_call = True
         self._calls = 0
         self._footer_left = 0
-        self._arguments: _JsonEnd | None = None
+        self._arguments: ArgumentReader | None = None
 
     @property
     def ended_with_calls(self) -> bool:
@@ -30,16 +31,18 @@ class CallParser:
         for character in text:
             index = self._calls - 1
             if self._arguments:
-                old = calls.get(index, CallDelta(index))
-                calls[index] = CallDelta(index, old.id, old.name, old.arguments + character)
-                if self._arguments.is_reached_by(character):
+                if piece := self._arguments.push(character):
+                    old = calls.get(index, CallDelta(index))
+                    calls[index] = CallDelta(index, old.id, old.name, old.arguments + piece)
+                if self._arguments.done:
                     self._arguments, self._footer_left = None, len(self._format.footer)
             elif self._footer_left:
                 self._footer_left -= 1
-            elif name := self._headers.get(self._held + character):
-                calls[self._calls] = CallDelta(self._calls, f"call_{secrets.token_hex(12)}", name)
+            elif function := self._headers.get(self._held + character):
+                id_ = f"call_{secrets.token_hex(12)}"
+                calls[self._calls] = CallDelta(self._calls, id_, function.name)
                 self._calls += 1
-                self._held, self._blank, self._arguments = "", "", _JsonEnd()
+                self._held, self._blank, self._arguments = "", "", self._format.reader(function)
             else:
                 content.append(self._hold(character))
         return "".join(content), tuple(calls.values())
@@ -61,24 +64,3 @@ class CallParser:
 
     def _starts_header(self, text: str) -> bool:
         return self._may_call and any(header.startswith(text) for header in self._headers)
-
-
-class _JsonEnd:
-    """Finds where a JSON object ends."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._escaped = False
-
-    def is_reached_by(self, character: str) -> bool:
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._escaped, self._in_string = character == "\\", character != '"'
-        elif character == '"':
-            self._in_string = True
-        elif character in "{}":
-            self._depth += 1 if character == "{" else -1
-            return self._depth == 0
-        return False
