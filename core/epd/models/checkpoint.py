@@ -4,7 +4,7 @@ import contextlib
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,23 @@ from blake3 import blake3
 from epd import host, keys
 from epd.atomic import write_atomically
 from epd.errors import StartupError
+from epd.models.formats import check_format
 
 _DESCRIPTION_FILES = ["*.json", "*.jinja", "*.txt"]
+_FILES_THAT_COUNT = [
+    "config.json",
+    "generation_config.json",
+    "*processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.*",
+]
+"""If a model has one of these, it may answer otherwise without it. Others are missed by name."""
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+"""Each is one file, or has an index of its shards. The first that a model has is read."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,11 @@ class Checkpoint:
             if (folder / "adapter_config.json").is_file():
                 raise StartupError(f"{model} is a LoRA adapter: merge it into its base model")
             raise StartupError(f"{model} has no config.json: it is not a Hugging Face model")
-        return Checkpoint(folder.absolute())
+        checkpoint = Checkpoint(folder.absolute())
+        # ModelOpt's older checkpoints say nothing of their format in config.json.
+        if declared := checkpoint.read_json("hf_quant_config.json").get("quantization"):
+            check_format(model, {"quantization_config": declared})
+        return checkpoint
 
     def read_json(self, name: str) -> dict[str, Any]:
         """The file's content, or nothing if the checkpoint lacks it."""
@@ -61,6 +80,32 @@ class Checkpoint:
         key = keys.digest("config", self.config_digest, version("transformers"))
         return dict(json.loads(_remembered(key, resolve)))
 
+    def tokenizer_json(self) -> str:
+        """tokenizer.json, or what transformers makes of an older vocab.json and merges.txt."""
+        if (shipped := self.folder / "tokenizer.json").is_file():
+            return shipped.read_text(encoding="utf-8")
+        older = [self.folder / name for name in ("vocab.json", "merges.txt")]
+        if not all(path.is_file() for path in older):
+            raise StartupError(
+                f"{self.folder} has no tokenizer.json, nor vocab.json and merges.txt"
+            )
+
+        def convert() -> str:
+            from transformers import AutoTokenizer
+
+            try:
+                tokenizer: Any = AutoTokenizer.from_pretrained(self.folder, trust_remote_code=False)
+                return str(tokenizer.backend_tokenizer.to_str())
+            except Exception as error:
+                raise StartupError(
+                    f"cannot read the tokenizer in {self.folder}: {error}"
+                ) from error
+
+        # Remembered because AutoTokenizer imports torch, which the gateway does without.
+        configs = [path for name in _FILES_THAT_COUNT for path in sorted(self.folder.glob(name))]
+        digests = map(_file_digest, older + configs)
+        return _remembered(keys.digest("tokenizer", version("transformers"), *digests), convert)
+
     @cached_property
     def image_processor(self) -> dict[str, Any]:
         nested = self.read_json("processor_config.json").get("image_processor")
@@ -86,12 +131,21 @@ class Checkpoint:
 
     @cached_property
     def weight_files(self) -> list[Path]:
-        index = self.read_json("model.safetensors.index.json").get("weight_map", {})
-        names = sorted(set(index.values())) or ["model.safetensors"]
-        for name in names:
-            if not (self.folder / name).is_file():
-                raise StartupError(f"{self.folder} lacks {name}; epd reads safetensors weights")
-        return [self.folder / name for name in names]
+        for name in _WEIGHT_FILES:
+            if (self.folder / name).is_file() or (self.folder / f"{name}.index.json").is_file():
+                files = [self.folder / shard for shard in self.shards(name)]
+                if missing := next((path for path in files if not path.is_file()), None):
+                    raise StartupError(f"{self.folder} lacks {missing.name}")
+                return files
+        raise StartupError(
+            f"{self.folder} lacks model.safetensors; epd reads safetensors weights, "
+            "or else pytorch_model.bin"
+        )
+
+    def shards(self, name: str) -> list[str]:
+        """The files that the weights called `name` are divided among."""
+        index = self.read_json(f"{name}.index.json").get("weight_map", {})
+        return sorted(set(index.values())) or [name]
 
     @cached_property
     def weights_digest(self) -> str:
@@ -99,7 +153,6 @@ class Checkpoint:
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import (
         are_progress_bars_disabled,
         disable_progress_bars,
@@ -110,19 +163,33 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
     if hides_progress:
         disable_progress_bars()
     try:
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            allow_patterns=_DESCRIPTION_FILES + (["model*.safetensors"] if weights else []),
-            ignore_patterns=["*/*"],
-        )
+        folder = _snapshot(model, revision, _DESCRIPTION_FILES)
+        for name in _WEIGHT_FILES if weights else ():
+            shards = Checkpoint(folder).shards(name)
+            folder = _snapshot(model, revision, _DESCRIPTION_FILES + shards)
+            if (folder / shards[0]).is_file():
+                break
+        return folder
     except Exception as error:
         reason = " ".join(str(error).split()) or type(error).__name__
         raise StartupError(f"{model} is no folder, and downloading it failed: {reason}") from error
     finally:
         if hides_progress:
             enable_progress_bars()
-    return Path(folder)
+
+
+def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import LocalEntryNotFoundError
+
+    fetch = partial(snapshot_download, model, revision=revision, ignore_patterns=["*/*"])
+    try:
+        return Path(fetch(allow_patterns=patterns))
+    except LocalEntryNotFoundError as error:
+        if not hasattr(error, "snapshot_path"):
+            raise
+        # The hub is out of reach. Another program may have cached only the files that it read.
+        return Path(fetch(allow_patterns=_FILES_THAT_COUNT, local_files_only=True))
 
 
 def _file_digest(path: Path) -> str:

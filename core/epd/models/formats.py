@@ -11,7 +11,7 @@ from epd.errors import StartupError
 GROUP_SIZES = tuple(32 << doublings for doublings in range(8))
 """Each is twice the last, so the number of a row's scales tells the size of its groups."""
 
-_SUPPORTED = "fp8, compressed-tensors with fp8 or 4-bit integer weights, and AWQ gemm"
+_SUPPORTED = "fp8, compressed-tensors with fp8 or W4A16, and AWQ gemm"
 
 Config = Mapping[str, Any]
 
@@ -95,11 +95,9 @@ def _scheme_obstacles(scheme: Config, layout: str | None) -> Iterator[str]:
         return
     kind, bits = weights.get("type", "int"), weights.get("num_bits", 8)
     activation_bits = inputs.get("num_bits", 8) if inputs else 16
-    taken = {
-        ("float", 8): ("float-quantized", "naive-quantized"),
-        ("int", 4): ("pack-quantized",),
-    }
-    if layout not in taken.get((kind, bits), ()):
+    is_fp8 = (kind, bits) == ("float", 8) and layout in ("float-quantized", "naive-quantized")
+    is_w4a16 = (kind, bits, activation_bits, layout) == ("int", 4, 16, "pack-quantized")
+    if not is_fp8 and not is_w4a16:
         yield f"compressed-tensors {kind}{bits} W{bits}A{activation_bits} ({layout})"
     if kind == "float" and not weights.get("symmetric", True):
         yield "fp8 with zero points"
