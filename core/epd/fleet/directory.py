@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 
 import redis.asyncio as redis
 from google.protobuf.message import DecodeError
+from redis import Redis as BlockingRedis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
@@ -21,6 +22,7 @@ MAX_HOLDERS = 4
 
 _TIMEOUT_S = 2.0
 _LOOKUP_TIMEOUT_S = 0.25
+_CONNECTIONS = 32  # Redis runs one command at a time, so more would only queue there
 
 # A member is a field of one hash: ten digits of expiry on Redis's clock, then a Worker message.
 _HEARTBEAT = """
@@ -69,9 +71,14 @@ class DirectoryDown(Exception):
 class Directory:
     def __init__(self, url: str, model: str) -> None:
         try:
-            self._redis = redis.Redis.from_url(url, retry=Retry(NoBackoff(), 1))
+            self._redis = redis.Redis.from_url(
+                url, retry=Retry(NoBackoff(), 1), max_connections=_CONNECTIONS
+            )
+            _refuse_cluster(url)
         except ValueError as error:
             raise StartupError(f"--redis: {error}") from error
+        # Calls wait here and not in the pool, so that their time limit measures only Redis.
+        self._turns = asyncio.Semaphore(self._redis.connection_pool.max_connections)
         self._members_key = f"epd:1:members:{model}"
         self._heartbeat = self._redis.register_script(_HEARTBEAT)
         self._members = self._redis.register_script(_MEMBERS)
@@ -105,6 +112,8 @@ class Directory:
             return {}
         with contextlib.suppress(DirectoryDown):
             async with self._command(_LOOKUP_TIMEOUT_S):
+                if not self.up:  # since this call began to wait for its turn
+                    raise DirectoryDown
                 entries = await self._redis.mget([_index_name(key) for key in keys])
             return {
                 key: entry.decode(errors="replace").split()
@@ -119,7 +128,7 @@ class Directory:
     @contextlib.asynccontextmanager
     async def _command(self, timeout_s: float) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(timeout_s):
+            async with self._turns, asyncio.timeout(timeout_s):
                 yield
         except (redis.RedisError, OSError, DecodeError) as error:
             if self.up:
@@ -129,6 +138,17 @@ class Directory:
         if not self.up:
             log.info("Redis is back")
         self.up = True
+
+
+def _refuse_cluster(url: str) -> None:
+    """A Redis that does not answer is no reason not to start."""
+    limits = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": None}
+    with contextlib.suppress(redis.RedisError), BlockingRedis.from_url(url, **limits) as server:
+        if server.info("cluster").get("cluster_enabled"):
+            raise StartupError(
+                "--redis is a node of a Redis Cluster, which is not supported: epd reads many "
+                "keys in one command. Give it a single Redis server, which needs no persistence"
+            )
 
 
 def _index_name(key: bytes) -> bytes:

@@ -5,11 +5,12 @@ import asyncio
 import pytest
 
 from epd import keys
+from epd.errors import StartupError
 from epd.fleet import directory as module
 from epd.fleet.announcer import HeldKeys, announce
 from epd.fleet.directory import INDEX_TTL_S, MAX_HOLDERS, Directory
 from epd.v1.worker_pb2 import Worker
-from tests.support.stack import Redis
+from tests.support.stack import Redis, reserve_port
 
 
 @pytest.fixture
@@ -92,3 +93,41 @@ async def test_a_worker_announces_itself_again_to_a_redis_that_restarted(redis, 
     await until(all_known)
     announcing.cancel()
     assert await directory.holders(held) == {key: ["w"] for key in held}
+
+
+@pytest.mark.parametrize("query", ["", "?max_connections=2"])
+async def test_more_calls_than_connections_all_get_their_answer(redis, directory, query):
+    held, busy = some_keys(500), Directory(redis.url + query, "model")
+    await directory.update("w", dict.fromkeys(held, True))
+    answers = await asyncio.gather(*(busy.holders([key]) for key in held))
+    assert answers == [{key: ["w"]} for key in held]
+    assert redis.client.info("clients")["connected_clients"] < 40
+    await busy.close()
+
+
+async def test_lookups_that_wait_behind_a_silent_redis_give_up_together(
+    redis, directory, monkeypatch
+):
+    asked = []
+
+    async def counted(names, mget=directory._redis.mget):
+        asked.append(names)
+        return await mget(names)
+
+    monkeypatch.setattr(directory._redis, "mget", counted)
+    monkeypatch.setattr(module, "_LOOKUP_TIMEOUT_S", 0.05)
+    redis.pause()
+    assert not any(await asyncio.gather(*(directory.holders([key]) for key in some_keys(500))))
+    assert not directory.up
+    assert 0 < len(asked) < 100
+
+
+def test_a_redis_cluster_is_refused_by_name_and_a_redis_that_is_down_is_not(tmp_path):
+    node, (bus_port, _holder) = Redis(tmp_path), reserve_port()
+    assert Directory(node.url, "model").up
+    node.start("--cluster-enabled", "yes", "--cluster-port", str(bus_port))
+    try:
+        with pytest.raises(StartupError, match="Redis Cluster"):
+            Directory(node.url, "model")
+    finally:
+        node.kill()
