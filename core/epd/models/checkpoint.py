@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -153,29 +153,18 @@ class Checkpoint:
 
 
 def _download(model: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub.utils.tqdm import (
-        are_progress_bars_disabled,
-        disable_progress_bars,
-        enable_progress_bars,
-    )
-
-    hides_progress = not weights and not are_progress_bars_disabled()
-    if hides_progress:
-        disable_progress_bars()
     try:
-        folder = _snapshot(model, revision, _DESCRIPTION_FILES)
+        with _hidden_progress():
+            folder = _snapshot(model, revision, _DESCRIPTION_FILES)
         for name in _WEIGHT_FILES if weights else ():
             shards = Checkpoint(folder).shards(name)
             folder = _snapshot(model, revision, _DESCRIPTION_FILES + shards)
             if (folder / shards[0]).is_file():
                 break
-        return folder
     except Exception as error:
         reason = " ".join(str(error).split()) or type(error).__name__
         raise StartupError(f"{model} is no folder, and downloading it failed: {reason}") from error
-    finally:
-        if hides_progress:
-            enable_progress_bars()
+    return folder
 
 
 def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
@@ -186,10 +175,25 @@ def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
     try:
         return Path(fetch(allow_patterns=patterns))
     except LocalEntryNotFoundError as error:
-        if not hasattr(error, "snapshot_path"):
+        if not hasattr(error, "snapshot_path"):  # nothing is cached
             raise
         # The hub is out of reach. Another program may have cached only the files that it read.
         return Path(fetch(allow_patterns=_FILES_THAT_COUNT, local_files_only=True))
+
+
+@contextlib.contextmanager
+def _hidden_progress() -> Iterator[None]:
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    with contextlib.ExitStack() as restore:
+        if not are_progress_bars_disabled():
+            disable_progress_bars()
+            restore.callback(enable_progress_bars)
+        yield
 
 
 def _file_digest(path: Path) -> str:
