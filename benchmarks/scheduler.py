@@ -25,7 +25,8 @@ from epd.engine.scheduler import Limits, Scheduler
 from epd.engine.sequence import Sequence
 from epd.engine.step_buffers import StepBuffers
 from epd.engine.step_builder import StepBuilder
-from epd.models.language import CacheSpec
+from epd.models.language import DecoderConfig
+from epd.models.layers import CacheSpec
 from epd.plan import Plan, Sampling, Ticket, text_positions
 from epd.settings import DeviceSettings
 from epd_kernels.ops import PenaltyBatch, SamplingBatch
@@ -83,7 +84,9 @@ async def step_us(size: Size, steps: int) -> float:
     device = CpuDevice(DeviceSettings(threads=1))
     device.kernels = InstantKernels(device.torch)
     builder = StepBuilder(limits.max_num_seqs, scheduler.end)
-    buffers = StepBuffers(KvStore([CacheSpec(1, 2)], 0, BLOCK_SIZE, device), limits, 1, device)
+    config = DecoderConfig(VOCABULARY, 2, (), 0.0, limits.max_model_len, tied_embeddings=False)
+    store = KvStore([CacheSpec(1, 2)], 0, BLOCK_SIZE, device)
+    buffers = StepBuffers(config, store, None, limits, device)
     sampler = Sampler(limits.max_num_seqs, VOCABULARY, device)
     logits = torch.empty(size.running, VOCABULARY)
 

@@ -37,7 +37,8 @@ from epd.transfer import servicer as transfer
 from epd.transfer.nixl_agent import Agent
 from epd.transfer.nixl_transport import NixlTransport
 from epd.transfer.pool import PoolSource
-from epd.transfer.puller import Puller
+from epd.transfer.puller import puller_for
+from epd.transfer.snapshots import snapshot_source
 from epd.transfer.transport import GrpcTransport, Transport
 from epd.v1 import worker_pb2
 from epd_cli import process
@@ -95,7 +96,7 @@ class _RoleLoader:
             on_indexed=self._held.add,
             on_evicted=self._held.remove,
         )
-        puller = Puller(engine, transport, settings.link_bytes_per_second)
+        puller = puller_for(engine, transport, settings.link_bytes_per_second)
         if Roles.PREFILL in worker.roles:
             prefilling = prefill.PrefillServicer(engine, puller, self._embeddings)
             worker.offer(Roles.PREFILL, prefill.SERVICE, prefilling)
@@ -135,7 +136,7 @@ async def serve_worker(
     worker = Worker(identity, server, counters)
     nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
     loader = _RoleLoader(worker, model, compute, held, counters)
-    find_embedding = blocks = None
+    find_embedding = blocks = snapshots = None
     if Roles.ENCODER in roles:  # first, so that the KV pool is sized from the memory that is left
         find_embedding = loader.load_encoder().cache.find
     if roles & Roles.LANGUAGE:
@@ -143,7 +144,9 @@ async def serve_worker(
             NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
         )
         blocks = PoolSource(engine.scheduler.cache.pool, engine.store)
-    server.add(transfer.SERVICE, transfer.TransferServicer(blocks, find_embedding, counters, nixl))
+        snapshots = snapshot_source(engine)
+    serving = transfer.TransferServicer(blocks, snapshots, find_embedding, counters, nixl)
+    server.add(transfer.SERVICE, serving)
 
     if port := telemetry.metrics_port or 0:
         serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), counters))

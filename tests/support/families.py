@@ -2,6 +2,7 @@
 
 import json
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support import checkpoints
@@ -53,7 +54,7 @@ def text_model(folder, kind, **changes):
 
     tokens = tokenizer(CHAT_SPECIALS, "<|im_end|>", TEXT_TEMPLATE)
     tokens.save_pretrained(folder)
-    config = hf.AutoConfig.for_model(kind, **backbone_config(tokens), **changes)
+    config = hf.AutoConfig.for_model(kind, **backbone_config(tokens) | changes)
     return save(hf.AutoModelForCausalLM.from_config(config), folder, 0)
 
 
@@ -72,6 +73,27 @@ def qwen2(folder):
 
 def qwen3(folder):
     return text_model(folder, "qwen3", head_dim=32, tie_word_embeddings=True)
+
+
+EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 20}
+
+
+def qwen3_moe(folder):
+    """Its experts are stored singly, and only its last layer has any."""
+    layers = {"decoder_sparse_step": 2, "mlp_only_layers": [1], "num_hidden_layers": 4}
+    return text_model(folder, "qwen3_moe", head_dim=32, **EXPERTS, **layers)
+
+
+def opt(folder, template=TEXT_TEMPLATE, **changes):
+    """As OPT-350M: norms after each half of a layer, and embeddings narrower than the layers."""
+    import transformers as hf
+
+    tokens = tokenizer(CHAT_SPECIALS, "<|im_end|>", template)
+    tokens.save_pretrained(folder)
+    sizes = {"hidden_size": 120, "num_attention_heads": 3, "ffn_dim": 100, "num_hidden_layers": 2}
+    sizes |= {"word_embed_proj_dim": 52, "do_layer_norm_before": False}
+    ids = {"vocab_size": len(tokens) + 3, "eos_token_id": tokens.eos_token_id, "pad_token_id": None}
+    return save(hf.OPTForCausalLM(hf.OPTConfig(**sizes | ids | changes)), folder, 0, torch.float16)
 
 
 def smolvlm(folder):
@@ -128,14 +150,55 @@ def qwen2_5_vl(folder):
     return folder
 
 
-def qwen3_vl(folder):
+def qwen3_vl(folder, kind="qwen3_vl", early_layers=(0, 1), rope=None, **text):
     vision = {"depth": 3, "hidden_size": 144, "intermediate_size": 54, "out_hidden_size": 84}
-    vision |= {"deepstack_visual_indexes": [0, 1], "num_position_embeddings": 49, "patch_size": 16}
-    rope = {"mrope_section": [6, 5, 5], "mrope_interleaved": True}
-    qwen_vl(folder, "qwen3_vl", vision, rope, tied=True, head_dim=32, num_hidden_layers=3)
+    vision |= {"num_position_embeddings": 49, "patch_size": 16}
+    vision["deepstack_visual_indexes"] = list(early_layers)
+    rope = {"mrope_section": [6, 5, 5], "mrope_interleaved": True, **(rope or {})}
+    text = {"tied": True, "head_dim": 32, "num_hidden_layers": 3, **text}
+    qwen_vl(folder, kind, vision, rope, **text)
     size = {"shortest_edge": 4096, "longest_edge": 32 * 32 * 200}
     write(folder, "video_preprocessor_config.json", {"size": size, **CLIP})
     return folder
+
+
+def qwen3_vl_moe(folder):
+    """Its experts are fused and transposed, as published."""
+    qwen3_vl(folder, "qwen3_vl_moe", tied=False, mlp_only_layers=[0], **EXPERTS)
+    shapes = {tuple(t.shape) for name, t in tensors_of(folder).items() if "experts.gate" in name}
+    assert shapes == {(6, 84, 40)}, shapes
+    return folder
+
+
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "num_hidden_layers": 4}
+DELTA["layer_types"] = [
+    "linear_attention",
+    "linear_attention",
+    "full_attention",
+    "linear_attention",
+]
+
+
+def qwen3_5(folder, kind="qwen3_5", **text):
+    """Heads of 256 of which a quarter rotates, recurrent heads of 128, and tensors to skip."""
+    rope = {"mrope_section": [11, 11, 10], "partial_rotary_factor": 0.25}
+    qwen3_vl(folder, kind, (), rope, **{"head_dim": 256, **DELTA, **text})
+
+    def as_trained(name, tensor):
+        if name.endswith("A_log"):  # from heads that remember a whole prompt to ones that forget
+            return torch.linspace(-5, 1, len(tensor))
+        is_offset = "language_model" in name and name.endswith("norm.weight")
+        return tensor - 1 if is_offset and "linear_attn" not in name else tensor
+
+    tensors = {name: as_trained(name, tensor) for name, tensor in tensors_of(folder).items()}
+    replace_tensors(folder, tensors | {"mtp.fc.weight": torch.zeros(84, 168)})
+    return folder
+
+
+def qwen3_5_moe(folder):
+    sizes = {"shared_expert_intermediate_size": 30, "num_hidden_layers": 2, **EXPERTS}
+    layers = ["linear_attention", "full_attention"]
+    return qwen3_5(folder, "qwen3_5_moe", tied=False, layer_types=layers, **sizes)
 
 
 def llava_onevision(folder):
@@ -163,17 +226,25 @@ def llava_onevision(folder):
     return save(hf.LlavaOnevisionForConditionalGeneration(config), folder, 0)
 
 
-def rename_tensors(folder, rename):
-    """Rewrites the weights, under new names, as one file."""
-    tensors = {}
-    for path in folder.glob("*.safetensors"):
-        tensors |= {rename(name): tensor.clone() for name, tensor in load_file(path).items()}
+def tensors_of(folder):
+    files = (load_file(path) for path in folder.glob("*.safetensors"))
+    return {name: tensor.clone() for file in files for name, tensor in file.items()}
+
+
+def replace_tensors(folder, tensors):
+    """Rewrites the weights as one file."""
+    for path in folder.glob("model*.safetensors*"):
         path.unlink()
-    (folder / "model.safetensors.index.json").unlink(missing_ok=True)
-    tensors.pop(None, None)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def rename_tensors(folder, rename):
+    tensors = {rename(name): tensor for name, tensor in tensors_of(folder).items()}
+    tensors.pop(None, None)
+    replace_tensors(folder, tensors)
+
+
 WITH_VIDEO = (smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, llava_onevision)
-TEXT_ONLY = (llama3, qwen2, qwen3)
+WITH_VIDEO += (qwen3_vl_moe, qwen3_5, qwen3_5_moe)
+TEXT_ONLY = (llama3, qwen2, qwen3, qwen3_moe, opt)
 MAKERS = {make.__name__: make for make in (checkpoints.idefics3, *WITH_VIDEO, *TEXT_ONLY)}

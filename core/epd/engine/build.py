@@ -9,20 +9,21 @@ from epd.device.base import Device, Tuning, padded_batch_sizes
 from epd.device.executor import Executor
 from epd.device.fingerprint import language_fingerprint
 from epd.engine import warm_up
-from epd.engine.kv_store import KvStore
+from epd.engine.kv_store import KvStore, StateStore
 from epd.engine.loop import Engine
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits, Scheduler
+from epd.engine.snapshot_cache import SnapshotCache
 from epd.errors import StartupError
 from epd.memory import Footprint, gibibytes
 from epd.models.family import Model
 from epd.models.networks.decoder import Decoder
 from epd.models.networks.loader import Loader
 from epd.models.networks.weights import Weights
-from epd.pool_size import PoolNeeds
+from epd.pool_size import PoolNeeds, PoolSize
 from epd.roles import Roles
 from epd.settings import Compute, EngineSettings
 from epd.telemetry.counters import Counters
@@ -55,27 +56,43 @@ def build_engine(
     start = partial(_start_runner, model, decoder, settings, limits, device, decodes)
 
     # A run without a pool shows how much memory the steps and the graphs need.
-    block_bytes = start(0).store.block_bytes
+    block_bytes = start(PoolSize(0, 0)).store.block_bytes
     device.reserve_peak_memory()
     footprint = Footprint.estimate(model, compute, on_gpu=not device.tuning.computes_on_host)
     memory = device.memory()
     memory = replace(memory, used=memory.used + footprint.working_bytes(roles, max_model_len))
-    least = -(-max_model_len // block_size)
-    blocks = PoolNeeds(block_bytes, least).fit(memory, settings.kv_cache_memory_bytes).blocks
-    runner = start(blocks)
-    log.info("KV pool: %d tokens, %s", blocks * block_size, gibibytes(blocks * block_bytes))
-
-    pool, caching = BlockPool(blocks, on_forget=on_evicted), settings.enable_prefix_caching
-    cache = PrefixCache(pool, block_size, caching, runner.store.copy, on_indexed)
+    least, state_bytes = -(-max_model_len // block_size), 4 * model.language.state_values
+    needs = PoolNeeds(block_bytes, least, state_bytes, limits.max_num_seqs)
+    size = needs.fit(memory, settings.kv_cache_memory_bytes)
+    runner = start(size)
+    cache = _prefix_cache(runner, size, settings.enable_prefix_caching, on_indexed, on_evicted)
     return Engine(
         model,
         language_fingerprint(model.checkpoint, device.kernels, block_size, quantization),
         Scheduler(cache, limits),
         runner.store,
+        runner.states,
         Executor("engine", device, runner.start, partial(warm_up.run_smallest_step, runner)),
         counters,
         prefault_blocks=device.tuning.prefault_tokens // block_size if decodes else 0,
     )
+
+
+def _prefix_cache(
+    runner: Runner,
+    size: PoolSize,
+    enabled: bool,
+    on_indexed: Callable[[bytes], None],
+    on_evicted: Callable[[bytes], None],
+) -> PrefixCache:
+    store, states, pool = runner.store, runner.states, BlockPool(size.blocks, on_evicted)
+    tokens = size.blocks * store.block_size
+    log.info("KV pool: %d tokens, %s", tokens, gibibytes(size.blocks * store.block_bytes))
+    for_blocks = pool, store.block_size, enabled, store.copy, on_indexed
+    if states is None:
+        return PrefixCache(*for_blocks)
+    log.info("Recurrent states: %d, %s", size.states, gibibytes(size.states * states.block_bytes))
+    return SnapshotCache(*for_blocks, BlockPool(size.states))
 
 
 def _start_runner(
@@ -85,11 +102,13 @@ def _start_runner(
     limits: Limits,
     device: Device,
     decodes: bool,
-    blocks: int,
+    size: PoolSize,
 ) -> Runner:
-    store = KvStore(model.language.caches, blocks, settings.block_size, device)
-    sampler = Sampler(limits.max_num_seqs, model.language.vocab_size, device) if decodes else None
-    runner = Runner(decoder, model.vision, sampler, store, limits, device)
+    language = model.language
+    store = KvStore(language.caches, size.blocks, settings.block_size, device)
+    states = StateStore(language.states, size.states, device) if language.states else None
+    sampler = Sampler(limits.max_num_seqs, language.vocab_size, device) if decodes else None
+    runner = Runner(decoder, model.vision, sampler, store, states, limits, device)
     if decodes and not settings.enforce_eager:
         sizes = device.graph_sizes if settings.enforce_eager is None else padded_batch_sizes
         runner.capture_graphs(sizes(limits.max_num_seqs))

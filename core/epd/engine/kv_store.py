@@ -1,36 +1,32 @@
-"""The KV pool's memory."""
+"""The memory of the KV pool, and of the pool of recurrent states."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from epd.device.base import Device
-from epd.models.language import CacheSpec
+from epd.models.layers import CacheSpec, Shape
 
 RUN_BYTES = 4 << 20
 """Blocks move in runs of about this size: enough to pay for a thread's turn and a device's wait."""
 
 
-class KvStore:
-    """Each block is contiguous over all layers, so that it moves in one copy.
+class Store:
+    """Blocks of one size. Each is contiguous over all layers, so that it moves in one copy.
 
     Any thread may `read`, `write` and `copy`, also beside a step on other rows. They block.
     """
 
     def __init__(
-        self, caches: Sequence[CacheSpec], blocks: int, block_size: int, device: Device
+        self, shapes: Sequence[Shape], blocks: int, dtype: torch.dtype, device: Device
     ) -> None:
-        self.block_size = block_size
-        self.scratch_block = blocks  # where the rows that pad a step are written
         self._device = device
-        sizes = [cache.values_per_token * block_size for cache in caches]
-        pool = torch.empty(blocks + 1, sum(sizes), dtype=device.kernels.dtype, device=device.torch)
-        pool[self.scratch_block] = 0
-        self.layers = [
-            part.unflatten(1, cache.block_shape(block_size))
-            for part, cache in zip(pool.split_with_sizes(sizes, 1), caches, strict=True)
-        ]
+        sizes = [math.prod(shape) for shape in shapes]
+        pool = torch.empty(blocks, sum(sizes), dtype=dtype, device=device.torch)
+        parts = pool.split_with_sizes(sizes, 1)
+        self.layers = [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
         self._bytes = pool.view(torch.uint8)
         self.block_bytes = self._bytes.shape[1]
 
@@ -56,3 +52,21 @@ class KvStore:
     def touch(self, block: int) -> None:
         """Make the system back an unused block with memory."""
         self._bytes[block].zero_()
+
+
+class KvStore(Store):
+    def __init__(
+        self, caches: Sequence[CacheSpec], blocks: int, block_size: int, device: Device
+    ) -> None:
+        shapes = [cache.block_shape(block_size) for cache in caches]
+        super().__init__(shapes, blocks + 1, device.kernels.dtype, device)
+        self.block_size = block_size
+        self.scratch_block = blocks  # where the rows that pad a step are written
+        self.touch(self.scratch_block)
+
+
+class StateStore(Store):
+    """A block here is a slot: the state of all recurrent layers after one token."""
+
+    def __init__(self, shapes: Sequence[Shape], slots: int, device: Device) -> None:
+        super().__init__(shapes, max(slots, 1), torch.float32, device)

@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 
 from epd.device.executor import Executor
-from epd.engine.kv_store import KvStore
+from epd.engine.kv_store import KvStore, StateStore
 from epd.engine.prefault import Prefaulter
 from epd.engine.reservation import Reservation
 from epd.engine.scheduler import Scheduler
@@ -36,6 +36,7 @@ class Engine:
         fingerprint: Mapping[str, str],
         scheduler: Scheduler,
         store: KvStore,
+        states: StateStore | None,
         executor: Executor[Step, Sample | None],
         counters: Counters,
         prefault_blocks: int,
@@ -44,6 +45,7 @@ class Engine:
         self.fingerprint = fingerprint
         self.scheduler = scheduler
         self.store = store
+        self.states = states
         self.executor = executor
         self.counters = counters
         self.decoding: dict[str, Reservation] = {}  # by ticket id
@@ -72,7 +74,8 @@ class Engine:
     ) -> AsyncIterator[Reservation]:
         """Wait for admission, and hold the blocks until exit. Nothing runs before `allow`."""
         self._check(plan, sampling, generated)
-        sequence = Sequence(ticket, plan, self.store.block_size, sampling, generated)
+        two_way = self.model.language.longest_two_way_span > 0
+        sequence = Sequence(ticket, plan, self.store.block_size, sampling, generated, two_way)
         reservation, arrived_s = Reservation(sequence), time.perf_counter()
         self.scheduler.add(sequence)
         try:
@@ -107,7 +110,7 @@ class Engine:
         self.counters.preemptions = scheduler.preemptions
 
     async def reset(self) -> None:
-        self.scheduler.cache.pool.forget_all()
+        self.scheduler.cache.forget_all()
 
     def _account(self, step: Step, elapsed_s: float) -> None:
         tokens = sum(len(chunk.tokens) for chunk in step.chunks)
@@ -133,5 +136,8 @@ class Engine:
             raise InvalidRequest(f"positions must be from 0 to {most - 1}")
         if plan.spans and self.model.vision is None:
             raise InvalidRequest("this model takes no media")
+        longest = self.model.language.longest_two_way_span or max_len
+        if any(span.length > longest for span in plan.spans):
+            raise InvalidRequest(f"a span of this model has at most {longest} tokens")
         if sampling and generated >= min(sampling.max_tokens, len(plan.tokens)):
             raise InvalidRequest("generated_tokens must be below max_tokens and the plan's length")

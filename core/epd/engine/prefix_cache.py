@@ -44,6 +44,14 @@ class PrefixCache:
         self.publish(sequence, length)
         return True
 
+    def prepare(self, sequence: Sequence, length: int) -> None:
+        """A step is about to take `sequence` to `length` tokens. Its blocks are all it needs."""
+
+    def receive(self, sequence: Sequence, length: int) -> None:
+        """The blocks of the first `length` tokens have come from elsewhere."""
+        self.advance(sequence, length)
+        self.publish(sequence, length)
+
     def advance(self, sequence: Sequence, length: int) -> None:
         """The first `length` tokens of `sequence` now have KV."""
         start, sequence.computed = sequence.computed, length
@@ -64,6 +72,9 @@ class PrefixCache:
         self.publish(sequence, length)
         self.pool.release(reversed(sequence.block_table), keep=self.enabled)
         del sequence.block_table[:]
+
+    def forget_all(self) -> None:
+        self.pool.forget_all()
 
     def publish(self, sequence: Sequence, length: int, *, indexed: bool = False) -> None:
         if length > 0:

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from epd.device.base import Computation, Device, Graph
-from epd.engine.kv_store import KvStore
+from epd.engine.kv_store import KvStore, StateStore
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
 from epd.engine.step import Chunk, Sample, Step
@@ -26,17 +27,19 @@ class Runner:
         vision: Vision | None,
         sampler: Sampler | None,
         store: KvStore,
+        states: StateStore | None,
         limits: Limits,
         device: Device,
     ) -> None:
         """Without a `sampler`, no chunk may ask for a next token."""
         self.store = store
+        self.states = states
         self.sampler = sampler
         self.limits = limits
         self._decoder = decoder
         self._vision = vision
         self._device = device
-        self._buffers = StepBuffers(store, limits, decoder.config.position_axes, device)
+        self._buffers = StepBuffers(decoder.config, store, states, limits, device)
         self._graph_sizes: list[int] = []
         self._graphs: dict[int, Graph] = {}
 
@@ -48,7 +51,7 @@ class Runner:
         for size in reversed(sizes):
             self._buffers.fill((), padding=size)
             inputs = self._buffers.inputs(size, size, 1, self.limits.max_model_len)
-            self._graphs[size] = record(partial(self._decoder.forward, inputs, self.store.layers))
+            self._graphs[size] = record(partial(self._decoder.forward, inputs))
             self._device.synchronize()
 
     def start(self, step: Step) -> Callable[[], list[Sample | None]]:
@@ -89,7 +92,16 @@ class Runner:
         )
         samples = any(chunk.next_token for chunk in chunks)
         inputs = replace(inputs, media=list(self._media(chunks)), samples=samples)
-        return self._decoder.forward(inputs, self.store.layers)
+        if inputs.media and self._decoder.config.longest_two_way_span:
+            inputs = replace(inputs, span_ends=self._span_ends(chunks))
+        return self._decoder.forward(inputs)
+
+    def _span_ends(self, chunks: tuple[Chunk, ...]) -> Tensor:
+        ends = [np.arange(chunk.start, chunk.end) for chunk in chunks]
+        for chunk, of_chunk in zip(chunks, ends, strict=True):
+            for span, _ in chunk.media:
+                of_chunk[max(span.start - chunk.start, 0) : span.end - chunk.start] = span.end - 1
+        return self._device.upload_array(np.concatenate(ends), np.int32)
 
     def _media(self, chunks: tuple[Chunk, ...]) -> Iterator[tuple[int, Tensor]]:
         """For each span in the step, its first row there and the input rows from that one on."""

@@ -78,10 +78,10 @@ class Scheduler:
         scheduled: Scheduled = {}
         budget = self.limits.max_num_batched_tokens
         for sequence in ready:
-            tokens = min(sequence.runnable, budget)
-            if tokens > 0 and self._grow(sequence, sequence.computed + tokens):
-                scheduled[sequence] = sequence.computed + tokens
-                budget -= tokens
+            if budget > 0 and self._grow(sequence, length := sequence.chunk_end(budget)):
+                self.cache.prepare(sequence, length)
+                scheduled[sequence] = length
+                budget -= length - sequence.computed
         self._in_step = {s: length for s, length in scheduled.items() if not s.ended}
         self.admit()
         return self._in_step if self._in_step or not ready else self.schedule()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from epd.engine.step import Sample
+from epd.engine.step import NO_STATE, Sample
 from epd.errors import RequestError
 from epd.keys import PrefixKeys
 from epd.plan import Plan, Sampling, Ticket
@@ -34,11 +34,13 @@ class Sequence:
         block_size: int,
         sampling: Sampling | None = None,
         generated: int = 0,
+        two_way_spans: bool = False,
     ) -> None:
         self.ticket = ticket
         self.rank = ticket.rank
         self.plan = plan
         self.sampling = sampling
+        self._two_way_spans = two_way_spans
         self.prompt_len = len(plan.tokens) - generated
         self.tokens = list(plan.tokens)
         self.keys = PrefixKeys(plan, self.tokens, block_size)
@@ -47,7 +49,10 @@ class Sequence:
 
         self.admitted = False
         self.block_table = array("i")  # which a step copies in one piece
+        self.state = NO_STATE  # the slot of its recurrent state after `computed` tokens
+        self.next_states: dict[int, int] = {}  # the slots that a step is filling, by length
         self.computed = 0
+        self.pulled = 0  # tokens whose blocks have come. Past `computed`, they await a state
         self.allowed = 0
         self.importing = False  # KV from elsewhere is being copied into its blocks
         self.samples: list[Sample] = []  # made by this engine
@@ -67,6 +72,12 @@ class Sequence:
     @property
     def runnable(self) -> int:
         return min(self.target, self.allowed) - self.computed
+
+    def chunk_end(self, budget: int) -> int:
+        """How far a step takes it. Only a span whose tokens see each other passes the budget."""
+        end = self.computed + min(self.runnable, budget)
+        cut = self._two_way_spans and next(self.plan.spans_within(end - 1, end), None)
+        return cut.end if cut else end
 
     @property
     def may_sample(self) -> bool:

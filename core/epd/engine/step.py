@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from epd.plan import Sampling, Span
 
 NO_PENALTY = -1
+NO_STATE = -1
 
 
 class History(NamedTuple):
@@ -40,6 +41,8 @@ class Chunk(NamedTuple):
     block_table: NDArray[np.int32]
     media: tuple[tuple[Span, tuple[Any, ...]], ...] = ()  # spans, with their units' embeddings
     next_token: NextToken | None = None
+    state: int = NO_STATE  # the slot with the recurrent state before the chunk, which it only reads
+    next_states: tuple[tuple[int, int], ...] = ()  # lengths, and the slots for the states there
 
     @property
     def end(self) -> int:

@@ -45,6 +45,8 @@ class StepBuilder:
             np.frombuffer(sequence.block_table.tobytes(), np.int32),
             media,
             self._next_token(sequence, mask) if end == len(sequence.tokens) else None,
+            sequence.state,
+            tuple(sequence.next_states.items()),
         )
 
     def _next_token(self, sequence: Sequence, mask: Mask | None) -> NextToken:

@@ -87,15 +87,18 @@ class Model:
     vision: Vision | None = None
     reasoning: Literal["think", "gemma4"] | None = None
     """How it marks its thinking, if replies are to be split there by default."""
+    skipped: tuple[str, ...] = ()
+    """How the names of the tensors that no role reads begin."""
 
     def load_decoder(self, load: "Loader", max_model_len: int, *, samples: bool) -> "Decoder":
         from epd.models.networks.decoder import Decoder
 
-        prefix = load.weights.prefix(self.language_prefixes, "norm.weight")
+        landmark = f"{self.language.ends.modules[0]}.weight"
+        prefix = load.weights.prefix(self.language_prefixes, landmark)
         return Decoder(self.language, load, prefix, max_model_len, samples)
 
     def is_language_tensor(self, name: str) -> bool:
-        parts = ("embed_tokens", "layers", "norm")
+        parts = ("layers", *self.language.ends.modules)
         starts = tuple(f"{prefix}.{part}." for prefix in self.language_prefixes for part in parts)
         return name.startswith(starts) or name.endswith("lm_head.weight")
 

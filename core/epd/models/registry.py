@@ -5,7 +5,19 @@ from typing import Any
 
 from epd.errors import StartupError
 from epd.models.checkpoint import Checkpoint
-from epd.models.families import idefics3, llava_onevision, qwen2_vl, qwen3_vl, smolvlm, text
+from epd.models.families import (
+    gemma4,
+    idefics3,
+    llava_onevision,
+    minicpmv,
+    minicpmv4_6,
+    opt,
+    qwen2_vl,
+    qwen3_5,
+    qwen3_vl,
+    smolvlm,
+    text,
+)
 from epd.models.family import Model
 from epd.models.formats import check_format
 
@@ -15,10 +27,20 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
     "qwen2_vl": qwen2_vl.describe,
     "qwen2_5_vl": qwen2_vl.describe,
     "qwen3_vl": qwen3_vl.describe,
+    "qwen3_vl_moe": qwen3_vl.describe_moe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_text": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe,
+    "qwen3_5_moe_text": qwen3_5.describe,
+    "gemma4": gemma4.describe,
+    "minicpmv4_6": minicpmv4_6.describe,
+    "minicpmv": minicpmv.describe,
     "llava_onevision": llava_onevision.describe,
     "llama": text.describe,
     "qwen2": text.describe,
     "qwen3": text.describe,
+    "qwen3_moe": text.describe_qwen3_moe,
+    "opt": opt.describe,
 }
 """By the `model_type` in config.json."""
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 import torch
 from torch import Tensor
 
-from epd.engine.kv_store import KvStore
+from epd.engine.kv_store import StateStore, Store
 from epd.errors import InvalidRequest, Miss, RequestError
 from epd.plan import Unit
 from epd.telemetry.counters import Counters, microseconds_since
@@ -48,10 +48,10 @@ class _Pull:
 
 
 class Peer:
-    """A `BlockSource`."""
+    """A `BlockSource` of what `store` holds: KV blocks, or snapshots of recurrent state."""
 
     def __init__(
-        self, address: str, transport: Transport, store: KvStore, counters: Counters
+        self, address: str, transport: Transport, store: Store, counters: Counters
     ) -> None:
         self._address = address
         self._transport = transport
@@ -60,7 +60,8 @@ class Peer:
 
     async def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:
         buffer, miss = self._store.run_buffer(len(keys)), None
-        async with self._pull(PullBlocksRequest(keys=keys)) as pull:
+        snapshots = isinstance(self._store, StateStore)
+        async with self._pull(PullBlocksRequest(keys=keys, snapshots=snapshots)) as pull:
             for first in range(0, len(keys), len(buffer)):
                 started_s, blocks = time.perf_counter(), []
                 try:
@@ -70,7 +71,10 @@ class Peer:
                     miss = error
                 if blocks:
                     await join_into(tensor_bytes(buffer), [part for b in blocks for part in b])
-                    self._counters.pulled_blocks += len(blocks)
+                    if snapshots:
+                        self._counters.pulled_snapshots += len(blocks)
+                    else:
+                        self._counters.pulled_blocks += len(blocks)
                     self._counters.pulled_block_bytes += len(blocks) * self._store.block_bytes
                     self._counters.block_pull_us += microseconds_since(started_s)
                     yield buffer[: len(blocks)]

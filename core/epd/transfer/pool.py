@@ -2,14 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import AsyncGenerator, Sequence
+from collections import abc
 
 from torch import Tensor
 
-from epd.engine.kv_store import KvStore
+from epd.engine.kv_store import KvStore, Store
 from epd.engine.pool import BlockPool
 from epd.engine.reservation import Reservation
 from epd.engine.scheduler import Scheduler
+from epd.engine.sequence import Sequence
 from epd.errors import InvalidRequest, Miss
 from epd.tasks import in_thread
 from epd.transfer.source import BlockSource
@@ -18,11 +19,11 @@ from epd.transfer.source import BlockSource
 class PoolSource:
     """A `BlockSource`. It pins nothing, so a reader never takes a block from a sequence."""
 
-    def __init__(self, pool: BlockPool, store: KvStore) -> None:
+    def __init__(self, pool: BlockPool, store: Store) -> None:
         self._pool = pool
         self._store = store
 
-    async def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:
+    async def runs(self, keys: abc.Sequence[bytes]) -> abc.AsyncGenerator[Tensor, None]:
         buffer, sent = self._store.run_buffer(len(keys)), 0
         while blocks := self._find(keys[sent : sent + len(buffer)]):
             before = [self._pool.allocations[block] for block in blocks]
@@ -35,7 +36,7 @@ class PoolSource:
                 yield buffer[:intact]
                 sent += intact
 
-    def _find(self, keys: Sequence[bytes]) -> list[int]:
+    def _find(self, keys: abc.Sequence[bytes]) -> list[int]:
         blocks = []
         for key in keys:
             if (block := self._pool.find(key)) is None:
@@ -56,18 +57,16 @@ class Importer:
     ) -> None:
         """Bring the sequence's KV up to `length` tokens. Blocks that came before a miss stay."""
         sequence = reservation.sequence
-        if length > sequence.prefill_len:
-            raise InvalidRequest(f"at most {sequence.prefill_len} tokens can be pulled")
-        if length <= sequence.computed:
+        check_length(sequence, length)
+        if length <= _held(sequence):
             return
-        held, first = sequence.computed, sequence.computed // self._store.block_size
+        computed, first = sequence.computed, _held(sequence) // self._store.block_size
         async with contextlib.aclosing(source.runs(sequence.keys.blocks(first, length))) as runs:
             async for run in runs:
-                if sequence.allowed > held:
-                    raise InvalidRequest("a sequence that is being computed cannot pull blocks")
+                check_idle(sequence, computed)
                 await self._write(reservation, first, run, length)
                 first += len(run)
-        if sequence.computed < length:
+        if _held(sequence) < length:
             raise Miss("the source does not hold all that was pulled")
 
     async def _write(self, reservation: Reservation, first: int, run: Tensor, length: int) -> None:
@@ -85,7 +84,20 @@ class Importer:
             cache.pool.release(reversed(blocks), keep=cache.enabled)
             self._scheduler.admit()
         reservation.check()
-        held = min((first + len(run)) * cache.block_size, length)
-        cache.advance(sequence, held)
-        cache.publish(sequence, held)
+        cache.receive(sequence, min((first + len(run)) * cache.block_size, length))
         sequence.on_change()
+
+
+def check_length(sequence: Sequence, length: int) -> None:
+    if length > sequence.prefill_len:
+        raise InvalidRequest(f"at most {sequence.prefill_len} tokens can be pulled")
+
+
+def check_idle(sequence: Sequence, computed: int) -> None:
+    """`computed` is the sequence's when its pull began."""
+    if sequence.allowed > computed:
+        raise InvalidRequest("a sequence that is being computed cannot pull blocks")
+
+
+def _held(sequence: Sequence) -> int:
+    return max(sequence.computed, sequence.pulled)

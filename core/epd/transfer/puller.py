@@ -4,12 +4,14 @@ import contextlib
 
 from torch import Tensor
 
+from epd.engine.kv_store import StateStore, Store
 from epd.engine.loop import Engine
 from epd.engine.reservation import Reservation
 from epd.errors import Miss
 from epd.plan import Unit
 from epd.transfer.peer import Peer
 from epd.transfer.pool import Importer
+from epd.transfer.snapshots import SnapshotImporter
 from epd.transfer.transport import Transport
 from epd.v1.plan_pb2 import PrefixSource
 
@@ -36,7 +38,7 @@ class Puller:
         if saves_encoding or computing is None or self._seconds_per_token < computing:
             held = sequence.computed
             with contextlib.suppress(Miss):
-                await self.prefix(reservation, source)
+                await self._cached_prefix(reservation, source)
             self._engine.counters.peer_cached_tokens += sequence.computed - held
 
     async def embedding(self, address: str, unit: Unit) -> Tensor:
@@ -44,5 +46,35 @@ class Puller:
         assert vision is not None
         return await self._peer(address).embedding(unit, vision.width)
 
-    def _peer(self, address: str) -> Peer:
-        return Peer(address, self._transport, self._engine.store, self._engine.counters)
+    async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
+        await self.prefix(reservation, source)
+
+    def _peer(self, address: str, store: Store | None = None) -> Peer:
+        engine = self._engine
+        return Peer(address, self._transport, store or engine.store, engine.counters)
+
+
+class SnapshotPuller(Puller):
+    """For a model with recurrent layers, whose blocks are of no use without a snapshot."""
+
+    def __init__(
+        self, engine: Engine, transport: Transport, link_bytes_per_second: float, states: StateStore
+    ) -> None:
+        super().__init__(engine, transport, link_bytes_per_second)
+        self._states = states
+        self._snapshots = SnapshotImporter(engine.scheduler, engine.store, states)
+
+    async def prefix(self, reservation: Reservation, source: PrefixSource) -> None:
+        await self._snapshots.import_prefix(reservation, *self._peers(source), source.tokens)
+
+    async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
+        await self._snapshots.import_longest(reservation, *self._peers(source), source.tokens)
+
+    def _peers(self, source: PrefixSource) -> tuple[Peer, Peer]:
+        return self._peer(source.address), self._peer(source.address, self._states)
+
+
+def puller_for(engine: Engine, transport: Transport, link_bytes_per_second: float) -> Puller:
+    if engine.states is None:
+        return Puller(engine, transport, link_bytes_per_second)
+    return SnapshotPuller(engine, transport, link_bytes_per_second, engine.states)

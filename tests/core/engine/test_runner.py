@@ -13,7 +13,8 @@ from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
 from epd.engine.step import Chunk, NextToken, Step
-from epd.models.language import AttentionConfig, DecoderConfig, LayerConfig, MlpConfig, RopeConfig
+from epd.models.language import DecoderConfig, LayerConfig
+from epd.models.layers import AttentionConfig, MlpConfig, RopeConfig
 from epd.models.networks.decoder import Decoder
 from epd.models.networks.loader import Loader
 from epd.plan import Sampling, text_positions
@@ -41,13 +42,15 @@ class RandomWeights:
         self.parameters += np.prod(shape) * (len(shape) > 1)
         return torch.randn(shape, generator=self._generator) / shape[-1] ** 0.5 + (len(shape) == 1)
 
+    raw = tensor
+
 
 @pytest.fixture
 def new_runner(cpu):
     def make(config=CONFIG, weights=None):
         decoder = Decoder(config, Loader(weights or RandomWeights(), cpu.kernels), "m", 64, True)
         store, sampler = KvStore(config.caches, 6, 16, cpu), Sampler(2, config.vocab_size, cpu)
-        return Runner(decoder, None, sampler, store, Limits(64, 48, 2, 1), cpu)
+        return Runner(decoder, None, sampler, store, None, Limits(64, 48, 2, 1), cpu)
 
     return make
 

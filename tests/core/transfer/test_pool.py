@@ -9,7 +9,7 @@ from epd.engine import kv_store
 from epd.engine.kv_store import KvStore
 from epd.engine.reservation import Reservation
 from epd.errors import Miss, Preempted
-from epd.models.language import CacheSpec
+from epd.models.layers import CacheSpec
 from epd.transfer.pool import Importer, PoolSource
 from tests.core.engine.bench import BLOCK, Bench
 

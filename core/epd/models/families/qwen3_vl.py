@@ -1,5 +1,7 @@
-"""Qwen3-VL, dense: interleaved M-RoPE, features for several layers, and timestamps in the text."""
+"""Qwen3-VL: interleaved M-RoPE, features for several layers, and timestamps in the text."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -27,17 +29,28 @@ def describe(checkpoint: Checkpoint) -> Model:
     config = checkpoint.config
     text = config["text_config"]
     sections = text["rope_parameters"].get("mrope_section", [24, 20, 20])
-    # The axes take turns, and time gets the frequencies that rows and columns leave.
-    axes = [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(head_dim(text) // 2)]
+    axes = interleaved_axes(sections, head_dim(text) // 2)
     language = llama_style(config, qk_norm=True, mrope_axes=axes)
-    return Model(checkpoint, language, LANGUAGE_PREFIXES, Qwen3Vision(checkpoint))
+    vision = Qwen3Vision(checkpoint, config["vision_config"]["deepstack_visual_indexes"])
+    return Model(checkpoint, language, LANGUAGE_PREFIXES, vision)
+
+
+def describe_moe(checkpoint: Checkpoint) -> Model:
+    return replace(describe(checkpoint), reasoning="think")
+
+
+def interleaved_axes(sections: Sequence[int], pairs: int) -> tuple[int, ...]:
+    """The axes take turns, and time gets the frequencies that rows and columns leave."""
+    return tuple(i % 3 if i // 3 < sections[i % 3] else 0 for i in range(pairs))
 
 
 class Qwen3Vision(QwenVision):
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, early_layers: Sequence[int] = ()) -> None:
+        """Each of the tower's `early_layers` feeds one more layer of the language model."""
         super().__init__(checkpoint)
         self.placeholders = {"image": IMAGE, "video": START + VIDEO + END}
-        self.width *= 1 + len(checkpoint.config["vision_config"]["deepstack_visual_indexes"])
+        self.width *= 1 + len(early_layers)
+        self._early_layers = early_layers
         self._clip_area = Area.read(self._video, Area(128 * 32 * 32, 768 * 32 * 32))
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
@@ -70,4 +83,4 @@ class Qwen3Vision(QwenVision):
     def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.qwen_vl import QwenTower
 
-        return QwenTower(self._checkpoint, load)
+        return QwenTower(self._checkpoint, load, self._early_layers)

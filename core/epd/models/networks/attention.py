@@ -2,43 +2,46 @@
 
 from torch import Tensor
 
-from epd.models.language import AttentionConfig
-from epd.models.networks.layer import LayerContext, MixerInputs
-from epd_kernels.ops import Norm
+from epd.models.layers import AttentionConfig
+from epd.models.networks.layer import LayerContext, LayerInputs, by_head
 
 
 class Attention:
-    def __init__(self, config: AttentionConfig, name: str, context: LayerContext) -> None:
-        load, hidden, eps = context.load, context.config.hidden_size, context.config.norm_eps
+    def __init__(self, config: AttentionConfig, layer: int, context: LayerContext) -> None:
+        load, hidden, name = context.load, context.config.hidden_size, context.name(layer)
         q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
         attention = f"{name}.self_attn"
         context.use_rope(config.rope)
         self._config = config
         self._kernels = load.kernels
-        self._norm = load.rms_norm(f"{name}.input_layernorm", hidden, eps)
-        self._qkv = load.linear(attention, hidden, q_proj=q, k_proj=kv, v_proj=kv)
+        self._cache = context.first_cache(layer)
+        self._norm = context.norm(f"{name}.input_layernorm")
+        with_gates = 2 * q if config.gated else q
+        self._qkv = load.linear(attention, hidden, q_proj=with_gates, k_proj=kv, v_proj=kv)
+        self._heads = [with_gates // config.head_dim, config.kv_heads, config.kv_heads]
         self._qk_norms = [
-            load.rms_norm(f"{attention}.{norm}", config.head_dim, eps)
+            context.norm(f"{attention}.{norm}", config.head_dim)
             for norm in (("q_norm", "k_norm") if config.qk_norm else ())
         ]
         self._out = load.linear(attention, q, o_proj=hidden)
 
-    def __call__(self, x: Tensor, inputs: MixerInputs, cache: Tensor) -> Tensor:
-        q = self.write_cache(x, inputs, cache)
-        scale = self._config.head_dim**-0.5
-        attended = self._kernels.paged_attention(q, cache, inputs.batch, scale)
+    def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        q, gates = self.store(x, inputs)
+        cache, scale = inputs.step.caches[self._cache], self._config.head_dim**-0.5
+        attended = self._kernels.paged_attention(q, cache, inputs.step.batch, scale)
+        if gates is not None:
+            attended = self._kernels.activate(gates, "sigmoid", attended)
         return self._out(attended.view(x.shape[0], -1), x)
 
-    def write_cache(self, x: Tensor, inputs: MixerInputs, cache: Tensor) -> Tensor:
-        """Returns the rotated queries."""
-        c = self._config
+    def store(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor | None]:
+        """Returns the rotated queries, and their gates."""
+        c, step, gates = self._config, inputs.step, None
         qkv = self._qkv(self._norm(x)).view(x.shape[0], -1, c.head_dim)
-        q, k, v = qkv.split_with_sizes([c.heads, c.kv_heads, c.kv_heads], 1)  # [tokens, heads, dim]
+        q, k, v = qkv.split_with_sizes(self._heads, 1)  # [tokens, heads, dim]
+        if c.gated:
+            q, gates = q[:, 0::2], q[:, 1::2]
         if self._qk_norms:
-            q, k = map(_by_head, self._qk_norms, (q, k))
+            q, k = map(by_head, self._qk_norms, (q, k))
         cos, sin = inputs.rotations[c.rope]
-        return self._kernels.rope_write_kv(q, k, v, cos, sin, cache, inputs.slots)
-
-
-def _by_head(norm: Norm, x: Tensor) -> Tensor:
-    return norm(x.flatten(0, 1)).view(x.shape)
+        cache = step.caches[self._cache]
+        return self._kernels.rope_write_kv(q, k, v, cos, sin, cache, step.slots), gates

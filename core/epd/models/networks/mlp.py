@@ -2,19 +2,26 @@
 
 from torch import Tensor
 
-from epd.models.language import MlpConfig
-from epd.models.networks.layer import LayerContext
+from epd.models.layers import MlpConfig
+from epd.models.networks.layer import LayerContext, LayerInputs
+
+
+class GatedMlp:
+    def __init__(self, config: MlpConfig, name: str, context: LayerContext) -> None:
+        load, hidden, inner = context.load, context.config.hidden_size, config.intermediate_size
+        self._gate_up = load.gated_linear(
+            name, hidden, config.activation, gate_proj=inner, up_proj=inner
+        )
+        self._down = load.linear(name, inner, down_proj=hidden)
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._down(self._gate_up(x), residual)
 
 
 class Mlp:
-    def __init__(self, config: MlpConfig, name: str, context: LayerContext) -> None:
-        load, hidden, eps = context.load, context.config.hidden_size, context.config.norm_eps
-        inner, mlp = config.intermediate_size, f"{name}.mlp"
-        self._norm = load.rms_norm(f"{name}.post_attention_layernorm", hidden, eps)
-        self._gate_up = load.gated_linear(
-            mlp, hidden, config.activation, gate_proj=inner, up_proj=inner
-        )
-        self._down = load.linear(mlp, inner, down_proj=hidden)
+    def __init__(self, config: MlpConfig, layer: int, context: LayerContext) -> None:
+        self._norm = context.norm(f"{context.name(layer)}.post_attention_layernorm")
+        self._mlp = GatedMlp(config, f"{context.name(layer)}.mlp", context)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._down(self._gate_up(self._norm(x)), x)
+    def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
+        return self._mlp(self._norm(x), x)

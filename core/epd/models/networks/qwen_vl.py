@@ -1,7 +1,7 @@
-"""The vision tower of Qwen2-VL, Qwen2.5-VL and Qwen3-VL, on units of any size."""
+"""The vision tower of Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5, on units of any size."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,7 +63,7 @@ class _Generation:
 
     @property
     def is_third(self) -> bool:
-        return bool(self._family == "qwen3_vl")
+        return bool(self._family.startswith("qwen3"))
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,9 @@ class _Order:
 
 
 class QwenTower:
-    def __init__(self, checkpoint: Checkpoint, load: Loader) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, load: Loader, early_layers: Sequence[int] = ()
+    ) -> None:
         generation = _Generation(checkpoint.config, load)
         c, hidden = generation.vision, generation.hidden
         name = load.weights.prefix(("visual", "model.visual"), "patch_embed.proj.weight")
@@ -133,7 +135,7 @@ class QwenTower:
         self._merger = generation.merger(f"{name}.merger", hidden)
         self._early_mergers = {
             layer: generation.merger(f"{name}.deepstack_merger_list.{index}", generation.merged)
-            for index, layer in enumerate(c.get("deepstack_visual_indexes", ()))
+            for index, layer in enumerate(early_layers)
         }
 
     def __call__(self, units: list[Tensor]) -> list[Tensor]:

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from epd.models.language import RopeConfig
+from epd.models.layers import RopeConfig
 
 Floats = NDArray[np.float32]
 
@@ -24,13 +25,21 @@ class Rope:
     def __init__(self, config: RopeConfig, positions: int, device: torch.device) -> None:
         scaling = config.scaling
         gain = np.float32(_yarn_gain(scaling) if scaling["rope_type"] == "yarn" else 1)
-        tables = rotations(frequencies(scaling, config.dim), positions)
+        rates = frequencies(scaling, config.dim)
+        self._still_pairs = config.dim // 2 - len(rates)
+        tables = rotations(rates, positions)
         self._cos, self._sin = (torch.from_numpy(table * gain).to(device) for table in tables)
         axes = config.frequency_axes
         self._axes = torch.tensor(axes, device=device) if axes else None
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """[tokens, axes] -> two of [tokens, dim / 2]"""
+        cos, sin = self._look_up(positions)
+        if still := self._still_pairs:
+            return F.pad(cos, (0, still), value=1.0), F.pad(sin, (0, still))
+        return cos, sin
+
+    def _look_up(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         if self._axes is None:
             rows = positions[:, 0]
             return self._cos.index_select(0, rows), self._sin.index_select(0, rows)
@@ -45,11 +54,14 @@ def rotations(rates: Floats, positions: int) -> tuple[Floats, Floats]:
 
 
 def frequencies(rope: Mapping[str, Any], dim: int) -> Floats:
-    """Radians per position, [dim / 2]. Scaling slows each by a share of its `factor`."""
+    """Radians per position, for each pair that turns. Scaling slows it by up to `factor`."""
     exponents = np.arange(0, dim, 2, dtype=np.float32) / dim
     periods = float(rope["rope_theta"]) ** exponents.astype(np.float64)
     rates: Floats = np.reciprocal(periods.astype(np.float32))
     match rope["rope_type"]:
+        case "proportional":
+            turning = int(rope.get("partial_rotary_factor", 1) * dim // 2)
+            return rates[:turning] / np.float32(rope.get("factor", 1))
         case "linear":
             slowed = np.ones_like(rates)
         case "llama3":
