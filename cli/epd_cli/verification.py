@@ -47,6 +47,12 @@ def agrees(
     tolerance: float | None,
 ) -> bool:
     """Prints a line for each question, and a verdict."""
+    described = open_model(name, naming.revision, weights=False)
+    if described.checkpoint.config["model_type"] == "minicpmv":
+        raise StartupError(
+            f"{name} cannot be verified: transformers has no MiniCPM-V 2.6 of its own, "
+            "and epd runs no code from a checkpoint"
+        )
     model = open_model(name, naming.revision)
     cases: dict[str, Parts] = {"text": [questions.prompt]}
     if model.vision or questions.images:

@@ -22,6 +22,9 @@ from tests.support.video_processors import metadata
 
 WITH_VIDEO = [make.__name__ for make in families.WITH_VIDEO]
 WITH_PICTURES = ["idefics3", *WITH_VIDEO]
+# test_slices_and_soft_tokens.py compares the others with their processors, and the later Qwen
+# families are cut by Qwen3-VL's code.
+COMPARED = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "llava_onevision"]
 AMPLE = Preprocessing(context_tokens=2**20)
 MEAN, STD = (np.array(families.CLIP[name]) for name in ("image_mean", "image_std"))
 
@@ -46,7 +49,7 @@ def as_frames(name, values, grid=None):
     return np.rint((values.flatten(0, -4).permute(0, 2, 3, 1).numpy() * STD + MEAN) * 255)
 
 
-@pytest.mark.parametrize("name", WITH_PICTURES)
+@pytest.mark.parametrize("name", ["idefics3", *COMPARED])
 def test_a_picture_is_cut_as_the_processor_cuts_it(name, vision_of, oracle_of):
     vision, processor = vision_of(name), oracle_of(name).processor
     for size in SIZES:
@@ -92,7 +95,7 @@ def test_a_very_thin_picture_becomes_units_that_the_tower_takes(name, size, deta
     assert 0 < layout.media_tokens < 2048
 
 
-@pytest.mark.parametrize("name", WITH_VIDEO)
+@pytest.mark.parametrize("name", COMPARED)
 def test_frames_are_resized_as_the_processor_resizes_them(name, vision_of, oracle_of):
     for seed, (width, height) in enumerate([(90, 62), (20, 130), (400, 300)]):
         clip = footage(seed, 11, 4, width, height)
@@ -103,7 +106,7 @@ def test_frames_are_resized_as_the_processor_resizes_them(name, vision_of, oracl
         assert np.array_equal(np.stack(ours), frames)
 
 
-@pytest.mark.parametrize("name", WITH_VIDEO)
+@pytest.mark.parametrize("name", COMPARED)
 def test_frames_are_chosen_by_the_processors_rule(name, vision_of, oracle_of):
     vision, processor = vision_of(name), oracle_of(name).video_processor()
     rates = [{"fps": 0.5}, {"fps": 2}, {"fps": 3.7}, {"num_frames": 6}]

@@ -8,10 +8,12 @@ from functools import partial
 
 import pytest
 
+from tests.support import minicpm
 from tests.support.checkpoints import edit_json
 from tests.support.client import eventually
 from tests.support.clips import Footage, body_of, footage, video_file, video_part
 from tests.support.oracle import Oracle
+from tests.support.quantised import TWIN, quantise
 from tests.support.requests import chat, image_part, letters, picture
 from tests.support.stack import Fleet
 
@@ -226,3 +228,34 @@ def test_smolvlm_tiles_as_the_request_says_and_takes_no_video(new_fleet, oracle_
         reply = fleet.ask(chat(*parts, mm_processor_kwargs=kwargs))
         oracle_of("idefics3").assert_agrees(reply, parts, **kwargs)
     assert "takes no video" in fleet.refusal(body_of([footage(0)]))["message"]
+
+
+def test_the_same_pixels_at_two_token_sizes_are_two_units(new_fleet, folder_of, oracle_of):
+    flag = '{"downsample_mode": "4x"}'
+    fleet = new_fleet("epd", folder_of("minicpmv4_6"), mm_processor_kwargs=flag)
+    parts = [picture(14, 112, 112), "?"]
+    for mode in ("4x", "16x"):
+        reply = fleet.ask(chat(*parts, mm_processor_kwargs={"downsample_mode": mode}))
+        assert (reply.encoded, reply.stats["media_sizes"]) == (1, [{"width": 112, "height": 112}])
+        oracle_of("minicpmv4_6").assert_agrees(reply, parts, downsample_mode=mode)
+
+
+def test_bursts_of_sliced_pictures_in_fp8_give_the_cold_bits_and_leave_nothing(new_fleet, tmp_path):
+    """Each burst is worth several times either cache, so whatever leaked would soon fill it."""
+    folder = quantise(minicpm.minicpmv(tmp_path), "fp8_block")
+    caches = {"embedding_cache_bytes": 24 * 24 * 256 * 4, "kv_cache_memory_bytes": 2 << 20}
+    fleet = new_fleet(model=folder, max_model_len=512, **caches)
+    images = [picture(seed, 100 + 7 * seed, 190 - 4 * seed) for seed in range(32)]
+    bodies = [chat(image, "What is it?", max_tokens=4) for image in images]
+    cold = [fleet.cold(body) for body in bodies]
+    Oracle(folder / TWIN).assert_agrees(cold[-1], [images[-1], "What is it?"])
+    assert len({str(reply.bits) for reply in cold}) == 32
+
+    sizes = []
+    for salt in "abc":
+        burst = fleet.ask_together([{**body, "cache_salt": salt} for body in bodies])
+        assert [(r.bits, r.encoded) for r in burst] == [(r.bits, r.encoded) for r in cold]
+        fleet.assert_drains()
+        sizes.append([service.rss() for service in fleet.services])
+    assert fleet.counters()["largest_step_patches"] > 200  # which is several slices
+    assert max(last - first for first, _, last in zip(*sizes, strict=True)) < 24 << 20

@@ -2,7 +2,11 @@ import shutil
 import subprocess
 import sys
 
-from epd_cli.verification import _compare
+import pytest
+
+from epd.errors import StartupError
+from epd.settings import DeviceSettings, ModelSettings
+from epd_cli.verification import Questions, _compare, agrees
 from tests.support.checkpoints import edit_json
 from tests.support.requests import chat
 
@@ -34,3 +38,9 @@ def test_it_gives_the_reason_when_there_is_no_model(tmp_path):
     result = verify(tmp_path)
     assert result.returncode == 1
     assert result.stderr.startswith("epd verify: ") and "no config.json" in result.stderr
+
+
+def test_it_says_that_a_model_which_transformers_lacks_cannot_be_verified(folder_of):
+    settings = ModelSettings(), DeviceSettings(), Questions("?", [], 1), None
+    with pytest.raises(StartupError, match=r"cannot be verified: .* MiniCPM-V 2\.6"):
+        agrees(str(folder_of("minicpmv")), *settings)

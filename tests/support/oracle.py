@@ -19,11 +19,16 @@ class Oracle:
         from epd_cli.reference_model import ReferenceModel
 
         self.folder = Path(folder)
-        self.reference = ReferenceModel(self.folder)
+        self.family = json.loads((self.folder / "config.json").read_text())["model_type"]
+        if self.family == "minicpmv":
+            from tests.support.minicpm_oracle import Reference
+
+            self.reference = Reference(self.folder)
+        else:
+            self.reference = ReferenceModel(self.folder)
         self.tokenizer = self.reference.tokenizer
         self.processor = self.reference.processor
         self.model = self.reference.model
-        self.family = self.model.config.model_type
 
     def inputs(self, parts, split=True, sampling=None, **options):
         """`parts` are the texts, pictures and `Footage` of one user message.
@@ -32,10 +37,10 @@ class Oracle:
         """
         if not split:
             options["do_image_splitting"] = False
-        if not any(isinstance(part, Footage) for part in parts):
+        if self.family == "minicpmv" or not any(isinstance(part, Footage) for part in parts):
             return self.reference.chat_inputs(parts, **options)
         (clip,) = (part for part in parts if isinstance(part, Footage))
-        video = self.video_inputs(clip, sampling or {})
+        video = self.video_inputs(clip, sampling or {}, **options)
         if self.family == "smolvlm":
             return self._smolvlm_inputs(parts, video)
         content = [
@@ -50,6 +55,7 @@ class Oracle:
         stand_in = mock.Mock(
             return_value=video, merge_size=2, temporal_patch_size=2, valid_kwargs=None
         )
+        stand_in.downsample_mode = options.get("downsample_mode", "16x")
         stand_in.fetch_videos = lambda videos, **_: videos
         with mock.patch.object(self.processor, "video_processor", stand_in):
             inputs = self.processor(
@@ -59,16 +65,19 @@ class Oracle:
                 return_tensors="pt",
                 **options,
             )
-        return {name: value for name, value in inputs.items() if name != "video_metadata"}
+        unused = ("video_metadata", "num_soft_tokens_per_video")
+        return {name: value for name, value in inputs.items() if name not in unused}
 
     def video_processor(self):
         from tests.support.video_processors import video_processor
 
         names = ("video_preprocessor_config.json", "preprocessor_config.json")
+        names += ("processor_config.json",)
         path = next(self.folder / name for name in names if (self.folder / name).exists())
-        return video_processor(self.family, json.loads(path.read_text()))
+        config = json.loads(path.read_text())
+        return video_processor(self.family, config.get("video_processor", config))
 
-    def video_inputs(self, clip, sampling):
+    def video_inputs(self, clip, sampling, **options):
         from transformers.image_utils import SizeDict
 
         from tests.support.video_processors import metadata
@@ -78,9 +87,11 @@ class Oracle:
         defaults = {"llava_onevision": {"num_frames": min(32, len(clip.frames))}}
         defaults |= dict.fromkeys(("qwen2_vl", "qwen2_5_vl"), {"fps": 2})  # noqa: RUF024
         chosen = processor.sample_frames(facts, **(sampling or defaults.get(self.family, {})))
-        facts.frames_indices = chosen.tolist()
+        facts.frames_indices = list(map(int, chosen))
         frames = np.stack([clip.frames[index] for index in facts.frames_indices])
         video = torch.from_numpy(frames).permute(0, 3, 1, 2)[None]
+        if self.family in ("gemma4", "minicpmv4_6"):
+            return {**processor.whole(video[0], facts, **options), "video_metadata": [facts]}
         options = {"size": SizeDict(**processor.size), "resample": processor.resample}
         if not self.family.startswith("qwen"):
             pixels = processor.normalise(processor.resize(video, **options))
@@ -124,6 +135,8 @@ class Oracle:
         """`reply` is greedy: its tokens must be transformers', and its logprobs close."""
         inputs = self.inputs(parts, split, **options)
         assert reply.usage["prompt_tokens"] == inputs["input_ids"].shape[1]
+        if "downsample_mode" in options:  # which the model must be told as well
+            inputs["downsample_mode"] = options["downsample_mode"]
         output = self.model.generate(
             **inputs,
             max_new_tokens=len(reply.tokens),

@@ -1,6 +1,6 @@
 """What a family is told about a media item, and how it answers that the item enters a prompt."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -14,6 +14,13 @@ Detail = Literal["low", "high"]
 Pixels = NDArray[np.uint8]  # [frames, height, width, 3]
 UnitShape = tuple[int, ...]
 
+CHOICES: Mapping[str, tuple[object, ...]] = {
+    "do_image_splitting": (False, True),
+    "max_soft_tokens": (70, 140, 280, 560, 1120),
+    "downsample_mode": ("16x", "4x"),
+}
+"""The fields of `Preprocessing` that have only a few values, with the cheapest first."""
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -26,6 +33,9 @@ class Preprocessing:
     longest_edge: int | None = None
     do_image_splitting: bool | None = None
     max_tiles: int | None = None
+    max_soft_tokens: int | None = None
+    max_slice_nums: int | None = None
+    downsample_mode: str | None = None
     fps: float | None = None
     num_frames: int | None = None  # asks for this many or, with a rate, for no more
     max_frames: int | None = None
@@ -45,6 +55,11 @@ class Preprocessing:
         """How many frames the rate asks for, before any limit. Without a rate, all."""
         fps = self.fps or (None if self.num_frames else default_fps)
         return clip.frames if fps is None else min(clip.duration_s * fps, clip.frames)
+
+    def even_frames(self, clip: "Clip", default_fps: float | None, limit: int) -> list[int]:
+        """The first frame of each of as many equal parts as the rate and the limit allow."""
+        count = max(min(int(self.frames_at_rate(clip, default_fps)), limit), 1)
+        return [index * clip.frames // count for index in range(count)]
 
 
 @dataclass(frozen=True)
@@ -103,4 +118,17 @@ class VideoCut:
 
     layout: MediaLayout
     units: tuple[tuple[int, ...], ...]  # each unit's frames, by their number in the clip
-    resize: "Callable[[Image], Image]"
+    resize: "Callable[[Image], Image | list[Pixels]]"
+    """May instead cut a frame into a list of units, which then stand for its entry in `units`."""
+
+    def pixels(self, frames: "Iterable[tuple[int, Image]]") -> list[Pixels]:
+        """The units, from numbered frames, of which only one is held at its full size."""
+        pieces = {}
+        for number, frame in frames:
+            resized = self.resize(frame)
+            pieces[number] = resized if isinstance(resized, list) else [np.asarray(resized)[None]]
+        return [
+            np.concatenate(piece)
+            for unit in self.units
+            for piece in zip(*(pieces[number] for number in unit), strict=True)
+        ]

@@ -14,6 +14,8 @@ BY_AREA = SimpleNamespace(
 TILED = SimpleNamespace(
     resolution={"longest_edge": 2048, "do_image_splitting": True}, placeholders={"image": ""}
 )
+BY_TOKENS = SimpleNamespace(resolution={"max_soft_tokens": 280}, placeholders={"image": ""})
+SLICED = SimpleNamespace(resolution={"downsample_mode": "16x"}, placeholders={"image": ""})
 
 
 def options(vision, flag="{}"):
@@ -25,6 +27,14 @@ def test_a_request_overrides_the_flag_which_may_pass_the_checkpoints_values():
     assert server.resolve({"fps": None}, {}) == {"max_pixels": 9000, "fps": 4}
     asked = server.resolve({"size": {"longest_edge": 8000}}, {"video": {"fps": 1}})
     assert asked == {"max_pixels": 8000, "fps": 1}
+
+
+def test_a_choice_may_be_any_that_costs_no_more_than_the_servers():
+    server = options(SLICED, '{"downsample_mode": "4x"}')
+    assert server.resolve({"downsample_mode": "16x"}, {}) == {"downsample_mode": "16x"}
+    assert options(BY_TOKENS).resolve({"max_soft_tokens": 70}, {}) == {"max_soft_tokens": 70}
+    with pytest.raises(InvalidRequest, match='must be "16x" or "4x"'):
+        server.resolve({"downsample_mode": "8x"}, {})
 
 
 @pytest.mark.parametrize(
@@ -40,6 +50,11 @@ def test_a_request_overrides_the_flag_which_may_pass_the_checkpoints_values():
         (TILED, '{"do_image_splitting": false}', {"do_image_splitting": True}),
         (TILED, "{}", {"size": {"longest_edge": 4096}}),
         (TILED, "{}", {"fps": 1}),
+        (TILED, "{}", {"do_image_splitting": 1}),
+        (BY_TOKENS, "{}", {"max_soft_tokens": 100}),
+        (BY_TOKENS, "{}", {"max_soft_tokens": 560}),
+        (SLICED, "{}", {"downsample_mode": "4x"}),
+        (SLICED, '{"downsample_mode": "4x"}', {"downsample_mode": ["4x"]}),
         (None, "{}", {"max_pixels": 100}),
     ],
 )

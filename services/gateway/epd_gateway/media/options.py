@@ -7,6 +7,7 @@ from typing import Any
 
 from epd.errors import InvalidRequest, StartupError
 from epd.models.family import Vision
+from epd.models.layout import CHOICES
 from epd_gateway.media.settings import MediaSettings
 
 VIDEO_FIELDS = ("fps", "num_frames", "max_frames")
@@ -29,7 +30,7 @@ class ProcessorOptions:
         self._io_fields = {f"video.{name}": name for name in video}
 
         frames = (settings.max_video_frames, "--max-video-frames")
-        self._ceilings: dict[str, tuple[float, str]] = {"num_frames": frames, "max_frames": frames}
+        self._ceilings: dict[str, tuple[Any, str]] = {"num_frames": frames, "max_frames": frames}
         self._least_pixels = 1
         self._defaults = self._read_flag(settings.mm_processor_kwargs)
         chosen = resolution | self._defaults
@@ -76,16 +77,17 @@ class ProcessorOptions:
         return values
 
     def _check(self, field: str, value: Any, param: str) -> None:
-        if field == "do_image_splitting":
-            valid, wanted = isinstance(value, bool), "true or false"
+        if choices := CHOICES.get(field):
+            valid = type(value) is type(choices[0]) and value in choices
+            wanted = " or ".join(map(json.dumps, choices))
         else:
             types = (int, float) if field == "fps" else (int,)
             valid = type(value) in types and 0 < value < _LARGEST
             wanted = f"a positive {'number' if field == 'fps' else 'integer'} below {_LARGEST}"
         if not valid:
             raise InvalidRequest(f"{param} must be {wanted}", param)
-        ceiling, flag = self._ceilings.get(field, (math.inf, ""))
-        if value > ceiling:
+        ceiling, flag = self._ceilings.get(field, (value, ""))
+        if choices.index(value) > choices.index(ceiling) if choices else value > ceiling:
             raise InvalidRequest(
                 f"{param} is {json.dumps(value)}, past this server's limit of "
                 f"{json.dumps(ceiling)} ({flag})",

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from threading import Event
 
-import numpy as np
 from cachetools import LRUCache
 
 from epd import host, keys
@@ -124,7 +123,6 @@ class UnitCutter:
                 "ask for fewer frames or pixels in mm_processor_kwargs"
             )
         try:
-            frames = {n: np.asarray(cut.resize(frame)) for n, frame in video.frames(numbers)}
+            return cut.layout, cut.pixels(video.frames(numbers))
         except FewerFrames:
             return self._cut_video(video, file)
-        return cut.layout, [np.stack([frames[number] for number in unit]) for unit in cut.units]
