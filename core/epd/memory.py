@@ -6,12 +6,11 @@ Nothing here imports torch, since placement comes before anything is loaded.
 import math
 from dataclasses import dataclass
 
-from safetensors import SafetensorError, safe_open
-
-from epd.errors import InvalidRequest, StartupError
+from epd.errors import InvalidRequest
 from epd.models.family import Model
+from epd.models.weight_sizes import read_sizes
 from epd.roles import Roles
-from epd.settings import Compute
+from epd.settings import Compute, DeviceSettings
 
 HOST_POOL_BYTES = 2 << 30
 """A host's memory is not ours alone, so a pool takes no more unless one sequence needs it."""
@@ -62,6 +61,7 @@ class Footprint:
     kv_bytes_per_token: int
     runtime_bytes: int
     step_bytes: int = 0
+    state_bytes: int = 0  # of one snapshot of all recurrent layers
     embedding_bytes_per_token: int = 0  # 0 on a card, since embeddings lie in the host's memory
     fixed_pool_bytes: int | None = None
     fixed_embedding_bytes: int | None = None
@@ -69,20 +69,15 @@ class Footprint:
     @staticmethod
     def estimate(model: Model, compute: Compute, *, on_gpu: bool) -> "Footprint":
         settings, language = compute.device, model.language
-        other_parameters, stored_bytes_each = _read_sizes(model)
         value_bytes = 2 if on_gpu and settings.dtype != "float32" else 4
-        keeps_stored_type = not on_gpu and settings.kernels in ("auto", "cpu")
-        weight_bytes = stored_bytes_each if keeps_stored_type else value_bytes
-        linear_bytes = 1 if settings.quantization == "int8" else weight_bytes
-        table = language.vocab_size * language.hidden_size  # which is never quantised
+        vision_bytes, language_bytes = _weight_bytes(model, settings, value_bytes, on_gpu)
         return Footprint(
-            vision_bytes=math.ceil(max(other_parameters, 1) * weight_bytes) if model.vision else 0,
-            language_bytes=math.ceil(
-                (language.parameters - table) * linear_bytes + table * weight_bytes
-            ),
+            vision_bytes=math.ceil(max(vision_bytes, 1)) if model.vision else 0,
+            language_bytes=math.ceil(language_bytes),
             kv_bytes_per_token=language.kv_values_per_token * value_bytes,
             runtime_bytes=_GPU_RUNTIME_BYTES if on_gpu else _HOST_RUNTIME_BYTES,
             step_bytes=0 if on_gpu else _HOST_STEP_BYTES,
+            state_bytes=language.state_values * 4,
             embedding_bytes_per_token=0 if on_gpu else model.embedding_bytes(1),
             fixed_pool_bytes=compute.engine.kv_cache_memory_bytes,
             fixed_embedding_bytes=compute.embeddings.embedding_cache_bytes,
@@ -90,7 +85,8 @@ class Footprint:
 
     def total_bytes(self, roles: Roles, max_model_len: int) -> int:
         """With the smallest pool that works."""
-        pool = self.fixed_pool_bytes or max_model_len * self.kv_bytes_per_token
+        least = max_model_len * self.kv_bytes_per_token + LEAST_STATES * self.state_bytes
+        pool = self.fixed_pool_bytes or least
         vision = self.vision_bytes if Roles.ENCODER in roles else 0
         language = self.language_bytes + pool if roles & Roles.LANGUAGE else 0
         return self.runtime_bytes + vision + language + self.working_bytes(roles, max_model_len)
@@ -107,16 +103,21 @@ def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _read_sizes(model: Model) -> tuple[int, float]:
-    """The parameters outside the language model, and the bytes that a stored parameter takes."""
-    parameters = others = stored_bytes = 0
-    for path in model.checkpoint.weight_files:
-        stored_bytes += path.stat().st_size
-        try:
-            with safe_open(path, "np") as file:
-                sizes = {n: math.prod(file.get_slice(n).get_shape()) for n in file.keys()}  # noqa: SIM118
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from error
-        parameters += sum(sizes.values())
-        others += sum(size for name, size in sizes.items() if not model.is_language_tensor(name))
-    return others, stored_bytes / max(parameters, 1)
+def _weight_bytes(
+    model: Model, settings: DeviceSettings, value_bytes: int, on_gpu: bool
+) -> tuple[float, float]:
+    """The vision tower's, and the language model's."""
+    vision, language = read_sizes(model)
+    keeps_stored_type = not on_gpu and settings.kernels in ("auto", "cpu")
+    vision_each, linear_each = (
+        half.stored_bytes_each if keeps_stored_type else value_bytes for half in (vision, language)
+    )
+    # The config counts what is loaded, which a tied head and unread tensors set apart from files.
+    tables = model.language.table_parameters
+    plain = max(model.language.parameters - tables - language.narrow_values, 0)
+    return (
+        vision.narrow_bytes + vision.plain_values * vision_each,
+        language.narrow_bytes
+        + plain * (linear_each if settings.quantization == "none" else 1)
+        + tables * min(language.stored_bytes_each, value_bytes),
+    )

@@ -87,21 +87,19 @@ def _mixed_experts(
 
     Picking out the rows of each would need their number on the host.
     """
-    alike = [_format(matrix) == _format(matrices[0]) for matrix in matrices]
-    first, rest = (
-        experts(
-            kernels, [m for m, a in zip(matrices, alike, strict=True) if a == side], gate_activation
-        )
-        for side in (True, False)
-    )
-    in_first = torch.tensor(alike, device=kernels.device)
-    in_each = [
-        (side.cumsum(0) - 1).clamp(min=0).int() for side in (in_first, ~in_first)
-    ]  # an expert's number among those of its side
+    sides: tuple[list[Matrix], list[Matrix]] = [], []
+    places = []  # each expert's side, and its number there
+    for matrix in matrices:
+        side = int(_format(matrix) != _format(matrices[0]))
+        places.append((side, len(sides[side])))
+        sides[side].append(matrix)
+    first, rest = (experts(kernels, side, gate_activation) for side in sides)
+    table = torch.tensor(places, dtype=torch.int32, device=kernels.device)
 
     def mixed(x: Tensor, experts: Tensor) -> Tensor:
-        results = first(x, in_each[0][experts]), rest(x, in_each[1][experts])
-        return torch.where(in_first[experts][:, :, None], *results)
+        in_rest, number = table[experts].unbind(2)
+        results = rest(x, number * in_rest), first(x, number * (1 - in_rest))
+        return torch.where(in_rest[:, :, None].bool(), *results)
 
     return mixed
 

@@ -1,0 +1,60 @@
+"""What a model's weights take once they are loaded, from its config and its files' headers."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from epd.models.family import Model
+from epd.models.formats import GROUP_SIZES
+from epd.models.tensor_index import StoredTensor, read_index
+
+_FLOATS = ("F16", "BF16", "F32")
+_SCALE_BYTES, _ZERO_BYTES = 4, 1  # for each output and group, however the checkpoint has them
+
+
+@dataclass
+class WeightSizes:
+    """Of the tensors of one half of a model."""
+
+    narrow_values: int = 0  # in the matrices that are stored quantised
+    narrow_bytes: int = 0  # of those, which is the same on every device
+    plain_values: int = 0
+    plain_stored_bytes: float = 0
+
+    @property
+    def stored_bytes_each(self) -> float:
+        """Of a plain value."""
+        return self.plain_stored_bytes / max(self.plain_values, 1)
+
+
+def read_sizes(model: Model) -> tuple[WeightSizes, WeightSizes]:
+    """The vision tower's, and the language model's."""
+    index = read_index(model.checkpoint.weight_files)
+    vision, language = WeightSizes(), WeightSizes()
+    for name, tensor in index.items():
+        if name.startswith(model.skipped):
+            continue
+        as_plain = f"{name.rpartition('.')[0]}.weight"
+        sizes = language if model.is_language_tensor(as_plain) else vision
+        if narrow := _narrow(name, index):
+            sizes.narrow_values += narrow[0]
+            sizes.narrow_bytes += narrow[1]
+        elif tensor.dtype in _FLOATS and not name.endswith(("_scale", "_scale_inv", ".scales")):
+            sizes.plain_values += tensor.values
+            sizes.plain_stored_bytes += tensor.values * tensor.value_bytes
+    return vision, language
+
+
+def _narrow(name: str, index: Mapping[str, StoredTensor]) -> tuple[int, int] | None:
+    """The values and the bytes of the quantised matrix that `name` holds, if it holds one."""
+    tensor = index[name]
+    if tensor.dtype == "F8_E4M3":
+        groups, scales = 1, index.get(f"{name}_scale_inv") or index.get(f"{name}_scale")
+        if scales and len(scales.shape) == len(tensor.shape):
+            groups = min(scales.shape[-1], -(-tensor.shape[-1] // GROUP_SIZES[0]))
+        return tensor.values, tensor.values + math.prod(tensor.shape[:-1]) * groups * _SCALE_BYTES
+    for packed, scale in (("_packed", "_scale"), (".qweight", ".scales")):
+        if name.endswith(packed) and (scales := index.get(name.removesuffix(packed) + scale)):
+            values = 8 * tensor.values
+            return values, values // 2 + scales.values * (_SCALE_BYTES + _ZERO_BYTES)
+    return None
