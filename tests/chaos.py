@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.support import checkpoints
+from tests.support import families
 from tests.support.client import eventually
 from tests.support.hooks import Slow
 from tests.support.requests import chat, completion, image_part, letters, picture
@@ -150,11 +150,12 @@ def main():
     parser.add_argument("--requests", type=int, default=3000)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--break-recovery", action="store_true", help="show that the run can fail")
+    parser.add_argument("--family", default="idefics3", choices=families.MAKERS)
     options = parser.parse_args()
     started, logs = time.monotonic(), io.StringIO()
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(logs):
         os.environ["XDG_CONFIG_HOME"] = folder
-        model = checkpoints.idefics3(Path(folder) / "model")
+        model = families.MAKERS[options.family](Path(tempfile.mkdtemp(dir=folder)))
         outcome = run(model, options.requests, options.seed, broken=options.break_recovery)
     if outcome.failures:
         print(logs.getvalue(), *outcome.failures[:20], sep="\n")

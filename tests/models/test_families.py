@@ -1,17 +1,17 @@
-"""Every family, through the real services: transformers' numbers, and always the same bits."""
+"""Every family and format, through the real services: transformers' numbers, and the same bits."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from tests.support import families
+from tests.support import families, quantised
 from tests.support.clips import body_of, footage
 from tests.support.hooks import Gate
 from tests.support.requests import letters, picture
 from tests.support.stack import Fleet
 
 WITH_VIDEO = [make.__name__ for make in families.WITH_VIDEO]
-TEXT_ONLY = [make.__name__ for make in families.TEXT_ONLY]
+TEXT_ONLY = [make.__name__ for make in families.TEXT_ONLY] + list(quantised.MAKERS)
 
 
 def messages_for(name):
@@ -27,7 +27,7 @@ def messages_for(name):
     return messages
 
 
-@pytest.fixture(scope="module", params=families.MAKERS)
+@pytest.fixture(scope="module", params=[*families.MAKERS, *quantised.MAKERS])
 def served(request, folder_of, tmp_path_factory):
     name, gate = request.param, Gate(tmp_path_factory.mktemp("gate"))
     topology = "p/d" if name in TEXT_ONLY else "e/p/d"

@@ -7,6 +7,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import checkpoints
 from tests.support.checkpoints import TEXT_TEMPLATE, edit_json, language_config, save, tokenizer
+from tests.support.gemma4 import gemma4, gemma4_moe
+from tests.support.minicpm import minicpmv, minicpmv4_6
 
 CHAT_SPECIALS = ["<|im_start|>", "<|im_end|>"]
 QWEN_SPECIALS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -245,6 +247,6 @@ def rename_tensors(folder, rename):
 
 
 WITH_VIDEO = (smolvlm, qwen2_vl, qwen2_5_vl, qwen3_vl, llava_onevision)
-WITH_VIDEO += (qwen3_vl_moe, qwen3_5, qwen3_5_moe)
+WITH_VIDEO += (qwen3_vl_moe, qwen3_5, qwen3_5_moe, gemma4, gemma4_moe, minicpmv4_6, minicpmv)
 TEXT_ONLY = (llama3, qwen2, qwen3, qwen3_moe, opt)
 MAKERS = {make.__name__: make for make in (checkpoints.idefics3, *WITH_VIDEO, *TEXT_ONLY)}

@@ -20,9 +20,8 @@ class Puller:
     def __init__(self, engine: Engine, transport: Transport, link_bytes_per_second: float) -> None:
         self._engine = engine
         self._transport = transport
-        store = engine.store
-        self._importer = Importer(engine.scheduler, store)
-        self._seconds_per_token = store.block_bytes / store.block_size / link_bytes_per_second
+        self._importer = Importer(engine.scheduler, engine.store)
+        self._link_bytes_per_second = link_bytes_per_second
 
     async def prefix(self, reservation: Reservation, source: PrefixSource) -> None:
         """Bring the sequence's KV up to `source.tokens`, or raise `Miss`."""
@@ -34,8 +33,9 @@ class Puller:
         if not source.address or not self._engine.scheduler.cache.enabled:
             return
         saves_encoding = any(sequence.plan.spans_within(sequence.computed, source.tokens))
-        computing = self._engine.seconds_per_token
-        if saves_encoding or computing is None or self._seconds_per_token < computing:
+        tokens, token_s = source.tokens - sequence.computed, self._engine.seconds_per_token
+        pull_s = self._bytes(tokens) / self._link_bytes_per_second
+        if saves_encoding or token_s is None or pull_s < tokens * token_s:
             held = sequence.computed
             with contextlib.suppress(Miss):
                 await self._cached_prefix(reservation, source)
@@ -48,6 +48,9 @@ class Puller:
 
     async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
         await self.prefix(reservation, source)
+
+    def _bytes(self, tokens: int) -> int:
+        return tokens * self._engine.store.block_bytes // self._engine.store.block_size
 
     def _peer(self, address: str, store: Store | None = None) -> Peer:
         engine = self._engine
@@ -69,6 +72,9 @@ class SnapshotPuller(Puller):
 
     async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
         await self._snapshots.import_longest(reservation, *self._peers(source), source.tokens)
+
+    def _bytes(self, tokens: int) -> int:
+        return super()._bytes(tokens) + self._states.block_bytes
 
     def _peers(self, source: PrefixSource) -> tuple[Peer, Peer]:
         return self._peer(source.address), self._peer(source.address, self._states)

@@ -1,4 +1,4 @@
-"""A scheduler, over a model whose KV for a token is the prefix that it ends."""
+"""A scheduler, over a model whose KV for a token is the prefix that it ends, as is its state."""
 
 import itertools
 
@@ -6,7 +6,8 @@ from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.scheduler import Limits, Scheduler
 from epd.engine.sequence import Sequence
-from epd.engine.step import Sample
+from epd.engine.snapshot_cache import SnapshotCache
+from epd.engine.step import NO_STATE, Sample
 from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
 
 BLOCK = 4
@@ -14,25 +15,42 @@ BLOCK = 4
 
 class Bench:
     def __init__(
-        self, blocks=8, step_tokens=16, max_num_seqs=4, caching=True, queue=1000, max_len=32
+        self,
+        blocks=8,
+        step_tokens=16,
+        max_num_seqs=4,
+        caching=True,
+        queue=1000,
+        max_len=32,
+        states=0,
+        two_way_spans=False,
     ):
+        """With `states`, the model has recurrent layers and that many slots for their state."""
+        self.states = [None] * states
+        self.two_way_spans = two_way_spans
         self.rows = [[None] * BLOCK for _ in range(blocks)]
         self.indexed = set()
         self.pool = BlockPool(blocks, on_forget=self.indexed.discard)
-        cache = PrefixCache(self.pool, BLOCK, caching, self.copy, self.indexed.add)
+        for_blocks = self.pool, BLOCK, caching, self.copy, self.indexed.add
+        cache = (
+            SnapshotCache(*for_blocks, BlockPool(states)) if states else PrefixCache(*for_blocks)
+        )
         self.scheduler = Scheduler(cache, Limits(max_len, step_tokens, max_num_seqs, queue))
         self._arrivals = itertools.count()
 
     def copy(self, source, target):
         self.rows[target] = list(self.rows[source])
 
-    def add(self, tokens, max_tokens=None, generated=0, media=False, sampling=None, **ticket):
-        """With `media`, the second and third tokens are a span."""
-        spans = (Span(1, 2, (Unit(b"unit", 2),)),) if media else ()
-        plan = Plan(b"", "", tuple(tokens), text_positions(len(tokens)), spans)
+    def add(
+        self, tokens, max_tokens=None, generated=0, media=(), sampling=None, history_len=0, **ticket
+    ):
+        """`media` are the spans' starts and lengths. True means the second and third tokens."""
+        places = [(1, 2)] if media is True else media or ()
+        spans = tuple(Span(start, length, (Unit(b"unit", length),)) for start, length in places)
+        plan = Plan(b"", "", tuple(tokens), text_positions(len(tokens)), spans, history_len)
         sampling = max_tokens and Sampling(max_tokens=max_tokens, **(sampling or {}))
         ticket = Ticket(**{"arrival_ns": next(self._arrivals), **ticket})
-        sequence = Sequence(ticket, plan, BLOCK, sampling, generated)
+        sequence = Sequence(ticket, plan, BLOCK, sampling, generated, self.two_way_spans)
         self.scheduler.add(sequence)
         return sequence
 
@@ -48,6 +66,9 @@ class Bench:
             for index in range(sequence.computed, end):
                 block = sequence.block_table[index // BLOCK]
                 self.rows[block][index % BLOCK] = tuple(sequence.tokens[: index + 1])
+            before = () if sequence.state == NO_STATE else self.states[sequence.state]
+            for length, slot in sequence.next_states.items():
+                self.states[slot] = (*before, *sequence.tokens[sequence.computed : length])
         samples = [
             Sample(sum(sequence.tokens) % 2) if end == len(sequence.tokens) else None
             for sequence, end in scheduled.items()

@@ -7,14 +7,20 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from epd.engine.step import NO_STATE
 from epd.errors import Overloaded, Preempted
 from tests.core.engine.bench import BLOCK, Bench
 
 
 class Anything(RuleBasedStateMachine):
-    @initialize(blocks=st.integers(8, 20), step_tokens=st.integers(1, 20), caching=st.booleans())
-    def start(self, blocks, step_tokens, caching):
-        self.bench = Bench(blocks, step_tokens, caching=caching)
+    @initialize(
+        blocks=st.integers(8, 20),
+        step_tokens=st.integers(1, 20),
+        caching=st.booleans(),
+        states=st.just(0) | st.integers(2, 12),
+    )
+    def start(self, blocks, step_tokens, caching, states):
+        self.bench = Bench(blocks, step_tokens, caching=caching, states=states)
         self.sequences = []
         self.running = None
 
@@ -28,7 +34,8 @@ class Anything(RuleBasedStateMachine):
     def add(self, zeros, tail, max_tokens, priority, resumes):
         generated = int(resumes and zeros > 0 and (max_tokens or 0) > 1)
         tokens = [0] * zeros + tail
-        self.sequences.append(self.bench.add(tokens, max_tokens, generated, priority=priority))
+        options = {"priority": priority, "history_len": zeros}
+        self.sequences.append(self.bench.add(tokens, max_tokens, generated, **options))
 
     @precondition(lambda self: self.sequences)
     @rule(data=st.data())
@@ -57,6 +64,17 @@ class Anything(RuleBasedStateMachine):
             for index in range(sequence.computed):
                 row = self.bench.rows[sequence.block_table[index // BLOCK]][index % BLOCK]
                 assert row == tuple(sequence.tokens[: index + 1])
+
+    @invariant()
+    def every_sequence_has_its_own_state_and_no_other_is_pinned(self):
+        if not self.bench.states:
+            return
+        held = {slot for s in self.sequences for slot in (s.state, *s.next_states.values())}
+        pool = self.bench.scheduler.cache.states
+        assert {slot for slot in range(pool.size) if pool.is_pinned(slot)} == held - {NO_STATE}
+        for sequence in self.bench.scheduler.admitted:
+            state = () if sequence.state == NO_STATE else self.bench.states[sequence.state]
+            assert state == tuple(sequence.tokens[: sequence.computed])
 
     @invariant()
     def exactly_the_held_blocks_are_pinned(self):
@@ -90,7 +108,7 @@ class Anything(RuleBasedStateMachine):
 
 
 TestAnything = Anything.TestCase
-TestAnything.settings = settings(max_examples=150, stateful_step_count=40)
+TestAnything.settings = settings(max_examples=250, stateful_step_count=40)
 
 
 def test_streams_go_before_prompts_and_a_long_prompt_is_cut_into_chunks():
@@ -99,6 +117,14 @@ def test_streams_go_before_prompts_and_a_long_prompt_is_cut_into_chunks():
     bench.step()
     prompt = bench.add(range(20), priority=-1)
     assert [bench.step() for _ in range(3)] == [[(stream, 1), (prompt, n)] for n in (7, 7, 5)]
+
+
+def test_a_step_passes_its_budget_to_end_a_span_whose_tokens_see_each_other():
+    bench = Bench(blocks=16, step_tokens=4, two_way_spans=True)
+    picture = bench.add(range(20), media=[(2, 7), (13, 3)])
+    text = bench.add([9] * 3)
+    steps = [bench.step() for _ in range(4)]
+    assert steps == [[(picture, 9)], [(picture, 4)], [(picture, 4)], [(picture, 2), (text, 2)]]
 
 
 def test_a_prefix_is_reused_to_the_token_and_its_block_is_not_touched():
