@@ -20,8 +20,23 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 PACKAGE = Path(__file__).parent / "kernels" / "epd_kernels" / "cpu"
 LIBRARY = "_native.abi3.so"
 
-PLAIN_SOURCES = ("module", "pack", "threads")
-VECTOR_SOURCES = ("linear", "attention", "penalise", "sample", "logprobs", "norm", "rope", "table")
+PLAIN_SOURCES = ("module", "operations", "pack", "threads")
+VECTOR_SOURCES = (
+    "product_spans",
+    "product_dense",
+    "attention",
+    "linear",
+    "routing",
+    "activate",
+    "conv",
+    "delta",
+    "penalise",
+    "sample",
+    "logprobs",
+    "norm",
+    "rope",
+    "table",
+)
 
 FLAGS = ("-std=gnu11", "-O3", "-Wall", "-fPIC", "-fvisibility=hidden", "-pthread")
 # These follow CFLAGS, because the bits depend on them.

@@ -1,21 +1,24 @@
 """`ops.Kernels` on the C extension."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from epd_kernels.cpu import _native, checks
-from epd_kernels.cpu.layers import PackedLinear, Resources, RowNorm
+from epd_kernels.cpu.layers import PackedExperts, PackedLinear, Resources, RowNorm
 from epd_kernels.cpu.memory import ResultCache, WeightArena
 from epd_kernels.cpu.runtime import Recording, Runtime
 from epd_kernels.ops import (
     MAX_TOP_LOGPROBS,
     Activation,
+    DeltaGates,
     Logprobs,
     PagedBatch,
     PenaltyBatch,
+    Routing,
     SamplingBatch,
+    StateBatch,
     Weight,
 )
 
@@ -57,6 +60,56 @@ class CpuKernels:
     ) -> PackedLinear:
         return PackedLinear(self._resources, weight, bias, activation, gated=True)
 
+    def grouped_linear(
+        self, weights: Sequence[Weight], gate_activation: Activation | None = None
+    ) -> PackedExperts:
+        return PackedExperts(self._resources, weights, gate_activation)
+
+    def route(self, logits: Tensor, k: int, *, renormalise: bool) -> Routing:
+        rows, experts = checks.sizes("logits", logits, 2)
+        if not 0 < k <= experts:
+            raise ValueError(f"cannot choose {k} of {experts} experts")
+        out = Routing(logits.new_empty(rows, k, dtype=torch.int32), self._empty(rows, k))
+        self._runtime.run(
+            _native.route,
+            rows,
+            experts,
+            *checks.matrix("logits", logits, rows, experts),
+            k,
+            renormalise,
+            out.experts.data_ptr(),
+            out.weights.data_ptr(),
+        )
+        return out
+
+    def combine(self, outputs: Tensor, weights: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, k, width = checks.sizes("outputs", outputs, 3)
+        out = self._empty(rows, width)
+        self._runtime.run(
+            _native.combine,
+            rows,
+            k,
+            width,
+            *checks.heads("outputs", outputs, rows, k, width),
+            *checks.matrix("weights", weights, rows, k),
+            *checks.residual(residual, rows, width),
+            out.data_ptr(),
+        )
+        return out
+
+    def activate(self, x: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        shape = checks.sizes("x", x, 3)
+        out = self._empty(*shape)
+        self._runtime.run(
+            _native.activate,
+            checks.activation(activation),
+            *shape,
+            *checks.heads("x", x, *shape),
+            *((0, 0, 0) if factor is None else checks.heads("factor", factor, *shape)),
+            out.data_ptr(),
+        )
+        return out
+
     def rms_norm(self, weight: Tensor, eps: float) -> RowNorm:
         return RowNorm(self._resources, weight, None, eps)
 
@@ -73,8 +126,7 @@ class CpuKernels:
             heads,
             dim,
             *checks.heads("x", x, tokens, heads, dim),
-            *checks.matrix("cos", cos, tokens, dim // 2),
-            *checks.matrix("sin", sin, tokens, dim // 2),
+            *checks.rotation(cos, sin, tokens, dim),
             out.data_ptr(),
         )
         return out
@@ -93,16 +145,28 @@ class CpuKernels:
             *checks.heads("q", q, tokens, heads, dim),
             *checks.heads("k", k, tokens, kv_heads, dim),
             *checks.heads("v", v, tokens, kv_heads, dim),
-            *checks.matrix("cos", cos, tokens, dim // 2),
-            *checks.matrix("sin", sin, tokens, dim // 2),
+            *checks.rotation(cos, sin, tokens, dim),
             *pages,
             checks.vector("slots", slots, tokens, torch.int32),
             out.data_ptr(),
         )
         return out
 
-    def paged_attention(self, q: Tensor, pool: Tensor, batch: PagedBatch, scale: float) -> Tensor:
+    def paged_attention(
+        self,
+        q: Tensor,
+        pool: Tensor,
+        batch: PagedBatch,
+        scale: float,
+        *,
+        window: int | None = None,
+        last_visible: Tensor | None = None,
+    ) -> Tensor:
         tokens, heads, dim = checks.sizes("q", q, 3)
+        if window is not None and window < 1:
+            raise ValueError(f"a window must hold at least one position, not {window}")
+        if last_visible is not None:
+            checks.vector("last_visible", last_visible, tokens, torch.int32)
         sequences, width = checks.sizes("block_tables", batch.block_tables, 2)
         out = self._empty(tokens, heads, dim)
         self._runtime.run(
@@ -116,6 +180,8 @@ class CpuKernels:
             checks.vector("context_lens", batch.context_lens, sequences, torch.int32),
             *checks.matrix("block_tables", batch.block_tables, sequences, width, torch.int32),
             width,
+            window or 0,
+            checks.address(last_visible),
             scale,
             out.data_ptr(),
         )
@@ -142,6 +208,50 @@ class CpuKernels:
             segments,
             checks.vector("starts", starts, segments + 1, torch.int32),
             scale,
+            workspace.data_ptr(),
+            out.data_ptr(),
+        )
+        return out
+
+    def causal_conv(self, x: Tensor, taps: Tensor, states: Tensor, batch: StateBatch) -> Tensor:
+        tokens, channels = checks.sizes("x", x, 2)
+        count = checks.sizes("taps", taps, 2)[0]
+        if not 2 <= count <= checks.MAX_TAPS:
+            raise ValueError(f"there must be 2 to {checks.MAX_TAPS} taps, not {count}")
+        out = self._empty(tokens, channels)
+        self._runtime.run(
+            _native.causal_conv,
+            *checks.states(states, (count - 1, channels), batch, tokens),
+            channels,
+            count,
+            *checks.matrix("x", x, tokens, channels),
+            *checks.matrix("taps", taps, count, channels),
+            out.data_ptr(),
+        )
+        return out
+
+    def delta_rule(
+        self, q: Tensor, k: Tensor, v: Tensor, gates: DeltaGates, states: Tensor, batch: StateBatch
+    ) -> Tensor:
+        tokens, key_heads, key_dim = checks.sizes("q", q, 3)
+        _, heads, dim = checks.sizes("v", v, 3)
+        checks.delta_heads(key_heads, key_dim, heads, dim)
+        workspace = self._empty(tokens, 2, key_heads * key_dim + heads)
+        out = self._empty(tokens, heads, dim)
+        self._runtime.run(
+            _native.delta_rule,
+            *checks.states(states, (heads, key_dim, dim), batch, tokens),
+            key_heads,
+            key_dim,
+            heads,
+            dim,
+            *checks.heads("q", q, tokens, key_heads, key_dim),
+            *checks.heads("k", k, tokens, key_heads, key_dim),
+            *checks.heads("v", v, tokens, heads, dim),
+            *checks.matrix("decay", gates.decay, tokens, heads),
+            *checks.matrix("strength", gates.strength, tokens, heads),
+            checks.vector("rates", gates.rates, heads, torch.float32),
+            checks.vector("decay_bias", gates.decay_bias, heads, torch.float32),
             workspace.data_ptr(),
             out.data_ptr(),
         )

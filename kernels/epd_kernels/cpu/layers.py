@@ -1,5 +1,6 @@
 """The layers that own weights."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,19 +8,9 @@ from torch import Tensor
 
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.memory import ResultCache, WeightArena
+from epd_kernels.cpu.packing import PackedWeight
 from epd_kernels.cpu.runtime import Runtime
-from epd_kernels.ops import Activation, Int8Weight, Weight
-
-# The numbers are those of the enums in csrc/kernels.h.
-_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}
-_ACTIVATIONS: dict[Activation | None, int] = {
-    None: 0,
-    "silu": 1,
-    "gelu": 2,
-    "gelu_tanh": 3,
-    "quick_gelu": 4,
-}
-_ABSENT = (0, 0)
+from epd_kernels.ops import Activation, Weight
 
 
 @dataclass(frozen=True)
@@ -41,49 +32,59 @@ class PackedLinear:
         *,
         gated: bool,
     ) -> None:
-        scales = None
-        if isinstance(weight, Int8Weight):
-            scales, weight = weight.scales, weight.values
-        rows, inputs = checks.sizes("weight", weight, 2)
-        has_its_scales = weight.is_floating_point() == (scales is None)
-        if weight.dtype not in _FORMATS or not has_its_scales or not weight.is_cpu:
-            raise ValueError(f"cannot pack a {weight.dtype} weight on {weight.device}")
-        if rows == 0 or inputs == 0 or (gated and rows % 2):
-            raise ValueError(f"a weight cannot have shape {[rows, inputs]}")
-        if activation not in _ACTIVATIONS:
-            raise ValueError(f"unknown activation {activation!r}")
+        kind = checks.activation(activation)
         self._runtime, self._empty = resources.runtime, resources.results.empty
-        self._inputs, self._outputs = inputs, rows // 2 if gated else rows
-        self._bias = None if bias is None else _own_vector("bias", bias, rows)
-        self._scales = None if scales is None else _own_vector("scales", scales, rows)
-
-        weight = weight.contiguous()
-        source, dtype = weight.data_ptr(), weight.dtype
-        if dtype is torch.float32 and _native.fits_bf16(source, weight.numel()):
-            dtype = torch.bfloat16
-        layout = (_FORMATS[dtype], inputs, self._outputs, gated)
-        self._panels = resources.weights.allocate(_native.packed_bytes(0, *layout))
-        packed = (self._panels.data_ptr(), *layout)
-        self._runtime.pack(*packed, source, _FORMATS[weight.dtype])
-        self._parameters = (
-            *packed,
-            _address(self._scales),
-            _address(self._bias),
-            _ACTIVATIONS[activation],
-        )
+        self._weight = packed = PackedWeight(self._runtime, resources.weights, weight, gated=gated)
+        self._inputs, self._outputs = packed.inputs, packed.outputs
+        self._bias = None if bias is None else checks.own_vector("bias", bias, packed.rows)
+        self._parameters = (*packed.arguments, checks.address(self._bias), kind)
 
     @property
     def weight_bytes(self) -> int:
-        return self._panels.numel()
+        return self._weight.nbytes
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = checks.sizes("x", x, 2)[0]
         source = checks.matrix("x", x, rows, self._inputs)
-        added = _ABSENT
-        if residual is not None:
-            added = checks.matrix("residual", residual, rows, self._outputs)
+        added = checks.residual(residual, rows, self._outputs)
         out = self._empty(rows, self._outputs)
         self._runtime.run(_native.linear, *self._parameters, rows, *source, *added, out.data_ptr())
+        return out
+
+
+class PackedExperts:
+    def __init__(
+        self, resources: Resources, weights: Sequence[Weight], gate_activation: Activation | None
+    ) -> None:
+        kind, gated = checks.activation(gate_activation), gate_activation is not None
+        self._runtime, self._empty = resources.runtime, resources.results.empty
+        self._weights = [
+            PackedWeight(self._runtime, resources.weights, each, gated=gated) for each in weights
+        ]
+        shapes = {(each.outputs, each.inputs) for each in self._weights}
+        if len(shapes) != 1:
+            raise ValueError(f"experts must have one shape, not {sorted(shapes)}")
+        ((self._outputs, self._inputs),) = shapes
+        arguments = [each.arguments for each in self._weights]
+        self._table = torch.tensor(arguments, dtype=torch.int64, device="cpu")
+        self._parameters = (self._table.data_ptr(), len(self._weights), kind)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(each.nbytes for each in self._weights)
+
+    def __call__(self, x: Tensor, experts: Tensor) -> Tensor:
+        rows, k = checks.sizes("experts", experts, 2)
+        out = self._empty(rows, k, self._outputs)
+        self._runtime.run(
+            _native.grouped_linear,
+            *self._parameters,
+            rows,
+            k,
+            *checks.heads("x", x, rows, k, self._inputs),
+            *checks.matrix("experts", experts, rows, k, torch.int32),
+            out.data_ptr(),
+        )
         return out
 
 
@@ -95,9 +96,9 @@ class RowNorm:
     ) -> None:
         self._runtime, self._empty = resources.runtime, resources.results.empty
         (self._width,) = checks.sizes("weight", weight, 1)
-        self._weight = _own_vector("weight", weight, self._width)
-        self._bias = None if bias is None else _own_vector("bias", bias, self._width)
-        self._parameters = (self._weight.data_ptr(), _address(self._bias), self._width, eps)
+        self._weight = checks.own_vector("weight", weight, self._width)
+        self._bias = None if bias is None else checks.own_vector("bias", bias, self._width)
+        self._parameters = (self._weight.data_ptr(), checks.address(self._bias), self._width, eps)
 
     def __call__(self, x: Tensor) -> Tensor:
         rows = checks.sizes("x", x, 2)[0]
@@ -105,13 +106,3 @@ class RowNorm:
         out = self._empty(rows, self._width)
         self._runtime.run(_native.norm, *self._parameters, rows, *source, out.data_ptr())
         return out
-
-
-def _own_vector(name: str, x: Tensor, length: int) -> Tensor:
-    owned = x.detach().to(torch.float32, copy=True).contiguous()
-    checks.vector(name, owned, length, torch.float32)
-    return owned
-
-
-def _address(x: Tensor | None) -> int:
-    return 0 if x is None else x.data_ptr()

@@ -18,14 +18,14 @@ from tests.kernels.cpu.cases import (
     variants,
 )
 
-DIMS = [2, 8, 16, 64, 72, 80, 128, 256]
+DIMS = [2, 8, 16, 64, 72, 80, 128, 256, 512]
 LENGTHS = st.integers(1, 70) | st.sampled_from([127, 128, 129, 255, 256, 257, 511, 512, 513, 800])
 
 
 class Cache:
     """Sequences written to shuffled pages of a pool that is otherwise NaN."""
 
-    def __init__(self, backend, lengths, group=3, kv_heads=2, dim=64, block_size=16):
+    def __init__(self, backend, lengths, group=3, kv_heads=2, dim=64, block_size=16, pairs=None):
         self.backend, self.scale = backend, dim**-0.5
         counts = [-(-length // block_size) for length in lengths]
         free = random.Random(0).sample(range(sum(counts) + 2), sum(counts))
@@ -39,17 +39,17 @@ class Cache:
             slots += positions % block_size
             fused = normal(index, length, (group + 2) * kv_heads, dim)
             q, k, v = fused.split([group * kv_heads, kv_heads, kv_heads], dim=1)
-            angles = normal(9, length, dim // 2)
+            angles = normal(9, length, dim // 2 if pairs is None else pairs)
             rotation = angles.cos(), angles.sin()
             self.queries.append(backend.rope_write_kv(q, k, v, *rotation, self.pool, slots))
 
-    def attend(self, *spans):
+    def attend(self, *spans, **mask):
         """Each span is (sequence, first position, end)."""
         starts = [0, *itertools.accumulate(end - first for _, first, end in spans)]
         tables = self.tables[[sequence for sequence, _, _ in spans]]
         batch = PagedBatch(ints(starts), ints([end for *_, end in spans]), tables, 9999, 9999)
         q = torch.cat([self.queries[sequence][first:end] for sequence, first, end in spans])
-        return self.backend.paged_attention(q, self.pool, batch, self.scale)
+        return self.backend.paged_attention(q, self.pool, batch, self.scale, **mask)
 
 
 @examples(40)
@@ -81,6 +81,64 @@ def test_prefill_in_any_chunks_gives_the_bits_of_decode(dim):
     for chunk in (1, 3, 50, 257):
         spans = [(0, first, min(length, first + chunk)) for first in range(0, length, chunk)]
         assert same_bits(cache.attend(*spans), whole)
+
+
+@examples(40)
+@given(
+    length=LENGTHS,
+    queries=st.just(1) | st.integers(1, 60),
+    window=st.none() | st.integers(1, 40) | st.sampled_from([255, 256, 257, 512]),
+    both_ways=st.sampled_from([1, 1, 5, 37]),
+    group=st.sampled_from([1, 3, 8]),
+    dim=st.sampled_from([8, 72, 512]),
+)
+def test_a_row_sees_its_own_positions_whatever_its_neighbours_see(
+    length, queries, window, both_ways, group, dim
+):
+    def attend(cache, *spans):
+        positions = torch.cat([torch.arange(first, end) for _, first, end in spans])
+        last = (positions // both_ways * both_ways + both_ways - 1).clamp(max=length - 1)
+        return cache.attend(*spans, window=window, last_visible=last.int())
+
+    shape = {"lengths": [length], "group": group, "kv_heads": 1, "dim": dim, "pairs": dim // 8}
+    first = max(0, length - queries)
+    cache = Cache(kernels(), **shape, block_size=32)
+    out = attend(cache, (0, first, length))
+    assert_close(out, attend(Cache(REFERENCE, **shape), (0, first, length)))
+    cuts = [first, *(cut for cut in range(first + 1, length) if cut % both_ways == 0), length]
+    assert same_bits(attend(cache, *((0, a, b) for a, b in itertools.pairwise(cuts))), out)
+    for backend in variants():
+        assert same_bits(attend(Cache(backend, **shape), (0, first, length)), out)
+
+
+def test_a_span_that_sees_both_ways_may_cross_pieces_and_windows():
+    last = torch.arange(600, dtype=torch.int32)
+    last[200:530] = 529
+    mask = {"window": 100, "last_visible": last}
+    out = Cache(kernels(), [600]).attend((0, 0, 600), **mask)
+    assert_close(out, Cache(REFERENCE, [600]).attend((0, 0, 600), **mask))
+
+
+def test_a_mask_that_hides_nothing_more_changes_no_bit():
+    cache, span = Cache(kernels(), [300]), (0, 0, 300)
+    masked = cache.attend(span, window=300, last_visible=torch.arange(300, dtype=torch.int32))
+    assert same_bits(masked, cache.attend(span))
+
+
+@pytest.mark.parametrize("first", [560, 599])
+def test_what_lies_before_the_window_may_be_freed_or_nan(first):
+    cache, span = Cache(kernels(), [600]), (0, first, 600)
+    before = cache.attend(span, window=100)
+    hidden = first - 100
+    bad, one = torch.full((1, 2, 64), torch.nan), torch.ones(1, 32)
+    slot = cache.tables[0, hidden // 16, None] * 16 + hidden % 16
+    kernels().rope_write_kv(bad, bad, bad, one, one, cache.pool, slot)
+    cache.tables[0, : hidden // 16] = 2**31 - 1
+    assert same_bits(cache.attend(span, window=100), before)
+    # A row keeps its bits even where its neighbour does see the NaN.
+    wider = cache.attend((0, first - 1, 600), window=100)
+    assert wider[0].isnan().all()
+    assert same_bits(wider[1:], before)
 
 
 def test_a_long_context_keeps_its_bits_when_spread_over_threads():

@@ -15,7 +15,7 @@ from tests.kernels.cpu.cases import (
 )
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
-ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "quick_gelu"]
+ACTIVATIONS = ["silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "sigmoid", "tanh"]
 
 
 @examples(120)
@@ -59,6 +59,18 @@ def test_activations_hold_over_the_whole_range(activation):
     torch.testing.assert_close(out.double(), exact(x.double()), rtol=5e-7, atol=3e-7)
     for backend in variants():
         assert same_bits(backend.linear(one, None, activation)(x), out)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("shape", [(3, 1, 1), (5, 3, 21), (70, 4, 128)])
+def test_an_activation_alone_has_the_bits_of_a_linear_layers(activation, shape):
+    x, factor = (3 * normal(0, *shape[:2], 2 * shape[2])).chunk(2, dim=2)
+    fused = kernels().linear(torch.ones(1, 1), None, activation)(x.reshape(-1, 1)).view(shape)
+    assert_close(fused * factor, REFERENCE.activate(x, activation, factor))
+    for backend in [kernels(), *variants()]:
+        assert same_bits(backend.activate(x, activation), fused)
+        assert same_bits(backend.activate(x, activation, factor), fused * factor)
+    assert kernels().activate(x * torch.nan, activation).isnan().all()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -124,14 +136,17 @@ def test_no_rows_give_no_rows():
     assert kernels().rms_norm(torch.ones(4), 1e-5)(torch.empty(0, 4)).shape == (0, 4)
 
 
-@pytest.mark.parametrize("dim", [2, 72, 80])
-def test_rope_turns_each_pair_of_a_fused_projections_slice(dim):
-    x, angles = normal(0, 67, 3, 4, dim)[:, 1], 3 * normal(1, 67, dim // 2)
+@pytest.mark.parametrize(
+    ("dim", "pairs"), [(2, 1), (72, 36), (80, 40), (8, 0), (256, 32), (512, 9)]
+)
+def test_rope_turns_each_pair_of_a_fused_projections_slice(dim, pairs):
+    x, angles = normal(0, 67, 3, 4, dim)[:, 1], 3 * normal(1, 67, pairs)
     inputs = (x, angles.cos(), angles.sin())
-    turned = torch.complex(*x.chunk(2, dim=-1)) * torch.exp(1j * angles)[:, None]
+    real, imaginary, rest = x.split([pairs, pairs, dim - 2 * pairs], dim=-1)
+    turned = torch.complex(real, imaginary) * torch.exp(1j * angles)[:, None]
     out = kernels().rope(*inputs)
     for result in (out, REFERENCE.rope(*inputs)):
-        assert_close(result, torch.cat([turned.real, turned.imag], dim=-1))
+        assert_close(result, torch.cat([turned.real, turned.imag, rest], dim=-1))
     assert same_bits(kernels().rope(*(x[40:41] for x in inputs)), out[40:41])
     for backend in variants():
         assert same_bits(backend.rope(*inputs), out)

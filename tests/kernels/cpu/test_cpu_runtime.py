@@ -79,10 +79,14 @@ def rope(**changes):
     return kernels().rope_write_kv(**{**arguments, "slots": slots, **changes})
 
 
-def paged(starts=(0, 2), lengths=(17,), tables=((0, 2),), heads=4, pool=None):
+def paged(starts=(0, 2), lengths=(17,), tables=((0, 2),), heads=4, pool=None, **mask):
     pool = torch.zeros(3, 2, 2, 16, 8) if pool is None else pool
     batch = PagedBatch(ints(starts), ints(lengths), ints(tables), 2, 32)
-    return kernels().paged_attention(torch.ones(2, heads, 8), pool, batch, 1.0)
+    return kernels().paged_attention(torch.ones(2, heads, 8), pool, batch, 1.0, **mask)
+
+
+def activate(factor=None):
+    return kernels().activate(torch.ones(2, 3, 4), "tanh", factor)
 
 
 def varlen(starts=(0, 4), dim=8, keys=4):
@@ -109,11 +113,13 @@ def logprobs(token=4, top=2):
         (linear, {"x": torch.ones(2, 1).expand(2, 4)}, "x must"),
         (linear, {"x": torch.ones(2, 4, device="meta")}, "x must"),
         (linear, {"residual": torch.ones(1, 3)}, "residual must"),
+        (activate, {"factor": torch.ones(2, 3, 1)}, "factor must"),
         (rope, {"slots": ints([48])}, "slot is outside"),
         (rope, {"slots": ints([-1])}, "slot is outside"),
         (rope, {"slots": torch.tensor([0])}, "slots must"),
         (rope, {"v": torch.ones(1, 1, 8)}, "v must"),
         (rope, {"sin": torch.ones(1, 3)}, "sin must"),
+        (rope, {"cos": torch.ones(1, 5), "sin": torch.ones(1, 5)}, "does not have 5 pairs"),
         (rope, {"pool": torch.zeros(3, 2, 2, 8, 8)}, "block size"),
         (paged, {"tables": [[0, 3]]}, "block outside"),
         (paged, {"tables": [[-1, 0]]}, "block outside"),
@@ -122,12 +128,17 @@ def logprobs(token=4, top=2):
         (paged, {"starts": [0, 3]}, "starts must rise"),
         (paged, {"starts": [1, 2]}, "starts must rise"),
         (paged, {"starts": [0, 1, 2]}, "query_starts must"),
+        (paged, {"window": 0}, "at least one position"),
+        (paged, {"window": 2, "tables": [[-1, 0]]}, "block outside"),
+        (paged, {"last_visible": ints([16])}, "last_visible must"),
+        (paged, {"last_visible": ints([14, 16])}, "before its query"),
+        (paged, {"last_visible": ints([15, 17])}, "past the context"),
         (paged, {"heads": 3}, "cannot share"),
         (paged, {"pool": torch.zeros(3, 2, 2, 16, 4)}, "pool must"),
         (paged, {"pool": torch.zeros(3, 2, 1, 16, 8).expand(3, 2, 2, 16, 8)}, "contiguous"),
         (varlen, {"starts": [0, 5, 4]}, "starts must rise"),
         (varlen, {"starts": []}, "starts must"),
-        (varlen, {"dim": 258}, "at most 256"),
+        (varlen, {"dim": 514}, "at most 512"),
         (varlen, {"keys": 3}, "k must"),
         (sample, {"rows": 2}, "temperature must"),
         (sample, {"vocabulary": 0}, "at least one column"),
@@ -149,7 +160,7 @@ def test_a_bad_argument_is_refused(call, changes, message):
         (lambda: CpuKernels(1, "mmx"), "no instruction set"),
         (lambda: kernels().linear(torch.ones(2, 2).double()), "cannot pack"),
         (lambda: kernels().linear(torch.ones(2, 2), torch.ones(3)), "bias must"),
-        (lambda: kernels().linear(torch.ones(2, 2), None, "relu"), "unknown activation"),
+        (lambda: kernels().linear(torch.ones(2, 2), None, "swish"), "unknown activation"),
         (lambda: kernels().gated_linear(torch.ones(3, 2), None, "silu"), "cannot have shape"),
         (lambda: kernels().layer_norm(torch.ones(2), torch.ones(1), 1e-5), "bias must"),
     ],

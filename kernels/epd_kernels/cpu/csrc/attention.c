@@ -8,11 +8,15 @@
 // A sequence with no more rows than this has a task for every piece, to spread a long context.
 #define SPLIT_UP_TO_ROWS 16
 
+typedef struct {
+    int64_t first, end;
+} range;
+
 // A row is one query head of one token. The rows that share a KV head are numbered token by
 // token, and are computed together.
 typedef struct {
     int64_t sequence, kv_head, first_row, rows;
-    int64_t first_piece, end_piece;
+    range pieces;
     int64_t partial_offset;  // where a split sequence's piece leaves its result, or else -1
 } attention_task;
 
@@ -37,9 +41,26 @@ static int64_t query_count(const paged_args *a, int64_t sequence) {
     return a->starts[sequence + 1] - a->starts[sequence];
 }
 
-static int64_t visible_positions(const attention_job *job, int64_t sequence, int64_t row) {
-    int64_t length = job->a.context_lens[sequence];
-    return job->causal ? length - query_count(&job->a, sequence) + row / job->group + 1 : length;
+static int64_t query_position(const paged_args *a, int64_t sequence, int64_t query) {
+    return a->context_lens[sequence] - query_count(a, sequence) + query;
+}
+
+static int64_t window_start(const paged_args *a, int64_t position) {
+    return a->window ? max64(0, position - a->window + 1) : 0;
+}
+
+static range visible_positions(const attention_job *job, int64_t sequence, int64_t row) {
+    const paged_args *a = &job->a;
+    if (!job->causal) return (range){0, a->context_lens[sequence]};
+    const int64_t query = row / job->group, position = query_position(a, sequence, query);
+    const int64_t last = a->last_visible ? a->last_visible[a->starts[sequence] + query] : position;
+    return (range){window_start(a, position), last + 1};
+}
+
+static range visible_pieces(const attention_job *job, int64_t sequence, int64_t first_row,
+                            int64_t rows) {
+    return (range){visible_positions(job, sequence, first_row).first / PIECE,
+                   ceil_div(visible_positions(job, sequence, first_row + rows - 1).end, PIECE)};
 }
 
 static void load_queries(const attention_job *job, const attention_task *t, float *queries) {
@@ -61,17 +82,19 @@ static void write_rows(const attention_job *job, const attention_task *t, partia
     }
 }
 
-static void locate_piece(const attention_job *job, const attention_task *t, const int64_t *limits,
+static void locate_piece(const attention_job *job, const attention_task *t, const range *visible,
                          int64_t index, piece *p) {
     const kv_pool *pool = &job->a.pool;
     const int32_t *table = job->a.tables + t->sequence * job->a.table_stride;
     const int64_t start = index * PIECE;
     const int shift = __builtin_ctzll((uint64_t)pool->block_size);
     for (int64_t i = 0; i < t->rows; i++) {
-        p->visible[i] = (int)max64(0, min64(PIECE, limits[i] - start));
+        p->from[i] = (int)max64(0, min64(PIECE, visible[i].first - start));
+        p->to[i] = (int)max64(0, min64(PIECE, visible[i].end - start));
     }
     for (int run = 0; run < PIECE_RUNS + TILE_VECS; run++) {
-        int64_t position = min64(start + run * LANES, limits[t->rows - 1] - 1);
+        int64_t position = min64(start + run * LANES, visible[t->rows - 1].end - 1);
+        position = max64(position, visible[0].first);
         int64_t row = position & (pool->block_size - 1);
         p->runs[run] = key_run(pool, table[position >> shift], t->kv_head, row);
     }
@@ -90,18 +113,18 @@ static void attend_task(const void *context, int64_t index, void *memory) {
         .scores = scratch->scores,
         .cold = t->first_row == 0,
     };
-    int64_t limits[MAX_ROWS];
+    range visible[MAX_ROWS];
     for (int64_t i = 0; i < t->rows; i++) {
-        limits[i] = visible_positions(job, t->sequence, t->first_row + i);
+        visible[i] = visible_positions(job, t->sequence, t->first_row + i);
     }
     load_queries(job, t, scratch->queries);
     float *result = split ? job->partials + t->partial_offset : scratch->merged;
     partial merged = partial_at(result, p.rows);
     partial latest = partial_at(scratch->latest, p.rows);
-    for (int64_t i = t->first_piece; i < t->end_piece; i++) {
-        locate_piece(job, t, limits, i, &p);
-        attend_piece(&p, i == t->first_piece ? merged : latest);
-        if (i > t->first_piece) merge(merged, latest, p.rows, p.dim);
+    for (int64_t i = t->pieces.first; i < t->pieces.end; i++) {
+        locate_piece(job, t, visible, i, &p);
+        attend_piece(&p, i == t->pieces.first ? merged : latest);
+        if (i > t->pieces.first) merge(merged, latest, p.rows, p.dim);
     }
     if (!split) write_rows(job, t, merged);
 }
@@ -109,9 +132,9 @@ static void attend_task(const void *context, int64_t index, void *memory) {
 static void merge_task(const void *context, int64_t index, void *scratch) {
     const attention_job *job = context;
     const attention_task *t = &job->tasks[job->splits[index]];
-    int64_t pieces = ceil_div(job->a.context_lens[t->sequence], PIECE);
+    const range pieces = visible_pieces(job, t->sequence, 0, t->rows);
     partial merged = partial_at(job->partials + t->partial_offset, t->rows);
-    for (int64_t i = 1; i < pieces; i++) {
+    for (int64_t i = 1; i < pieces.end - pieces.first; i++) {
         partial next = partial_at(job->partials + t[i].partial_offset, t->rows);
         merge(merged, next, t->rows, job->a.pool.dim);
     }
@@ -125,21 +148,21 @@ static void add_task(attention_job *job, attention_task task) {
 }
 
 static void plan_head(attention_job *job, int64_t sequence, int64_t head, bool may_split) {
-    int64_t rows = query_count(&job->a, sequence) * job->group;
-    int64_t pieces = ceil_div(job->a.context_lens[sequence], PIECE);
-    if (may_split && rows <= SPLIT_UP_TO_ROWS && pieces > 1) {
+    const int64_t rows = query_count(&job->a, sequence) * job->group;
+    for (int64_t row = 0; row < rows; row += MAX_ROWS) {
+        const int64_t count = min64(MAX_ROWS, rows - row);
+        const range pieces = visible_pieces(job, sequence, row, count);
+        if (!may_split || rows > SPLIT_UP_TO_ROWS || pieces.end - pieces.first == 1) {
+            add_task(job, (attention_task){sequence, head, row, count, pieces, -1});
+            continue;
+        }
         if (job->splits) job->splits[job->split_count] = job->task_count;
         job->split_count++;
-        for (int64_t i = 0; i < pieces; i++) {
-            add_task(job, (attention_task){sequence, head, 0, rows, i, i + 1, job->partial_floats});
+        for (int64_t i = pieces.first; i < pieces.end; i++) {
+            const int64_t offset = job->partial_floats;
+            add_task(job, (attention_task){sequence, head, 0, rows, {i, i + 1}, offset});
             job->partial_floats += partial_floats(rows, job->a.pool.dim);
         }
-        return;
-    }
-    for (int64_t row = 0; row < rows; row += MAX_ROWS) {
-        int64_t count = min64(MAX_ROWS, rows - row);
-        int64_t end = ceil_div(visible_positions(job, sequence, row + count - 1), PIECE);
-        add_task(job, (attention_task){sequence, head, row, count, 0, end, -1});
     }
 }
 
@@ -172,23 +195,28 @@ static status attend(thread_pool *pool, const paged_args *a, bool causal) {
     return ok ? OK : NO_MEMORY;
 }
 
-// Whether the parts, of at least `shortest` rows each, cover every row.
-static bool starts_are_valid(const int32_t *starts, int64_t parts, int64_t rows, int shortest) {
-    for (int64_t i = 0; i < parts; i++) {
-        if ((int64_t)starts[i + 1] - starts[i] < shortest) return false;
+// The table's entries before the first query's window are never read, so they may hold anything.
+static status check_sequence(const paged_args *a, int64_t sequence) {
+    const int64_t length = a->context_lens[sequence], blocks = ceil_div(length, a->pool.block_size);
+    const int64_t first = query_position(a, sequence, 0);
+    if (first < 0 || blocks > a->table_width) return BAD_CONTEXT;
+    const int32_t *table = a->tables + sequence * a->table_stride;
+    for (int64_t i = window_start(a, first) / a->pool.block_size; i < blocks; i++) {
+        if (table[i] < 0 || table[i] >= a->pool.blocks) return BAD_BLOCK;
     }
-    return starts[0] == 0 && starts[parts] == rows;
+    for (int64_t i = 0, previous = 0; a->last_visible && first + i < length; i++) {
+        const int64_t last = a->last_visible[a->starts[sequence] + i];
+        if (last < max64(first + i, previous) || last >= length) return BAD_LAST_VISIBLE;
+        previous = last;
+    }
+    return OK;
 }
 
 status PER_ISA(paged_attention)(thread_pool *pool, const paged_args *a) {
     if (!starts_are_valid(a->starts, a->sequences, a->tokens, 1)) return BAD_STARTS;
     for (int64_t sequence = 0; sequence < a->sequences; sequence++) {
-        int64_t length = a->context_lens[sequence], blocks = ceil_div(length, a->pool.block_size);
-        if (length < query_count(a, sequence) || blocks > a->table_width) return BAD_CONTEXT;
-        const int32_t *table = a->tables + sequence * a->table_stride;
-        for (int64_t i = 0; i < blocks; i++) {
-            if (table[i] < 0 || table[i] >= a->pool.blocks) return BAD_BLOCK;
-        }
+        status result = check_sequence(a, sequence);
+        if (result != OK) return result;
     }
     return attend(pool, a, true);
 }

@@ -5,6 +5,8 @@
 // depends on which rows are computed together, on the block size, or on who merges.
 #pragma once
 
+#include <float.h>
+
 #include "tile.h"
 #include "vec_math.h"
 
@@ -32,8 +34,9 @@ typedef struct {
     int64_t rows, dim, value_offset;
     const float *queries;  // [rows][dim], scaled
     float *scores;         // [rows][SCORE_STRIDE]
-    int visible[MAX_ROWS];  // how many of the positions each row sees; never descends
-    // Each run's keys, and the start of the next piece. Runs past the context repeat the last.
+    int from[MAX_ROWS], to[MAX_ROWS];  // the positions that each row sees; neither descends
+    // Each run's keys, and the start of the next piece. A run that no row sees repeats the nearest
+    // that one does, since its block may not exist.
     const float *runs[PIECE_RUNS + TILE_VECS];
     // Where the pages come from memory, the first tile prefetches as it reads: for each run of
     // keys and of values, the run that will be read a few runs later.
@@ -44,7 +47,7 @@ typedef struct {
 // A piece reads its keys, then its values, and the next piece's keys follow.
 static void plan_prefetches(piece *p) {
     const float *order[2 * PIECE_RUNS + TILE_VECS];
-    const int64_t runs = ceil_div(p->visible[p->rows - 1], LANES);
+    const int64_t runs = ceil_div(p->to[p->rows - 1], LANES);
     for (int64_t i = 0; i < runs; i++) {
         order[i] = p->runs[i];
         order[runs + i] = p->runs[i] + p->value_offset;
@@ -79,7 +82,8 @@ INLINE void score_tile(int rows, bool cold, const piece *p, int64_t row, int run
 }
 
 INLINE void score_tiles(int rows, const piece *p, int64_t row, int first_run) {
-    int end = (int)min64(first_run + TILE_VECS, ceil_div(p->visible[row + rows - 1], LANES));
+    if ((first_run + TILE_VECS) * LANES <= p->from[row]) return;
+    int end = (int)min64(first_run + TILE_VECS, ceil_div(p->to[row + rows - 1], LANES));
     for (int run = first_run; run < end; run += tile_vecs(rows)) {
         if (p->cold && row == 0) score_tile(rows, true, p, row, run);
         else score_tile(rows, false, p, row, run);
@@ -87,7 +91,7 @@ INLINE void score_tiles(int rows, const piece *p, int64_t row, int first_run) {
 }
 
 static __attribute__((noinline)) void score(const piece *p) {
-    for (int run = 0; run * LANES < p->visible[p->rows - 1]; run += TILE_VECS) {
+    for (int run = 0; run * LANES < p->to[p->rows - 1]; run += TILE_VECS) {
         for (int64_t row = 0, height; row < p->rows; row += height) {
             height = tile_rows(p->rows - row);
             WITH_CONSTANT_ROWS(height, score_tiles(ROWS, p, row, run));
@@ -99,16 +103,18 @@ static __attribute__((noinline)) void score(const piece *p) {
 static void exponentiate(const piece *p, partial out) {
     for (int64_t row = 0; row < p->rows; row++) {
         float *scores = p->scores + row * SCORE_STRIDE;
-        int visible = p->visible[row];
-        vec_store(scores + visible, vec_splat(-INFINITY));
-        vec largest = vec_splat(-INFINITY);
-        for (int i = 0; i < visible; i += LANES) largest = vec_max(vec_load(scores + i), largest);
+        const int from = p->from[row], to = p->to[row], aligned = from & -LANES;
+        for (int i = aligned; i < from; i++) scores[i] = -INFINITY;
+        vec_store(scores + to, vec_splat(-INFINITY));
+        // Finite where a row sees nothing, so that two such pieces merge without a NaN.
+        vec largest = vec_splat(from == to ? -FLT_MAX : -INFINITY);
+        for (int i = aligned; i < to; i += LANES) largest = vec_max(vec_load(scores + i), largest);
         out.largest[row] = vec_largest(largest);
     }
     for (int64_t row = 0; row < p->rows; row++) {
         float *scores = p->scores + row * SCORE_STRIDE;
         vec largest = vec_splat(out.largest[row]), total = vec_splat(0);
-        for (int i = 0, visible = p->visible[row]; i < visible; i += LANES) {
+        for (int i = p->from[row] & -LANES, to = p->to[row]; i < to; i += LANES) {
             vec weights = vec_exp(vec_sub(vec_load(scores + i), largest));
             vec_store(scores + i, weights);
             total = vec_add(total, weights);
@@ -127,7 +133,7 @@ INLINE void weigh_tile(int rows, int vecs, bool cold, const piece *p, int64_t ro
     float *sums = values + row * stride + index * LANES;
     tile t;
     vec b[TILE_VECS];
-    tile_begin(&t, rows, vecs, sums, stride, from > 0);
+    tile_begin(&t, rows, vecs, sums, stride, true);
     for (int64_t i = from; i < to;) {
         const float *value = p->runs[i / LANES] + column + i % LANES * dim;
         uintptr_t ahead = cold ? (uintptr_t)(p->after_values[i / LANES] + index * LANES) : 0;
@@ -162,14 +168,17 @@ static __attribute__((noinline)) void weigh_rows(int64_t rows, const piece *p, i
     }
 }
 
-// A tile goes as far as all its rows see, and then the later rows go on without the earlier.
+// Each stretch of positions is added to just those rows of a tile that see it, `low` to `high`.
 static void weigh(const piece *p, float *values) {
+    memset(values, 0, (size_t)(p->rows * round_up(p->dim, LANES)) * sizeof(float));
     for (int64_t first = 0, end; first < p->rows; first = end) {
         end = first + tile_rows(p->rows - first);
-        weigh_rows(end - first, p, first, 0, p->visible[first], values);
-        for (int64_t row = first + 1; row < end; row++) {
-            int from = p->visible[row - 1], to = p->visible[row];
-            if (to > from) weigh_rows(end - row, p, row, from, to, values);
+        int64_t low = first, high = first;
+        for (int from = p->from[first], to; from < p->to[end - 1]; from = to) {
+            while (high < end && p->from[high] <= from) high++;
+            while (p->to[low] <= from) low++;
+            to = (int)min64(p->to[low], high < end ? p->from[high] : PIECE);
+            if (high > low) weigh_rows(high - low, p, low, from, to, values);
         }
     }
 }
@@ -181,7 +190,7 @@ static void attend_piece(piece *p, partial out) {
     weigh(p, out.values);
 }
 
-// A row that sees nothing of `next` is left as it was, but for the sign of a zero.
+// Where a row sees nothing of one side it gets the other, but for the sign of a zero.
 static void merge(partial into, partial next, int64_t rows, int64_t dim) {
     float keep[MAX_ROWS], add[MAX_ROWS];
     for (int64_t row = 0; row < rows; row += LANES) {

@@ -5,17 +5,6 @@
 
 #include "kernels.h"
 
-// Each name is that of a function in `kernel_table`, and of the member that holds its arguments.
-#define EACH_OPERATION(X)            \
-    X(linear, linear_args)           \
-    X(norm, norm_args)               \
-    X(rope_write_kv, rope_args)      \
-    X(paged_attention, paged_args)   \
-    X(varlen_attention, varlen_args) \
-    X(penalise, penalise_args)       \
-    X(sample, sample_args)           \
-    X(logprobs, logprobs_args)
-
 #define AS_KIND(name, type) CALL_##name,
 #define AS_MEMBER(name, type) type name;
 #define AS_CASE(name, type) case CALL_##name: return kernels->name(pool, &c->name);

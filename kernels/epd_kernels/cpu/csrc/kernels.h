@@ -7,29 +7,18 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "threads.h"
+#include "weights.h"
 
-#define LANES 16
-#define MAX_HEAD_DIM 256
+#define MAX_HEAD_DIM 512
+#define MAX_KEY_DIM 256
+#define MAX_TAPS 8
 #define MAX_TOP 20
 
-// A packed weight is groups of four panels of 16 columns. A group is [inputs / 2][4][2][16], so
-// that a decode step reads memory in one rising stream. In bf16 the last two axes are swapped: a
-// 32-bit word holds two consecutive inputs, and a shift or a mask widens one of them. A gated
-// weight alternates panels of the gate and of the value.
-#define GROUP_PANELS 4
-#define GROUP_COLUMNS (GROUP_PANELS * LANES)
-
-typedef enum { F32, F16, BF16, I8 } weight_format;
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU } activation;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID, TANH } activation;
 typedef enum {
-    OK, NO_MEMORY, BAD_SLOT, BAD_BLOCK, BAD_STARTS, BAD_CONTEXT, BAD_TOKEN, BAD_COUNT_ROW
+    OK, NO_MEMORY, BAD_SLOT, BAD_BLOCK, BAD_STARTS, BAD_CONTEXT, BAD_LAST_VISIBLE, BAD_TOKEN,
+    BAD_COUNT_ROW, BAD_EXPERT, SHARED_TARGET
 } status;
-
-static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
-static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 typedef struct {
     float *data;
@@ -42,6 +31,19 @@ typedef struct {
     int64_t token_stride, head_stride;
 } head_rows;
 
+static inline const float *head_row(head_rows x, int64_t token, int64_t head) {
+    return x.data + token * x.token_stride + head * x.head_stride;
+}
+
+// Whether the parts, of at least `shortest` rows each, cover every row.
+static inline bool starts_are_valid(const int32_t *starts, int64_t parts, int64_t rows,
+                                    int shortest) {
+    for (int64_t i = 0; i < parts; i++) {
+        if ((int64_t)starts[i + 1] - starts[i] < shortest) return false;
+    }
+    return starts[0] == 0 && starts[parts] == rows;
+}
+
 // A page holds one head of one block, in runs of 16 positions: K as [dim][16], V as [16][dim].
 // A K page lies somewhere before each V page.
 typedef struct {
@@ -51,32 +53,42 @@ typedef struct {
 } kv_pool;
 
 typedef struct {
-    char *panels;
-    int64_t format, inputs, outputs, gated;
-} packed_weight;
-
-static inline int64_t weight_groups(const packed_weight *w) {
-    return ceil_div(w->outputs, w->gated ? GROUP_COLUMNS / 2 : GROUP_COLUMNS);
-}
-
-static inline int64_t value_bytes(int64_t format) {
-    return format == F32 ? 4 : format == I8 ? 1 : 2;
-}
-
-// The bytes that two consecutive inputs take in a panel.
-static inline int64_t pair_bytes(int64_t format) { return 2 * LANES * value_bytes(format); }
-
-static inline int64_t group_bytes(const packed_weight *w) {
-    return ceil_div(w->inputs, 2) * GROUP_PANELS * pair_bytes(w->format);
-}
-
-typedef struct {
     packed_weight weight;
-    const float *scales, *bias;  // [outputs], or [2 * outputs] if gated; may be null
+    const float *bias;  // [outputs], or [2 * outputs] if gated; may be null
     int64_t activation, rows;
     matrix x, residual;  // the residual may be null
     float *out;
 } linear_args;
+
+typedef struct {
+    const packed_weight *weights;  // [expert_count], of one shape
+    int64_t expert_count, activation, rows, k;
+    head_rows x;
+    const int32_t *experts;  // [rows, k]
+    int64_t experts_stride;
+    float *out;
+} grouped_args;
+
+typedef struct {
+    int64_t rows, expert_count;
+    matrix logits;
+    int64_t k, renormalise;
+    int32_t *experts;
+    float *weights;
+} route_args;
+
+typedef struct {
+    int64_t rows, k, width;
+    head_rows outputs;
+    matrix weights, residual;  // the residual may be null
+    float *out;
+} combine_args;
+
+typedef struct {
+    int64_t activation, rows, heads, dim;
+    head_rows x, factor;  // the factor may be null
+    float *out;
+} activate_args;
 
 typedef struct {
     const float *weight, *bias;  // RMS norm has no bias, and does not subtract the mean
@@ -90,6 +102,7 @@ typedef struct {
 typedef struct {
     int64_t tokens, heads;
     head_rows q, k, v;
+    int64_t pairs;
     matrix cos, sin;
     kv_pool pool;
     const int32_t *slots;  // if null, only `q` is rotated, and of the pool only `dim` is read
@@ -103,6 +116,8 @@ typedef struct {
     int64_t sequences;
     const int32_t *starts, *context_lens, *tables;
     int64_t table_stride, table_width;
+    int64_t window;               // 0 for none
+    const int32_t *last_visible;  // may be null
     float scale;
     float *out;
 } paged_args;
@@ -116,6 +131,31 @@ typedef struct {
     float *workspace;  // [heads, tokens / 16 + segments, 2, 16 * dim]
     float *out;
 } varlen_args;
+
+// A recurrent layer's pool of states, and where a batch reads and writes it.
+typedef struct {
+    float *data;
+    int64_t slot_stride, slots;
+    int64_t tokens, sequences;
+    const int32_t *starts, *sources, *targets;
+} state_batch;
+
+typedef struct {
+    state_batch states;
+    int64_t channels, tap_count;
+    matrix x, taps;
+    float *out;
+} conv_args;
+
+typedef struct {
+    state_batch states;
+    int64_t key_heads, key_dim, heads, dim;
+    head_rows q, k, v;
+    matrix decay, strength;
+    const float *rates, *decay_bias;
+    float *workspace;  // [tokens * 2 * (key_heads * key_dim + heads)]
+    float *out;
+} delta_args;
 
 typedef struct {
     int64_t rows, vocabulary;
@@ -149,23 +189,30 @@ typedef struct {
     float *top_logprobs;
 } logprobs_args;
 
+#define EACH_OPERATION(X)            \
+    X(linear, linear_args)           \
+    X(grouped_linear, grouped_args)  \
+    X(route, route_args)             \
+    X(combine, combine_args)         \
+    X(activate, activate_args)       \
+    X(norm, norm_args)               \
+    X(rope_write_kv, rope_args)      \
+    X(paged_attention, paged_args)   \
+    X(varlen_attention, varlen_args) \
+    X(causal_conv, conv_args)        \
+    X(delta_rule, delta_args)        \
+    X(penalise, penalise_args)       \
+    X(sample, sample_args)           \
+    X(logprobs, logprobs_args)
+
+#define AS_POINTER(name, type) status (*name)(thread_pool *, const type *);
+
 typedef struct {
     const char *name;
-    status (*linear)(thread_pool *, const linear_args *);
-    status (*norm)(thread_pool *, const norm_args *);
-    status (*rope_write_kv)(thread_pool *, const rope_args *);
-    status (*paged_attention)(thread_pool *, const paged_args *);
-    status (*varlen_attention)(thread_pool *, const varlen_args *);
-    status (*penalise)(thread_pool *, const penalise_args *);
-    status (*sample)(thread_pool *, const sample_args *);
-    status (*logprobs)(thread_pool *, const logprobs_args *);
+    EACH_OPERATION(AS_POINTER)
 } kernel_table;
 
 extern const kernel_table kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;
-
-// `source` is contiguous, and in the weight's own format or float32 that fits it.
-void pack_weight(thread_pool *, const packed_weight *, const void *source, int64_t source_format);
-bool fits_bf16(const uint32_t *float_bits, int64_t count);
 
 // The vector sources are compiled once for each instruction set, which ISA names.
 #ifdef ISA
@@ -173,12 +220,6 @@ bool fits_bf16(const uint32_t *float_bits, int64_t count);
 #define JOIN(name, isa) JOIN_EXPANDED(name, isa)
 #define PER_ISA(name) JOIN(name, ISA)
 
-status PER_ISA(linear)(thread_pool *, const linear_args *);
-status PER_ISA(norm)(thread_pool *, const norm_args *);
-status PER_ISA(rope_write_kv)(thread_pool *, const rope_args *);
-status PER_ISA(paged_attention)(thread_pool *, const paged_args *);
-status PER_ISA(varlen_attention)(thread_pool *, const varlen_args *);
-status PER_ISA(penalise)(thread_pool *, const penalise_args *);
-status PER_ISA(sample)(thread_pool *, const sample_args *);
-status PER_ISA(logprobs)(thread_pool *, const logprobs_args *);
+#define AS_DECLARATION(name, type) status PER_ISA(name)(thread_pool *, const type *);
+EACH_OPERATION(AS_DECLARATION)
 #endif

@@ -1,182 +1,171 @@
 // x @ weight.T, with bias, activation, gating and residual applied while the sums are in cache.
-//
-// A task is one group of columns for a block of rows. It walks the inputs in slices, and while it
-// multiplies one slice it prefetches the next, so that memory and arithmetic overlap.
-#include "tile.h"
+// A grouped one first sorts its rows by expert, and then runs the same code.
+#include <stdlib.h>
+
+#include "product.h"
 #include "vec_math.h"
 
-#define BLOCK_ROWS 192
-#define MEMORY_BOUND_ROWS 16  // up to here short slices win, which prefetch close ahead
-#define SHORT_SLICE 96
-#define LONG_SLICE 768
-#define ONE_PASS_AHEAD 4096  // bytes to prefetch ahead, where one tile takes a whole slice
-#define WIDEN_FROM_ROWS 128  // with this many, a slice is widened to float32 once for all tiles
+// An expert's task takes up to this many groups, so as to copy its rows together less often.
+#define MAX_TASK_GROUPS 8
+#define TASKS_PER_THREAD 32
+
+// The sums of `count` of the weight's rows from `first`, with their scales and bias.
+INLINE vec affine(const linear_args *a, const float *sums, int64_t first, int64_t count) {
+    vec y = vec_load(sums);
+    if (a->weight.scales) y = vec_mul(y, vec_load_first(a->weight.scales + first, count, 0));
+    return a->bias ? vec_add(y, vec_load_first(a->bias + first, count, 0)) : y;
+}
+
+// Computes one group of columns for at most BLOCK_ROWS rows. Row i of the result goes to row
+// `places[i]` of `out`, unless `places` is null.
+static void compute_group(const linear_args *args, int64_t group, const int64_t *places,
+                          product_scratch *scratch) {
+    const linear_args a = *args;
+    if (has_spans(a.weight.format)) PER_ISA(multiply_spans)(&args->weight, group, a.x, a.rows, scratch);
+    else PER_ISA(multiply_dense)(&args->weight, group, a.x, a.rows, scratch);
+    const int64_t outputs = a.weight.outputs, panels = a.weight.gated ? 2 : 1;
+    const int64_t first = group * GROUP_COLUMNS / panels;
+    const int64_t end = min64(outputs, first + GROUP_COLUMNS / panels);
+    for (int64_t row = 0; row < a.rows; row++) {
+        const float *sums = scratch->sums[row];
+        float *out = a.out + (places ? places[row] : row) * outputs;
+        for (int64_t column = first; column < end; column += LANES, sums += panels * LANES) {
+            int64_t count = end - column;
+            vec y = vec_activate(affine(&a, sums, column, count), a.activation);
+            if (a.weight.gated) y = vec_mul(y, affine(&a, sums + LANES, outputs + column, count));
+            if (a.residual.data) {
+                const float *residual = a.residual.data + row * a.residual.stride + column;
+                y = vec_add(y, vec_load_first(residual, count, 0));
+            }
+            vec_store_first(out + column, count, y);
+        }
+    }
+}
+
+// Cuts rows into blocks of about one height.
+static int64_t block_height(int64_t rows) {
+    return round_up(ceil_div(rows, ceil_div(rows, BLOCK_ROWS)), TILE_ROWS);
+}
 
 typedef struct {
     const linear_args *args;
     int64_t groups, block_rows;
 } linear_job;
 
-typedef struct {
-    float sums[BLOCK_ROWS][GROUP_COLUMNS];
-    float widened[LONG_SLICE / 2][GROUP_PANELS][2][LANES];
-} linear_scratch;
-
-// Some inputs of a group's panels.
-typedef struct {
-    const char *data;
-    int64_t format, inputs;
-    bool resume;  // earlier slices have left their sums
-    // The next address to prefetch, which moves by `ahead_step` for each pair that is read.
-    uintptr_t ahead;
-    int64_t ahead_step;
-} slice;
-
-// `pair` points at two consecutive inputs of a panel.
-INLINE vec load_input(const char *pair, int64_t format, int second) {
-    if (format == F32) return vec_load((const float *)pair + second * LANES);
-    if (format == F16) return vec_load_f16((const uint16_t *)pair + second * LANES);
-    if (format == I8) return vec_load_i8((const int8_t *)pair + second * LANES);
-    return second ? vec_bits_and(vec_load(pair), 0xffff0000) : vec_bits_left(vec_load(pair), 16);
-}
-
-INLINE void multiply_tile(int rows, int format, slice *s, int panel, matrix x, float *sums) {
-    const int vecs = tile_vecs(rows);
-    const int64_t stride = pair_bytes(format), ahead_step = s->ahead_step;
-    const char *pair = s->data + panel * stride;
-    uintptr_t ahead = s->ahead;
-    const bool read_once = rows == 1 && can_prefetch_once();
-    const float *a = x.data;
-    tile t;
-    vec b[TILE_VECS];
-    tile_begin(&t, rows, vecs, sums, GROUP_COLUMNS, s->resume);
-    for (const float *end = a + (s->inputs & ~1); a < end; a += 2) {
-        EACH_VEC {
-            if (read_once) prefetch_once(ahead + v * ahead_step);
-            else prefetch(ahead + v * ahead_step);
-        }
-        EACH_VEC b[v] = load_input(pair + v * stride, format, 0);
-        tile_step(&t, rows, vecs, a, x.stride, b);
-        // Makes the compiler load the pair again: holding it would push sums out of registers.
-        __asm__("" : "+r"(pair));
-        EACH_VEC b[v] = load_input(pair + v * stride, format, 1);
-        tile_step(&t, rows, vecs, a + 1, x.stride, b);
-        pair += GROUP_PANELS * stride;
-        ahead += vecs * ahead_step;
-    }
-    s->ahead = ahead;
-    if (s->inputs & 1) {
-        EACH_VEC b[v] = load_input(pair + v * stride, format, 0);
-        tile_step(&t, rows, vecs, a, x.stride, b);
-    }
-    tile_store(&t, rows, vecs, sums, GROUP_COLUMNS);
-}
-
-INLINE void multiply_tiles(int rows, slice *s, matrix x, float *sums) {
-    for (int panel = 0; panel < GROUP_PANELS; panel += tile_vecs(rows)) {
-        float *c = sums + panel * LANES;
-        if (s->format == BF16) multiply_tile(rows, BF16, s, panel, x, c);
-        else if (s->format == F16) multiply_tile(rows, F16, s, panel, x, c);
-        else if (s->format == I8) multiply_tile(rows, I8, s, panel, x, c);
-        else multiply_tile(rows, F32, s, panel, x, c);
-    }
-}
-
-static __attribute__((noinline)) void multiply_rows(int rows, slice *s, matrix x, float *sums) {
-    WITH_CONSTANT_ROWS(rows, multiply_tiles(ROWS, s, x, sums));
-}
-
-static void widen(slice *s, linear_scratch *scratch) {
-    const char *pair = s->data;
-    for (int64_t k = 0; k < s->inputs; k += 2) {
-        for (int panel = 0; panel < GROUP_PANELS; panel++, pair += pair_bytes(s->format)) {
-            vec_store(scratch->widened[k / 2][panel][0], load_input(pair, s->format, 0));
-            vec_store(scratch->widened[k / 2][panel][1], load_input(pair, s->format, 1));
-        }
-    }
-    s->data = (const char *)scratch->widened;
-    s->format = F32;
-}
-
-static void multiply(const packed_weight *w, int64_t group, matrix x, int64_t rows,
-                     linear_scratch *scratch) {
-    const int64_t tiles = ceil_div(rows, TILE_ROWS), bytes = pair_bytes(w->format);
-    const bool one_pass = tiles == 1 && tile_vecs((int)rows) == GROUP_PANELS;
-    const int64_t step = !one_pass && rows <= MEMORY_BOUND_ROWS ? SHORT_SLICE : LONG_SLICE;
-    const char *data = w->panels + group * group_bytes(w);
-    for (int64_t k = 0; k < w->inputs; k += step) {
-        const int64_t inputs = min64(step, w->inputs - k);
-        const int64_t slice_bytes = ceil_div(inputs, 2) * GROUP_PANELS * bytes;
-        slice s = {
-            .data = data,
-            .format = w->format,
-            .inputs = inputs,
-            .resume = k > 0,
-            .ahead = (uintptr_t)data + (one_pass ? ONE_PASS_AHEAD : slice_bytes),
-            .ahead_step = ceil_div(bytes, tiles),
-        };
-        data += slice_bytes;
-        if (rows >= WIDEN_FROM_ROWS && w->format != F32) widen(&s, scratch);
-        for (int64_t row = 0, height; row < rows; row += height) {
-            height = tile_rows(rows - row);
-            matrix a = {x.data + row * x.stride + k, x.stride};
-            multiply_rows((int)height, &s, a, scratch->sums[row]);
-        }
-    }
-}
-
-INLINE vec activate(vec x, int64_t kind) {
-    switch (kind) {
-        case SILU: return vec_silu(x);
-        case GELU: return vec_gelu(x);
-        case GELU_TANH: return vec_gelu_tanh(x);
-        case QUICK_GELU: return vec_quick_gelu(x);
-        default: return x;
-    }
-}
-
-// The sums of `count` of the weight's rows from `first`, with their scales and bias.
-INLINE vec affine(const linear_args *a, const float *sums, int64_t first, int64_t count) {
-    vec y = vec_load(sums);
-    if (a->scales) y = vec_mul(y, vec_load_first(a->scales + first, count, 0));
-    return a->bias ? vec_add(y, vec_load_first(a->bias + first, count, 0)) : y;
-}
-
-static void finish(const linear_args *args, int64_t group, int64_t first_row, int64_t rows,
-                   const linear_scratch *scratch) {
-    const linear_args a = *args;
-    const int64_t outputs = a.weight.outputs, span = a.weight.gated ? 2 : 1;
-    const int64_t first = group * GROUP_COLUMNS / span;
-    const int64_t end = min64(outputs, first + GROUP_COLUMNS / span);
-    for (int64_t row = first_row; row < first_row + rows; row++) {
-        const float *sums = scratch->sums[row - first_row];
-        for (int64_t column = first; column < end; column += LANES, sums += span * LANES) {
-            int64_t count = end - column;
-            vec y = activate(affine(&a, sums, column, count), a.activation);
-            if (a.weight.gated) y = vec_mul(y, affine(&a, sums + LANES, outputs + column, count));
-            if (a.residual.data) {
-                const float *residual = a.residual.data + row * a.residual.stride + column;
-                y = vec_add(y, vec_load_first(residual, count, 0));
-            }
-            vec_store_first(a.out + row * outputs + column, count, y);
-        }
-    }
-}
-
 static void linear_task(const void *context, int64_t task, void *scratch) {
     const linear_job *job = context;
-    const linear_args *a = job->args;
-    int64_t group = task % job->groups, row = task / job->groups * job->block_rows;
-    int64_t rows = min64(job->block_rows, a->rows - row);
-    matrix x = {a->x.data + row * a->x.stride, a->x.stride};
-    multiply(&a->weight, group, x, rows, scratch);
-    finish(a, group, row, rows, scratch);
+    const int64_t row = task / job->groups * job->block_rows;
+    linear_args block = *job->args;
+    block.rows = min64(job->block_rows, block.rows - row);
+    block.x.data += row * block.x.stride;
+    if (block.residual.data) block.residual.data += row * block.residual.stride;
+    block.out += row * block.weight.outputs;
+    compute_group(&block, task % job->groups, NULL, scratch);
 }
 
 status PER_ISA(linear)(thread_pool *pool, const linear_args *a) {
     if (a->rows == 0) return OK;
-    int64_t block_rows = round_up(ceil_div(a->rows, ceil_div(a->rows, BLOCK_ROWS)), TILE_ROWS);
-    linear_job job = {a, weight_groups(&a->weight), block_rows};
-    int64_t tasks = job.groups * ceil_div(a->rows, block_rows);
-    return pool_run(pool, linear_task, &job, tasks, sizeof(linear_scratch)) ? OK : NO_MEMORY;
+    linear_job job = {a, weight_groups(&a->weight), block_height(a->rows)};
+    int64_t tasks = job.groups * ceil_div(a->rows, job.block_rows);
+    return pool_run(pool, linear_task, &job, tasks, sizeof(product_scratch)) ? OK : NO_MEMORY;
+}
+
+// Rows that go to one expert. A place is `row * k + i`, in `x` as in `out`.
+typedef struct {
+    int64_t expert, rows;
+    const int64_t *places;
+} expert_block;
+
+typedef struct {
+    const grouped_args *args;
+    expert_block *blocks;
+    int64_t block_count, tallest;
+    int64_t groups, task_groups;
+} grouped_job;
+
+typedef struct {
+    product_scratch product;
+    float rows[];  // [tallest][gathered_stride]
+} grouped_scratch;
+
+// The padding spreads the rows over the cache's sets.
+static int64_t gathered_stride(int64_t inputs) { return round_up(inputs, LANES) + LANES; }
+
+// A tile needs its rows evenly spaced, so several are copied side by side.
+static matrix gather(const grouped_args *a, const expert_block *block, float *copies) {
+    const int64_t inputs = a->weights->inputs, stride = gathered_stride(inputs);
+    for (int64_t i = 0; i < block->rows; i++) {
+        const float *row = head_row(a->x, block->places[i] / a->k, block->places[i] % a->k);
+        if (block->rows == 1) return (matrix){(float *)row, 0};
+        memcpy(copies + i * stride, row, (size_t)inputs * sizeof(float));
+    }
+    return (matrix){copies, stride};
+}
+
+static void grouped_task(const void *context, int64_t task, void *memory) {
+    const grouped_job *job = context;
+    const grouped_args *a = job->args;
+    grouped_scratch *scratch = memory;
+    const int64_t block_tasks = ceil_div(job->groups, job->task_groups);
+    const int64_t first = task % block_tasks * job->task_groups;
+    const expert_block *block = &job->blocks[task / block_tasks];
+    const linear_args linear = {
+        .weight = a->weights[block->expert],
+        .activation = a->activation,
+        .rows = block->rows,
+        .x = gather(a, block, scratch->rows),
+        .out = a->out,
+    };
+    for (int64_t group = first; group < min64(job->groups, first + job->task_groups); group++) {
+        compute_group(&linear, group, block->places, &scratch->product);
+    }
+}
+
+// A counting sort. `next` is [expert_count] and starts as zeros.
+static status sort_by_expert(grouped_job *job, int64_t *next, int64_t *places) {
+    const grouped_args *a = job->args;
+    for (int64_t row = 0; row < a->rows; row++) {
+        const int32_t *experts = a->experts + row * a->experts_stride;
+        for (int64_t i = 0; i < a->k; i++) {
+            if (experts[i] < 0 || experts[i] >= a->expert_count) return BAD_EXPERT;
+            next[experts[i]]++;
+        }
+    }
+    for (int64_t expert = 0, start = 0; expert < a->expert_count; expert++) {
+        const int64_t rows = next[expert];
+        next[expert] = start;
+        for (int64_t row = 0, height; row < rows; row += height, start += height) {
+            height = min64(block_height(rows), rows - row);
+            job->blocks[job->block_count++] = (expert_block){expert, height, places + start};
+            job->tallest = max64(job->tallest, height);
+        }
+    }
+    for (int64_t row = 0; row < a->rows; row++) {
+        const int32_t *experts = a->experts + row * a->experts_stride;
+        for (int64_t i = 0; i < a->k; i++) places[next[experts[i]]++] = row * a->k + i;
+    }
+    return OK;
+}
+
+status PER_ISA(grouped_linear)(thread_pool *pool, const grouped_args *a) {
+    const int64_t places = a->rows * a->k, blocks = a->expert_count + places / BLOCK_ROWS;
+    const size_t index_bytes = (size_t)(a->expert_count + places) * sizeof(int64_t);
+    int64_t *indices = calloc(1, index_bytes + (size_t)blocks * sizeof(expert_block));
+    if (!indices) return NO_MEMORY;
+    grouped_job job = {
+        .args = a,
+        .blocks = (expert_block *)((char *)indices + index_bytes),
+        .groups = weight_groups(a->weights),
+    };
+    status result = sort_by_expert(&job, indices, indices + a->expert_count);
+    if (result == OK) {
+        const int64_t share = job.block_count * job.groups / TASKS_PER_THREAD / pool_threads(pool);
+        job.task_groups = max64(1, min64(share, MAX_TASK_GROUPS));
+        const int64_t tasks = job.block_count * ceil_div(job.groups, job.task_groups);
+        const size_t copies = (size_t)(job.tallest * gathered_stride(a->weights->inputs));
+        const size_t bytes = sizeof(grouped_scratch) + copies * sizeof(float);
+        if (!pool_run(pool, grouped_task, &job, tasks, bytes)) result = NO_MEMORY;
+    }
+    free(indices);
+    return result;
 }

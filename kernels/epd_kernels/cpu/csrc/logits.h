@@ -1,4 +1,4 @@
-// Passes over a row of logits that sampling and logprobs share.
+// Passes over a row of logits that sampling, logprobs and routing share.
 #pragma once
 
 #include "vec_math.h"
@@ -42,4 +42,30 @@ INLINE double total_mass(const float *logits, int64_t count, float largest, floa
         total += vec_sum(sum);
     }
     return total;
+}
+
+// Places a token among the `filled` best so far, after its equals.
+static inline void insert(float *best, int32_t *ids, int64_t filled, float logit, int64_t token) {
+    int64_t i = filled;
+    for (; i > 0 && logit > best[i - 1]; i--) {
+        best[i] = best[i - 1];
+        ids[i] = ids[i - 1];
+    }
+    best[i] = logit;
+    ids[i] = (int32_t)token;
+}
+
+// The `top` largest logits and their ids, descending. NaN counts as minus infinity.
+static inline void find_top(const float *logits, int64_t count, int64_t top, float *best,
+                            int32_t *ids) {
+    for (int64_t i = 0; i < top; i++) {
+        insert(best, ids, i, isnan(logits[i]) ? -INFINITY : logits[i], i);
+    }
+    for (int64_t i = top; i < count; i += LANES) {
+        vmask better = vec_lt(vec_splat(best[top - 1]), load_logits(logits, i, count));
+        EACH_FLAG(lane, mask_flags(better)) {
+            float logit = logits[i + lane];
+            if (logit > best[top - 1]) insert(best, ids, top - 1, logit, i + lane);
+        }
+    }
 }

@@ -5,10 +5,6 @@
 
 #include "kernels.h"
 
-static inline const float *head_row(head_rows x, int64_t token, int64_t head) {
-    return x.data + token * x.token_stride + head * x.head_stride;
-}
-
 // The keys of the run of 16 positions that holds `row` of a block.
 static inline float *key_run(const kv_pool *pool, int64_t block, int64_t head, int64_t row) {
     float *page = pool->data + block * pool->block_stride + head * pool->head_stride;

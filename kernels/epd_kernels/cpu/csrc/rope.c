@@ -3,10 +3,11 @@
 
 #define TASK_TOKENS 4  // few, since a decode step misses the cache at every key it writes
 
-static void rotate(const float *x, const float *cos, const float *sin, int64_t half,
+static void rotate(const float *x, const float *cos, const float *sin, int64_t pairs, int64_t dim,
                    float *restrict out) {
-    for (int64_t i = 0; i < half; i++) out[i] = x[i] * cos[i] - x[half + i] * sin[i];
-    for (int64_t i = 0; i < half; i++) out[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
+    for (int64_t i = 0; i < pairs; i++) out[i] = x[i] * cos[i] - x[pairs + i] * sin[i];
+    for (int64_t i = 0; i < pairs; i++) out[pairs + i] = x[pairs + i] * cos[i] + x[i] * sin[i];
+    for (int64_t i = 2 * pairs; i < dim; i++) out[i] = x[i];
 }
 
 static void rope_task(const void *context, int64_t task, void *scratch) {
@@ -17,14 +18,14 @@ static void rope_task(const void *context, int64_t task, void *scratch) {
         const float *sin = a->sin.data + token * a->sin.stride;
         for (int64_t head = 0; head < a->heads; head++) {
             float *out = a->out + (token * a->heads + head) * dim;
-            rotate(head_row(a->q, token, head), cos, sin, dim / 2, out);
+            rotate(head_row(a->q, token, head), cos, sin, a->pairs, dim, out);
         }
         if (!a->slots) continue;
         int64_t block = a->slots[token] / a->pool.block_size;
         int64_t row = a->slots[token] % a->pool.block_size;
         for (int64_t head = 0; head < a->pool.heads; head++) {
             float key[MAX_HEAD_DIM];
-            rotate(head_row(a->k, token, head), cos, sin, dim / 2, key);
+            rotate(head_row(a->k, token, head), cos, sin, a->pairs, dim, key);
             store_kv(&a->pool, block, head, row, key, head_row(a->v, token, head));
         }
     }

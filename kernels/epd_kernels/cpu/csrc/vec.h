@@ -29,6 +29,26 @@ INLINE vec vec_load_f16(const uint16_t *p) { LANEWISE(vec, part_load_f16(p + i *
 INLINE vec vec_load_i8(const int8_t *p) { LANEWISE(vec, part_load_i8(p + i * PART_LANES)); }
 INLINE void vec_store(float *p, vec a) { EACH_PART((unaligned_part *)p)[i] = a.p[i]; }
 
+// One of the two fp8 values in each of 16 words, divided by FP8_FACTOR. With a zero bit between its
+// sign and its exponent, an fp8 value is a float16, even if it is subnormal.
+INLINE vec vec_load_fp8(const void *words, int second) {
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+    __m256i x = _mm256_loadu_si256(words);
+    x = _mm256_maddubs_epi16(_mm256_set1_epi16(second ? INT16_MIN : 0x80), x);
+    x = _mm256_and_si256(x, _mm256_set1_epi16((int16_t)0xbf80));
+#if defined(ISA_AVX512)
+    return (vec){{_mm512_cvtph_ps(x)}};
+#else
+    __m128i low = _mm256_castsi256_si128(x), high = _mm256_extracti128_si256(x, 1);
+    return (vec){{_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)}};
+#endif
+#else
+    uint16_t halves[LANES];
+    for (int i = 0; i < LANES; i++) halves[i] = ((const int8_t *)words)[2 * i + second] * 128 & 0xbf80;
+    return vec_load_f16(halves);
+#endif
+}
+
 INLINE vec vec_add(vec a, vec b) { LANEWISE(vec, a.p[i] + b.p[i]); }
 INLINE vec vec_sub(vec a, vec b) { LANEWISE(vec, a.p[i] - b.p[i]); }
 INLINE vec vec_mul(vec a, vec b) { LANEWISE(vec, a.p[i] * b.p[i]); }
@@ -40,10 +60,12 @@ INLINE vec vec_scale(vec a, float b) { return vec_mul(a, vec_splat(b)); }
 
 // Integer operations on each lane's bits.
 INLINE vec vec_bits_and(vec a, uint32_t b) { LANEWISE(vec, (part)((upart)a.p[i] & b)); }
+INLINE vec vec_bits_or(vec a, uint32_t b) { LANEWISE(vec, (part)((upart)a.p[i] | b)); }
 INLINE vec vec_bits_add(vec a, uint32_t b) { LANEWISE(vec, (part)((upart)a.p[i] + b)); }
 INLINE vec vec_bits_left(vec a, int n) { LANEWISE(vec, (part)((upart)a.p[i] << n)); }
 INLINE vec vec_bits_right(vec a, int n) { LANEWISE(vec, (part)((upart)a.p[i] >> n)); }
 INLINE vec vec_from_int(vec a) { LANEWISE(vec, __builtin_convertvector((ipart)a.p[i], part)); }
+INLINE vec vec_abs(vec a) { return vec_bits_and(a, 0x7fffffff); }
 
 INLINE vmask vec_lt(vec a, vec b) { LANEWISE(vmask, (upart)(a.p[i] < b.p[i])); }
 INLINE vmask vec_ge(vec a, vec b) { LANEWISE(vmask, (upart)(a.p[i] >= b.p[i])); }

@@ -41,10 +41,32 @@ INLINE vec vec_log(vec x) {
 
 INLINE float scalar_log(float x) { return vec_first(vec_log(vec_splat(x))); }
 
+// max(x, 0) + log(1 + e) with e = exp(-|x|), and that logarithm is 2 atanh(e / (2 + e)).
+INLINE vec vec_softplus(vec x) {
+    static const float atanh_series[] = {2.f / 15, 2.f / 13, 2.f / 11, 2.f / 9,
+                                         2.f / 7,  2.f / 5,  2.f / 3,  2};
+    vec e = vec_exp(vec_scale(vec_abs(x), -1));
+    vec s = vec_div(e, vec_add(e, vec_splat(2)));
+    return vec_fma(s, vec_polynomial(vec_mul(s, s), atanh_series, 8), vec_max(vec_splat(0), x));
+}
+
+// Near 0 the quotient would lose its digits, so the Taylor series serves there.
+INLINE vec vec_tanh(vec x) {
+    static const float taylor[] = {62.f / 2835, -17.f / 315, 2.f / 15, -1.f / 3, 1};
+    const vec one = vec_splat(1), size = vec_abs(x);
+    vec e = vec_exp(vec_scale(size, -2));
+    vec far = vec_div(vec_sub(one, e), vec_add(one, e));
+    far = vec_select(vec_lt(x, vec_splat(0)), vec_scale(far, -1), far);
+    vec near = vec_mul(x, vec_polynomial(vec_mul(x, x), taylor, 5));
+    return vec_select(vec_lt(size, vec_splat(0.25f)), near, far);
+}
+
 // x / (1 + exp(t))
 INLINE vec vec_logistic_gate(vec x, vec t) {
     return vec_div(x, vec_add(vec_splat(1), vec_exp(vec_min(vec_splat(80), t))));
 }
+
+INLINE vec vec_sigmoid(vec x) { return vec_logistic_gate(vec_splat(1), vec_scale(x, -1)); }
 
 INLINE vec vec_silu(vec x) { return vec_logistic_gate(x, vec_scale(x, -1)); }
 
@@ -62,9 +84,22 @@ INLINE vec vec_gelu(vec x) {
     static const float erfc[] = {1.061405429f, -1.453152027f, 1.421413741f,
                                  -0.284496736f, 0.254829592f, 0};
     const vec one = vec_splat(1);
-    vec z = vec_scale(vec_bits_and(x, 0x7fffffff), 0.70710678f);
+    vec z = vec_scale(vec_abs(x), 0.70710678f);
     vec t = vec_div(one, vec_fma(z, vec_splat(0.3275911f), one));
     vec gaussian = vec_exp(vec_scale(vec_mul(x, x), -0.5f));
     vec tail = vec_scale(vec_mul(vec_polynomial(t, erfc, 6), gaussian), 0.5f);
     return vec_mul(x, vec_select(vec_lt(x, vec_splat(0)), tail, vec_sub(one, tail)));
+}
+
+INLINE vec vec_activate(vec x, int64_t kind) {
+    switch (kind) {
+        case SILU: return vec_silu(x);
+        case GELU: return vec_gelu(x);
+        case GELU_TANH: return vec_gelu_tanh(x);
+        case QUICK_GELU: return vec_quick_gelu(x);
+        case RELU: return vec_max(vec_splat(0), x);
+        case SIGMOID: return vec_sigmoid(x);
+        case TANH: return vec_tanh(x);
+        default: return x;
+    }
 }

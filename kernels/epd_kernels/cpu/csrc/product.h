@@ -1,0 +1,18 @@
+// The product of a block of rows with one group of a weight's columns.
+#pragma once
+
+#include "tile.h"
+
+#define BLOCK_ROWS 192
+#define LONG_SLICE 768       // the most inputs that are widened at once
+#define ONE_PASS_AHEAD 4096  // bytes to prefetch ahead, where one tile takes a whole slice
+
+typedef struct {
+    float sums[BLOCK_ROWS][GROUP_COLUMNS];  // the result
+    float widened[LONG_SLICE / 2][GROUP_PANELS][2][LANES];
+} product_scratch;
+
+void PER_ISA(multiply_dense)(const packed_weight *, int64_t group, matrix x, int64_t rows,
+                             product_scratch *);
+void PER_ISA(multiply_spans)(const packed_weight *, int64_t group, matrix x, int64_t rows,
+                             product_scratch *);
