@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from epd.device.cpu import CpuDevice
-from epd.engine.kv_store import KvStore
+from epd.engine.kv_store import KvStore, Stores
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.sampler import Sampler
@@ -86,7 +86,7 @@ async def step_us(size: Size, steps: int) -> float:
     builder = StepBuilder(limits.max_num_seqs, scheduler.end)
     config = DecoderConfig(VOCABULARY, 2, (), 0.0, limits.max_model_len, tied_embeddings=False)
     store = KvStore([CacheSpec(1, 2)], 0, BLOCK_SIZE, device)
-    buffers = StepBuffers(config, store, None, limits, device)
+    buffers = StepBuffers(config, Stores(store), limits, device)
     sampler = Sampler(limits.max_num_seqs, VOCABULARY, device)
     logits = torch.empty(size.running, VOCABULARY)
 

@@ -38,7 +38,7 @@ from epd.transfer.nixl_agent import Agent
 from epd.transfer.nixl_transport import NixlTransport
 from epd.transfer.pool import PoolSource
 from epd.transfer.puller import puller_for
-from epd.transfer.snapshots import snapshot_source
+from epd.transfer.tails import tail_source
 from epd.transfer.transport import GrpcTransport, Transport
 from epd.v1 import worker_pb2
 from epd_cli import process
@@ -136,7 +136,7 @@ async def serve_worker(
     worker = Worker(identity, server, counters)
     nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
     loader = _RoleLoader(worker, model, compute, held, counters)
-    find_embedding = blocks = snapshots = None
+    find_embedding = blocks = tails = None
     if Roles.ENCODER in roles:  # first, so that the KV pool is sized from the memory that is left
         find_embedding = loader.load_encoder().cache.find
     if roles & Roles.LANGUAGE:
@@ -144,8 +144,8 @@ async def serve_worker(
             NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
         )
         blocks = PoolSource(engine.scheduler.cache.pool, engine.store)
-        snapshots = snapshot_source(engine)
-    serving = transfer.TransferServicer(blocks, snapshots, find_embedding, counters, nixl)
+        tails = tail_source(engine)
+    serving = transfer.TransferServicer(blocks, tails, find_embedding, counters, nixl)
     server.add(transfer.SERVICE, serving)
 
     if port := telemetry.metrics_port or 0:

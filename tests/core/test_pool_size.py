@@ -4,7 +4,9 @@ from epd.errors import StartupError
 from epd.pool_size import Memory, PoolNeeds, PoolSize
 
 DENSE = PoolNeeds(block_bytes=10, least_blocks=20)
-HYBRID = PoolNeeds(block_bytes=10, least_blocks=200, state_bytes=100, max_num_seqs=4)
+HYBRID = PoolNeeds(
+    10, 200, tail_block_bytes=100, least_tail_blocks=8, most_tail_blocks=72, most_tail_share=0.5
+)
 
 
 @pytest.mark.parametrize(
@@ -18,7 +20,7 @@ HYBRID = PoolNeeds(block_bytes=10, least_blocks=200, state_bytes=100, max_num_se
     ],
 )
 def test_the_pool_takes_what_is_left(memory, requested, blocks):
-    assert DENSE.fit(memory, requested) == PoolSize(blocks, states=0)
+    assert DENSE.fit(memory, requested) == PoolSize(blocks, tail_blocks=0)
 
 
 @pytest.mark.parametrize(("used", "requested"), [(900, None), (1200, None), (0, 199)])

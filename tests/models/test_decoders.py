@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from epd.device.cpu import CpuDevice
-from epd.engine.kv_store import KvStore, StateStore
+from epd.engine.kv_store import Stores
 from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
@@ -66,8 +66,7 @@ def last_sample(model, kernels, cuts):
         model.load_decoder(load, 128, samples=True),
         None,
         Sampler(2, language.vocab_size, device),
-        KvStore(language.caches, 5, 16, device),
-        StateStore(language.states, len(cuts) + 1, device) if language.states else None,
+        Stores.of(language, 5, 8, 16, device),
         Limits(128, 128, 2, 1),
         device,
     )
@@ -77,7 +76,8 @@ def last_sample(model, kernels, cuts):
     for slot, (start, end) in enumerate(zip((0, *cuts), (*cuts, len(TOKENS)), strict=True)):
         next_token = NEXT if end == len(TOKENS) else None
         where = positions[start:end], table
-        chunk = Chunk(start, TOKENS[start:end], *where, (), next_token, state, ((end, slot),))
+        tail = state, ((end, slot),), table + 2
+        chunk = Chunk(start, TOKENS[start:end], *where, (), next_token, *tail)
         (sample,), state = runner.start(Step((chunk,)))(), slot
     return sample
 

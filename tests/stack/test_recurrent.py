@@ -46,7 +46,7 @@ def prompt_ids(fleet, body):
 def test_state_moves_from_prefill_to_decode_which_computes_only_the_answer(fleet):
     with fleet.counting("decode") as decode:
         reply = fleet.ask(chat(IMAGE, "Describe the image."))
-    assert (decode["pulled_snapshots"], decode["computed_tokens"]) == (1, 8)
+    assert (decode["pulled_tail_blocks"], decode["computed_tokens"]) == (1, 8)
     assert decode["pulled_blocks"] == -(-(reply.usage["prompt_tokens"] - 1) // 16)
 
 
@@ -77,14 +77,14 @@ def test_a_prompt_that_repeats_an_answer_goes_on_from_its_end(fleet, more):
     answer = fleet.post(completion(prompt, return_token_ids=True)).json()["choices"][0]["token_ids"]
     reply, work = checked(fleet, completion(prompt + answer + [30] * more))
     assert reply.cached == len(prompt) + len(answer) - 1
-    assert work["pulled_snapshots"] == (2 if more == 200 else 0)
+    assert work["pulled_tail_blocks"] == (2 if more == 200 else 0)
 
 
 def test_more_requests_than_there_are_states_for_give_the_cold_bits(fleet, hybrid, new_fleet):
     language = open_model(str(hybrid)).language
     least = 4 * (512 * language.kv_values_per_token + 8 * language.state_values)
     tight = new_fleet("epd", hybrid, max_model_len=512, kv_cache_memory_bytes=least)
-    assert "Recurrent states: 8," in tight.one("epd").log()
+    assert ", 8 recurrent states" in tight.one("epd").log()
     bodies = [chat(letters(i % 3, 60), letters(i, 10 * i), max_tokens=40) for i in range(12)]
     replies = tight.ask_together(bodies)
     assert [reply.bits for reply in replies] == [r.bits for r in fleet.ask_together(bodies)]
@@ -98,4 +98,4 @@ def test_a_new_decode_worker_takes_a_seen_picture_from_a_peer(fleet):
     fleet.admit(fleet.one("d").restart())
     reply, work = checked(fleet, chat(IMAGE, letters(0, 30), "Why?"))
     assert work["peer_cached_tokens"] == reply.cached > 50
-    assert work["pulled_snapshots"] == work["admitted_sequences"] == 1
+    assert work["pulled_tail_blocks"] == work["admitted_sequences"] == 1

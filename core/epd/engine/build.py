@@ -9,7 +9,7 @@ from epd.device.base import Device, Tuning, padded_batch_sizes
 from epd.device.executor import Executor
 from epd.device.fingerprint import language_fingerprint
 from epd.engine import warm_up
-from epd.engine.kv_store import KvStore, StateStore
+from epd.engine.kv_store import Stores
 from epd.engine.loop import Engine
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
@@ -17,6 +17,7 @@ from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits, Scheduler
 from epd.engine.snapshot_cache import SnapshotCache
+from epd.engine.window_cache import WindowCache
 from epd.errors import StartupError
 from epd.memory import Footprint, gibibytes
 from epd.models.family import Model
@@ -56,43 +57,50 @@ def build_engine(
     start = partial(_start_runner, model, decoder, settings, limits, device, decodes)
 
     # A run without a pool shows how much memory the steps and the graphs need.
-    block_bytes = start(PoolSize(0, 0)).store.block_bytes
+    start(PoolSize(0, 0))
     device.reserve_peak_memory()
     footprint = Footprint.estimate(model, compute, on_gpu=not device.tuning.computes_on_host)
     memory = device.memory()
     memory = replace(memory, used=memory.used + footprint.working_bytes(roles, max_model_len))
-    least, state_bytes = -(-max_model_len // block_size), 4 * model.language.state_values
-    needs = PoolNeeds(block_bytes, least, state_bytes, limits.max_num_seqs)
+    needs = PoolNeeds.of(
+        model.language,
+        device.kernels.dtype.itemsize,
+        block_size,
+        max_model_len=max_model_len,
+        step_tokens=limits.max_num_batched_tokens,
+        max_num_seqs=limits.max_num_seqs,
+    )
     size = needs.fit(memory, settings.kv_cache_memory_bytes)
     runner = start(size)
-    cache = _prefix_cache(runner, size, settings.enable_prefix_caching, on_indexed, on_evicted)
+    stores, caching = runner.stores, settings.enable_prefix_caching
+    log.info("KV pool: %s", _described(needs, size, stores))
+
+    for_blocks = BlockPool(size.blocks, on_evicted), block_size, caching, stores.kv.copy, on_indexed
+    cache, tails = PrefixCache(*for_blocks), BlockPool(size.tail_blocks)
+    if stores.window:
+        window = model.language.window
+        cache = WindowCache(*for_blocks, tails, window, needs.least_tail_blocks, stores.window.copy)
+    elif stores.states:
+        cache = SnapshotCache(*for_blocks, tails)
     return Engine(
         model,
         language_fingerprint(model.checkpoint, device.kernels, block_size, quantization),
         Scheduler(cache, limits),
-        runner.store,
-        runner.states,
+        stores,
         Executor("engine", device, runner.start, partial(warm_up.run_smallest_step, runner)),
         counters,
         prefault_blocks=device.tuning.prefault_tokens // block_size if decodes else 0,
     )
 
 
-def _prefix_cache(
-    runner: Runner,
-    size: PoolSize,
-    enabled: bool,
-    on_indexed: Callable[[bytes], None],
-    on_evicted: Callable[[bytes], None],
-) -> PrefixCache:
-    store, states, pool = runner.store, runner.states, BlockPool(size.blocks, on_evicted)
-    tokens = size.blocks * store.block_size
-    log.info("KV pool: %d tokens, %s", tokens, gibibytes(size.blocks * store.block_bytes))
-    for_blocks = pool, store.block_size, enabled, store.copy, on_indexed
-    if states is None:
-        return PrefixCache(*for_blocks)
-    log.info("Recurrent states: %d, %s", size.states, gibibytes(size.states * states.block_bytes))
-    return SnapshotCache(*for_blocks, BlockPool(size.states))
+def _described(needs: PoolNeeds, size: PoolSize, stores: Stores) -> str:
+    held, block_size = "", stores.kv.block_size
+    if stores.window:
+        held = f", {size.tail_blocks * block_size} in sliding layers"
+    elif stores.states:
+        held = f", {size.tail_blocks} recurrent states"
+    total = size.blocks * needs.block_bytes + size.tail_blocks * needs.tail_block_bytes
+    return f"{size.blocks * block_size} tokens{held}, {gibibytes(total)}"
 
 
 def _start_runner(
@@ -105,10 +113,9 @@ def _start_runner(
     size: PoolSize,
 ) -> Runner:
     language = model.language
-    store = KvStore(language.caches, size.blocks, settings.block_size, device)
-    states = StateStore(language.states, size.states, device) if language.states else None
+    stores = Stores.of(language, size.blocks, size.tail_blocks, settings.block_size, device)
     sampler = Sampler(limits.max_num_seqs, language.vocab_size, device) if decodes else None
-    runner = Runner(decoder, model.vision, sampler, store, states, limits, device)
+    runner = Runner(decoder, model.vision, sampler, stores, limits, device)
     if decodes and not settings.enforce_eager:
         sizes = device.graph_sizes if settings.enforce_eager is None else padded_batch_sizes
         runner.capture_graphs(sizes(limits.max_num_seqs))

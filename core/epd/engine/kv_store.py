@@ -1,12 +1,14 @@
-"""The memory of the KV pool, and of the pool of recurrent states."""
+"""The memory of a worker's pools."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from epd.device.base import Device
+from epd.models.language import DecoderConfig
 from epd.models.layers import CacheSpec, Shape
 
 RUN_BYTES = 4 << 20
@@ -65,8 +67,25 @@ class KvStore(Store):
         self.touch(self.scratch_block)
 
 
-class StateStore(Store):
-    """A block here is a slot: the state of all recurrent layers after one token."""
+@dataclass(frozen=True)
+class Stores:
+    """A model has at most one of `window` and `states`: tail_cache.py explains them."""
 
-    def __init__(self, shapes: Sequence[Shape], slots: int, device: Device) -> None:
-        super().__init__(shapes, max(slots, 1), torch.float32, device)
+    kv: KvStore
+    window: KvStore | None = None
+    states: Store | None = None  # a block is the state of all recurrent layers after one token
+
+    @staticmethod
+    def of(
+        config: DecoderConfig, blocks: int, tail_blocks: int, block_size: int, device: Device
+    ) -> "Stores":
+        kv = KvStore(config.whole_caches, blocks, block_size, device)
+        if config.window:
+            return Stores(kv, window=KvStore(config.window_caches, tail_blocks, block_size, device))
+        if config.states:
+            return Stores(kv, states=Store(config.states, tail_blocks or 1, torch.float32, device))
+        return Stores(kv)
+
+    @property
+    def tail(self) -> Store | None:
+        return self.window or self.states

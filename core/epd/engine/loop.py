@@ -10,7 +10,7 @@ import time
 from collections.abc import AsyncIterator, Mapping
 
 from epd.device.executor import Executor
-from epd.engine.kv_store import KvStore, StateStore
+from epd.engine.kv_store import Stores
 from epd.engine.prefault import Prefaulter
 from epd.engine.reservation import Reservation
 from epd.engine.scheduler import Scheduler
@@ -35,8 +35,7 @@ class Engine:
         model: Model,
         fingerprint: Mapping[str, str],
         scheduler: Scheduler,
-        store: KvStore,
-        states: StateStore | None,
+        stores: Stores,
         executor: Executor[Step, Sample | None],
         counters: Counters,
         prefault_blocks: int,
@@ -44,15 +43,15 @@ class Engine:
         self.model = model
         self.fingerprint = fingerprint
         self.scheduler = scheduler
-        self.store = store
-        self.states = states
+        self.store = stores.kv
+        self.tail_store = stores.tail
         self.executor = executor
         self.counters = counters
         self.decoding: dict[str, Reservation] = {}  # by ticket id
         self.seconds_per_token: float | None = None
         self._fingerprint_digest = fingerprint_digest(fingerprint)
         self._steps = StepBuilder(scheduler.limits.max_num_seqs, scheduler.end)
-        self._prefaulter = Prefaulter(scheduler, store.touch, prefault_blocks)
+        self._prefaulter = Prefaulter(scheduler, stores.kv.touch, prefault_blocks)
         self._wake = asyncio.Event()
 
     async def run(self) -> None:
@@ -96,7 +95,7 @@ class Engine:
 
     def allow(self, sequence: Sequence, length: int) -> None:
         """The inputs of the first `length` tokens are at hand."""
-        if sequence.importing:
+        if sequence.imports:
             raise InvalidRequest("a sequence that is pulling blocks cannot be computed")
         sequence.allowed = max(sequence.allowed, length)
         self._wake.set()

@@ -44,8 +44,13 @@ class PrefixCache:
         self.publish(sequence, length)
         return True
 
-    def prepare(self, sequence: Sequence, length: int) -> None:
-        """A step is about to take `sequence` to `length` tokens. Its blocks are all it needs."""
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        """Give `sequence` what a step to `length` tokens writes. False if the pool runs out."""
+        while len(sequence.block_table) < self.blocks_for(length):
+            if not self.pool.free:
+                return False
+            sequence.block_table.append(self.pool.allocate())
+        return True
 
     def receive(self, sequence: Sequence, length: int) -> None:
         """The blocks of the first `length` tokens have come from elsewhere."""

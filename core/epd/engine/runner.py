@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from epd.device.base import Computation, Device, Graph
-from epd.engine.kv_store import KvStore, StateStore
+from epd.engine.kv_store import Stores
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
 from epd.engine.step import Chunk, Sample, Step
@@ -26,20 +26,18 @@ class Runner:
         decoder: Decoder,
         vision: Vision | None,
         sampler: Sampler | None,
-        store: KvStore,
-        states: StateStore | None,
+        stores: Stores,
         limits: Limits,
         device: Device,
     ) -> None:
         """Without a `sampler`, no chunk may ask for a next token."""
-        self.store = store
-        self.states = states
+        self.stores = stores
         self.sampler = sampler
         self.limits = limits
         self._decoder = decoder
         self._vision = vision
         self._device = device
-        self._buffers = StepBuffers(decoder.config, store, states, limits, device)
+        self._buffers = StepBuffers(decoder.config, stores, limits, device)
         self._graph_sizes: list[int] = []
         self._graphs: dict[int, Graph] = {}
 

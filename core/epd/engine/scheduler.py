@@ -79,7 +79,6 @@ class Scheduler:
         budget = self.limits.max_num_batched_tokens
         for sequence in ready:
             if budget > 0 and self._grow(sequence, length := sequence.chunk_end(budget)):
-                self.cache.prepare(sequence, length)
                 scheduled[sequence] = length
                 budget -= length - sequence.computed
         self._in_step = {s: length for s, length in scheduled.items() if not s.ended}
@@ -126,12 +125,8 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """Find blocks for `length` tokens. False if `sequence` itself had to give way."""
-        pool = self.cache.pool
-        while not sequence.ended and len(sequence.block_table) < self.cache.blocks_for(length):
-            if pool.free:
-                sequence.block_table.append(pool.allocate())
-            else:
-                self._preempt_last(self.admitted)
+        while not sequence.ended and not self.cache.grow(sequence, length):
+            self._preempt_last(self.admitted)
         return not sequence.ended
 
     def _preempt_last(self, sequences: Iterable[Sequence]) -> None:

@@ -49,12 +49,13 @@ class Sequence:
 
         self.admitted = False
         self.block_table = array("i")  # which a step copies in one piece
+        self.window_table = array("i")  # the same for sliding layers, mostly NO_BLOCK
         self.state = NO_STATE  # the slot of its recurrent state after `computed` tokens
         self.next_states: dict[int, int] = {}  # the slots that a step is filling, by length
         self.computed = 0
-        self.pulled = 0  # tokens whose blocks have come. Past `computed`, they await a state
+        self.pulled = 0  # tokens whose blocks have come. Past `computed`, they await their tail
         self.allowed = 0
-        self.importing = False  # KV from elsewhere is being copied into its blocks
+        self.imports = 0  # copies of KV from elsewhere into its blocks that are under way
         self.samples: list[Sample] = []  # made by this engine
         self.ended = False
         self.error: RequestError | None = None

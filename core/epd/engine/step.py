@@ -14,6 +14,7 @@ from epd.plan import Sampling, Span
 
 NO_PENALTY = -1
 NO_STATE = -1
+NO_BLOCK = -1
 
 
 class History(NamedTuple):
@@ -43,6 +44,7 @@ class Chunk(NamedTuple):
     next_token: NextToken | None = None
     state: int = NO_STATE  # the slot with the recurrent state before the chunk, which it only reads
     next_states: tuple[tuple[int, int], ...] = ()  # lengths, and the slots for the states there
+    window_table: NDArray[np.int32] | None = None  # with NO_BLOCK for those that it does not read
 
     @property
     def end(self) -> int:

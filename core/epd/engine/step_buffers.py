@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from epd.device.base import Device
-from epd.engine.kv_store import KvStore, StateStore
+from epd.engine.kv_store import Stores
 from epd.engine.scheduler import Limits
-from epd.engine.step import NO_STATE, Chunk
+from epd.engine.step import NO_BLOCK, NO_STATE, Chunk
 from epd.models.language import DecoderConfig
-from epd.models.networks.layer import DecoderInputs
+from epd.models.networks.layer import DecoderInputs, LayerCache
 from epd_kernels.ops import PagedBatch, StateBatch
 
 _ALIGNMENT = 32  # int32s
@@ -29,22 +31,18 @@ class StepBuffers:
     """All lie in one array, the block tables last, so that a step's inputs cross in one copy."""
 
     def __init__(
-        self,
-        config: DecoderConfig,
-        store: KvStore,
-        states: StateStore | None,
-        limits: Limits,
-        device: Device,
+        self, config: DecoderConfig, stores: Stores, limits: Limits, device: Device
     ) -> None:
-        self._store = store
-        self._states = states.layers if states else []
+        self._config = config
+        self._stores = stores
+        self._paged = [stores.kv, stores.window] if stores.window else [stores.kv]
         tokens = limits.max_num_batched_tokens + config.longest_two_way_span
-        sequences = limits.max_num_seqs
-        self._table_width = -(-limits.max_model_len // store.block_size)
-        shapes = [(tokens,), (tokens, config.position_axes), (tokens,), (tokens,)]
-        shapes += [(sequences,), (sequences + 1,), (sequences,), (sequences, self._table_width)]
+        sequences, pools = limits.max_num_seqs, len(self._paged)
+        table_width = -(-limits.max_model_len // stores.kv.block_size)
+        shapes = [(tokens,), (tokens, config.position_axes), (pools, tokens), (tokens,)]
+        shapes += [(sequences,), (sequences + 1,), (sequences,), (sequences, pools, table_width)]
         sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in shapes]
-        self._tables_start = sum(sizes[:-1])
+        self._tables_start, self._tables_stride = sum(sizes[:-1]), pools * table_width
         self._host = device.host_buffer(sum(sizes), dtype=torch.int32).zero_()
         self._device = torch.zeros(sum(sizes), dtype=torch.int32, device=device.torch)
         sections = list(map(_Section, self._host.split(sizes), self._device.split(sizes), shapes))
@@ -53,49 +51,60 @@ class StepBuffers:
 
     def fill(self, chunks: Sequence[Chunk], padding: int = 0) -> None:
         """Describe `chunks`, and after them `padding` one-token sequences in the scratch block."""
-        size, scratch = self._store.block_size, self._store.scratch_block
         tokens: list[int] = []
-        slots: list[int] = []
         ends = []
-        for index, chunk in enumerate(chunks):
-            row, table = len(tokens), chunk.block_table
+        for chunk in chunks:
+            row = len(tokens)
             tokens += chunk.tokens
-            slots += [
-                table.item(i // size) * size + i % size for i in range(chunk.start, chunk.end)
-            ]
             ends.append(len(tokens))
             self._positions.host[row : len(tokens)] = chunk.positions
-            self._tables.host[index, : len(table)] = table
 
         row, count = len(tokens), len(chunks) + padding
-        self._tables.host[len(chunks) : count, 0] = scratch
         self._positions.host[row : row + padding] = 0
         self._tokens.host[: row + padding] = tokens + [0] * padding
-        self._slots.host[: row + padding] = slots + [scratch * size] * padding
         self._starts.host[1 : count + 1] = [*ends, *range(row + 1, row + padding + 1)]
         self._lengths.host[:count] = [chunk.end for chunk in chunks] + [1] * padding
-        if self._states:
+        self._fill_pages(0, chunks, [chunk.block_table for chunk in chunks], padding)
+        if window := self._stores.window:
+            tables = [_readable(chunk, window.scratch_block) for chunk in chunks]
+            self._fill_pages(1, chunks, tables, padding)
+        if self._stores.states:
             self._fill_states(chunks, ends, padding)
 
-        used = self._tables_start + count * self._table_width
+        used = self._tables_start + count * self._tables_stride
         self._device[:used].copy_(self._host[:used], non_blocking=True)
 
     def inputs(
         self, sequences: int, tokens: int, max_query: int, max_context: int
     ) -> DecoderInputs:
         """Views of the buffers, which show whatever was filled in last."""
-        batch = PagedBatch(
-            self._starts.device[: sequences + 1],
-            self._lengths.device[:sequences],
-            self._tables.device[:sequences],
-            max_query,
-            max_context,
+        starts, lengths = self._starts.device[: sequences + 1], self._lengths.device[:sequences]
+        by_pool = []
+        for pool, store in enumerate(self._paged):
+            slots, tables = self._slots.device[pool, :tokens], self._tables.device[:sequences, pool]
+            batch = PagedBatch(starts, lengths, tables, max_query, max_context)
+            by_pool.append(iter([LayerCache(layer, slots, batch) for layer in store.layers]))
+        return DecoderInputs(
+            self._tokens.device[:tokens],
+            self._positions.device[:tokens],
+            [next(by_pool[bool(cache.window)]) for cache in self._config.caches],
+            StateBatch(starts, self._sources.device[:sequences], self._targets.device[:tokens]),
+            self._stores.states.layers if self._stores.states else (),
         )
-        by_token = (self._tokens, self._positions, self._slots, self._targets)
-        ids, positions, slots, targets = (section.device[:tokens] for section in by_token)
-        recurrence = StateBatch(batch.query_starts, self._sources.device[:sequences], targets)
-        caches = self._store.layers
-        return DecoderInputs(ids, positions, slots, batch, caches, recurrence, self._states)
+
+    def _fill_pages(
+        self, pool: int, chunks: Sequence[Chunk], tables: list[NDArray[np.int32]], padding: int
+    ) -> None:
+        size, scratch = self._paged[pool].block_size, self._paged[pool].scratch_block
+        slots: list[int] = []
+        rows = self._tables.host[:, pool]
+        for index, (chunk, table) in enumerate(zip(chunks, tables, strict=True)):
+            slots += [
+                table.item(i // size) * size + i % size for i in range(chunk.start, chunk.end)
+            ]
+            rows[index, : len(table)] = table
+        rows[len(chunks) : len(chunks) + padding, 0] = scratch
+        self._slots.host[pool, : len(slots) + padding] = slots + [scratch * size] * padding
 
     def _fill_states(self, chunks: Sequence[Chunk], ends: list[int], padding: int) -> None:
         sources = [chunk.state for chunk in chunks] + [NO_STATE] * padding
@@ -104,3 +113,10 @@ class StepBuffers:
         for chunk, end in zip(chunks, ends, strict=True):
             for length, slot in chunk.next_states:
                 self._targets.host[end - 1 - (chunk.end - length)] = slot
+
+
+def _readable(chunk: Chunk, scratch: int) -> NDArray[np.int32]:
+    """A kernel may load what lies just before a window, though it never uses it."""
+    if chunk.window_table is None:
+        return np.full_like(chunk.block_table, scratch)
+    return np.where(chunk.window_table == NO_BLOCK, scratch, chunk.window_table)

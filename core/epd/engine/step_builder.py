@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,11 +43,12 @@ class StepBuilder:
             start,
             tuple(sequence.tokens[start:end]),
             plan.positions_of(start, end),
-            np.frombuffer(sequence.block_table.tobytes(), np.int32),
+            _frozen(sequence.block_table),
             media,
             self._next_token(sequence, mask) if end == len(sequence.tokens) else None,
             sequence.state,
             tuple(sequence.next_states.items()),
+            _frozen(sequence.window_table) if sequence.window_table else None,
         )
 
     def _next_token(self, sequence: Sequence, mask: Mask | None) -> NextToken:
@@ -81,6 +83,10 @@ class StepBuilder:
             else:
                 masks[sequence] = result
         return masks
+
+
+def _frozen(table: "array[int]") -> NDArray[np.int32]:
+    return np.frombuffer(table.tobytes(), np.int32)
 
 
 def _mask(sequence: Sequence) -> Mask | RequestError:

@@ -28,7 +28,7 @@ def run_every_size(runner: Runner) -> None:
 
 def _run(runner: Runner, shapes: list[tuple[int, int]]) -> None:
     """Each shape is a chunk's tokens, and its context with them."""
-    store, next_token = runner.store, None
+    store, next_token = runner.stores.kv, None
     if runner.sampler:
         row = runner.sampler.penalties.scratch_row
         next_token = NextToken(_EVERY_KERNEL, 0, None, row, History((0,), ()))

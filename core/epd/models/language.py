@@ -92,8 +92,21 @@ class DecoderConfig:
 
     @property
     def caches(self) -> list[CacheSpec]:
-        """In the order in which they lie in a KV block."""
         return [cache for layer in self.layers for cache in layer.mixer.caches]
+
+    @property
+    def whole_caches(self) -> list[CacheSpec]:
+        """Those that keep every token, in the order in which they lie in a KV block."""
+        return [cache for cache in self.caches if not cache.window]
+
+    @property
+    def window_caches(self) -> list[CacheSpec]:
+        """The others, which have blocks of their own."""
+        return [cache for cache in self.caches if cache.window]
+
+    @property
+    def window(self) -> int:
+        return max((cache.window or 0 for cache in self.caches), default=0)
 
     @property
     def states(self) -> list[Shape]:
@@ -102,7 +115,11 @@ class DecoderConfig:
 
     @property
     def kv_values_per_token(self) -> int:
-        return sum(cache.values_per_token for cache in self.caches)
+        return sum(cache.values_per_token for cache in self.whole_caches)
+
+    @property
+    def window_values_per_token(self) -> int:
+        return sum(cache.values_per_token for cache in self.window_caches)
 
     @property
     def state_values(self) -> int:

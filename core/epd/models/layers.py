@@ -16,6 +16,7 @@ class CacheSpec:
 
     kv_heads: int
     head_dim: int
+    window: int | None = None  # if it reads only the last so many tokens, it needs no others
 
     @property
     def values_per_token(self) -> int:
@@ -102,7 +103,8 @@ class GemmaAttentionConfig(_Heads):
 
     @property
     def caches(self) -> tuple[CacheSpec, ...]:
-        return super().caches if self.kv_layer is None else ()
+        own = CacheSpec(self.kv_heads, self.head_dim, self.window)
+        return (own,) if self.kv_layer is None else ()
 
     @property
     def projected_heads(self) -> int:

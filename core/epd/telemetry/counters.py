@@ -69,7 +69,7 @@ class Counters:
     served_units: int = _counter(_ENCODER)
     served_blocks: int = _counter(_LANGUAGE)
     pulled_blocks: int = _counter(_LANGUAGE)
-    pulled_snapshots: int = _counter(_LANGUAGE)
+    pulled_tail_blocks: int = _counter(_LANGUAGE)
     pulled_block_bytes: int = _counter(_LANGUAGE, _PULLED, "kv")
     block_pull_us: int = _counter(_LANGUAGE, _PULL_TIME, "kv")
     pulled_units: int = _counter(_LANGUAGE)

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 import torch
 from torch import Tensor
 
-from epd.engine.kv_store import StateStore, Store
+from epd.engine.kv_store import Store
 from epd.errors import InvalidRequest, Miss, RequestError
 from epd.plan import Unit
 from epd.telemetry.counters import Counters, microseconds_since
@@ -48,20 +48,25 @@ class _Pull:
 
 
 class Peer:
-    """A `BlockSource` of what `store` holds: KV blocks, or snapshots of recurrent state."""
+    """A `BlockSource` of KV blocks, or of `tails`. `store` is where they are to go."""
 
     def __init__(
-        self, address: str, transport: Transport, store: Store, counters: Counters
+        self,
+        address: str,
+        transport: Transport,
+        store: Store,
+        counters: Counters,
+        tails: bool = False,
     ) -> None:
         self._address = address
         self._transport = transport
         self._store = store
         self._counters = counters
+        self._tails = tails
 
     async def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:
         buffer, miss = self._store.run_buffer(len(keys)), None
-        snapshots = isinstance(self._store, StateStore)
-        async with self._pull(PullBlocksRequest(keys=keys, snapshots=snapshots)) as pull:
+        async with self._pull(PullBlocksRequest(keys=keys, tails=self._tails)) as pull:
             for first in range(0, len(keys), len(buffer)):
                 started_s, blocks = time.perf_counter(), []
                 try:
@@ -71,8 +76,8 @@ class Peer:
                     miss = error
                 if blocks:
                     await join_into(tensor_bytes(buffer), [part for b in blocks for part in b])
-                    if snapshots:
-                        self._counters.pulled_snapshots += len(blocks)
+                    if self._tails:
+                        self._counters.pulled_tail_blocks += len(blocks)
                     else:
                         self._counters.pulled_blocks += len(blocks)
                     self._counters.pulled_block_bytes += len(blocks) * self._store.block_bytes

@@ -76,11 +76,11 @@ class Importer:
         blocks = sequence.block_table[first : first + len(run)]
         for block in blocks:
             cache.pool.pin(block)
-        sequence.importing = True
+        sequence.imports += 1
         try:
             await in_thread(self._store.write, blocks, run)
         finally:
-            sequence.importing = False
+            sequence.imports -= 1
             cache.pool.release(reversed(blocks), keep=cache.enabled)
             self._scheduler.admit()
         reservation.check()

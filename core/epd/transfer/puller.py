@@ -4,14 +4,14 @@ import contextlib
 
 from torch import Tensor
 
-from epd.engine.kv_store import StateStore, Store
+from epd.engine.kv_store import Store
 from epd.engine.loop import Engine
 from epd.engine.reservation import Reservation
 from epd.errors import Miss
 from epd.plan import Unit
 from epd.transfer.peer import Peer
 from epd.transfer.pool import Importer
-from epd.transfer.snapshots import SnapshotImporter
+from epd.transfer.tails import Sources, TailImporter
 from epd.transfer.transport import Transport
 from epd.v1.plan_pb2 import PrefixSource
 
@@ -52,35 +52,37 @@ class Puller:
     def _bytes(self, tokens: int) -> int:
         return tokens * self._engine.store.block_bytes // self._engine.store.block_size
 
-    def _peer(self, address: str, store: Store | None = None) -> Peer:
-        engine = self._engine
-        return Peer(address, self._transport, store or engine.store, engine.counters)
+    def _peer(self, address: str) -> Peer:
+        return Peer(address, self._transport, self._engine.store, self._engine.counters)
 
 
-class SnapshotPuller(Puller):
-    """For a model with recurrent layers, whose blocks are of no use without a snapshot."""
+class TailPuller(Puller):
+    """For a model whose blocks are of no use without the tail at their end."""
 
     def __init__(
-        self, engine: Engine, transport: Transport, link_bytes_per_second: float, states: StateStore
+        self, engine: Engine, transport: Transport, link_bytes_per_second: float, store: Store
     ) -> None:
         super().__init__(engine, transport, link_bytes_per_second)
-        self._states = states
-        self._snapshots = SnapshotImporter(engine.scheduler, engine.store, states)
+        self._tail_store = store
+        self._tails = TailImporter(engine.scheduler, engine.store, store)
 
     async def prefix(self, reservation: Reservation, source: PrefixSource) -> None:
-        await self._snapshots.import_prefix(reservation, *self._peers(source), source.tokens)
+        await self._tails.import_prefix(reservation, self._sources(source.address), source.tokens)
 
     async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
-        await self._snapshots.import_longest(reservation, *self._peers(source), source.tokens)
+        await self._tails.import_longest(reservation, self._sources(source.address), source.tokens)
 
     def _bytes(self, tokens: int) -> int:
-        return super()._bytes(tokens) + self._states.block_bytes
+        window = min(tokens, self._engine.model.language.window)
+        tail_blocks = window // self._engine.store.block_size + 1
+        return super()._bytes(tokens) + tail_blocks * self._tail_store.block_bytes
 
-    def _peers(self, source: PrefixSource) -> tuple[Peer, Peer]:
-        return self._peer(source.address), self._peer(source.address, self._states)
+    def _sources(self, address: str) -> Sources:
+        tails = Peer(address, self._transport, self._tail_store, self._engine.counters, tails=True)
+        return Sources(self._peer(address), tails)
 
 
 def puller_for(engine: Engine, transport: Transport, link_bytes_per_second: float) -> Puller:
-    if engine.states is None:
+    if engine.tail_store is None:
         return Puller(engine, transport, link_bytes_per_second)
-    return SnapshotPuller(engine, transport, link_bytes_per_second, engine.states)
+    return TailPuller(engine, transport, link_bytes_per_second, engine.tail_store)

@@ -23,14 +23,14 @@ class TransferServicer:
     def __init__(
         self,
         blocks: BlockSource | None,
-        snapshots: BlockSource | None,
+        tails: BlockSource | None,
         find_embedding: Callable[[bytes], Tensor | None] | None,
         counters: Counters,
         nixl: Agent | None,
     ) -> None:
-        """A worker has blocks, snapshots or embeddings as its roles and its model give it them."""
+        """A worker has blocks, tails or embeddings as its roles and its model give it them."""
         self._blocks = blocks
-        self._snapshots = snapshots
+        self._tails = tails
         self._find_embedding = find_embedding
         self._counters = counters
         self._nixl = nixl
@@ -59,11 +59,11 @@ class TransferServicer:
             raise InvalidRequest("the first message must set `blocks` or `embedding`")
 
     async def _runs(self, request: PullBlocksRequest) -> AsyncGenerator[Tensor, None]:
-        if (source := self._snapshots if request.snapshots else self._blocks) is None:
+        if (source := self._tails if request.tails else self._blocks) is None:
             return
         async with aclosing(source.runs(list(request.keys))) as runs:
             async for run in runs:
-                self._counters.served_blocks += 0 if request.snapshots else len(run)
+                self._counters.served_blocks += 0 if request.tails else len(run)
                 yield run
 
     def _embedding(self, request: PullEmbeddingRequest) -> tuple[memoryview, str]:

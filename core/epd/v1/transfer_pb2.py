@@ -24,29 +24,29 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65pd/v1/transfer.proto\x12\x06\x65pd.v1\"4\n\x11PullBlocksRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\x11\n\tsnapshots\x18\x02 \x01(\x08\"\"\n\x12PullBlocksResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"#\n\x14PullEmbeddingRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\"4\n\x15PullEmbeddingResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x64type\x18\x02 \x01(\t\"\x9b\x01\n\rBorrowRequest\x12+\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x19.epd.v1.PullBlocksRequestH\x00\x12\x31\n\tembedding\x18\x02 \x01(\x0b\x32\x1c.epd.v1.PullEmbeddingRequestH\x00\x12\"\n\x07receipt\x18\x03 \x01(\x0e\x32\x0f.epd.v1.ReceiptH\x00\x42\x06\n\x04step\"\xbe\x01\n\x0e\x42orrowResponse\x12+\n\x04loan\x18\x01 \x01(\x0b\x32\x1b.epd.v1.BorrowResponse.LoanH\x00\x12\x10\n\x06intact\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\r\n\x05\x64type\x18\x04 \x01(\t\x1a\x46\n\x04Loan\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\rB\x06\n\x04step*a\n\x07Receipt\x12\x17\n\x13RECEIPT_UNSPECIFIED\x10\x00\x12\x10\n\x0cRECEIPT_READ\x10\x01\x12\x14\n\x10RECEIPT_DECLINED\x10\x02\x12\x15\n\x11RECEIPT_ABANDONED\x10\x03\x32\xe5\x01\n\x0fTransferService\x12\x45\n\nPullBlocks\x12\x19.epd.v1.PullBlocksRequest\x1a\x1a.epd.v1.PullBlocksResponse0\x01\x12N\n\rPullEmbedding\x12\x1c.epd.v1.PullEmbeddingRequest\x1a\x1d.epd.v1.PullEmbeddingResponse0\x01\x12;\n\x06\x42orrow\x12\x15.epd.v1.BorrowRequest\x1a\x16.epd.v1.BorrowResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65pd/v1/transfer.proto\x12\x06\x65pd.v1\"0\n\x11PullBlocksRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\r\n\x05tails\x18\x02 \x01(\x08\"\"\n\x12PullBlocksResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"#\n\x14PullEmbeddingRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\"4\n\x15PullEmbeddingResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x64type\x18\x02 \x01(\t\"\x9b\x01\n\rBorrowRequest\x12+\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x19.epd.v1.PullBlocksRequestH\x00\x12\x31\n\tembedding\x18\x02 \x01(\x0b\x32\x1c.epd.v1.PullEmbeddingRequestH\x00\x12\"\n\x07receipt\x18\x03 \x01(\x0e\x32\x0f.epd.v1.ReceiptH\x00\x42\x06\n\x04step\"\xbe\x01\n\x0e\x42orrowResponse\x12+\n\x04loan\x18\x01 \x01(\x0b\x32\x1b.epd.v1.BorrowResponse.LoanH\x00\x12\x10\n\x06intact\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\r\n\x05\x64type\x18\x04 \x01(\t\x1a\x46\n\x04Loan\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\rB\x06\n\x04step*a\n\x07Receipt\x12\x17\n\x13RECEIPT_UNSPECIFIED\x10\x00\x12\x10\n\x0cRECEIPT_READ\x10\x01\x12\x14\n\x10RECEIPT_DECLINED\x10\x02\x12\x15\n\x11RECEIPT_ABANDONED\x10\x03\x32\xe5\x01\n\x0fTransferService\x12\x45\n\nPullBlocks\x12\x19.epd.v1.PullBlocksRequest\x1a\x1a.epd.v1.PullBlocksResponse0\x01\x12N\n\rPullEmbedding\x12\x1c.epd.v1.PullEmbeddingRequest\x1a\x1d.epd.v1.PullEmbeddingResponse0\x01\x12;\n\x06\x42orrow\x12\x15.epd.v1.BorrowRequest\x1a\x16.epd.v1.BorrowResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'epd.v1.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RECEIPT']._serialized_start=565
-  _globals['_RECEIPT']._serialized_end=662
+  _globals['_RECEIPT']._serialized_start=561
+  _globals['_RECEIPT']._serialized_end=658
   _globals['_PULLBLOCKSREQUEST']._serialized_start=33
-  _globals['_PULLBLOCKSREQUEST']._serialized_end=85
-  _globals['_PULLBLOCKSRESPONSE']._serialized_start=87
-  _globals['_PULLBLOCKSRESPONSE']._serialized_end=121
-  _globals['_PULLEMBEDDINGREQUEST']._serialized_start=123
-  _globals['_PULLEMBEDDINGREQUEST']._serialized_end=158
-  _globals['_PULLEMBEDDINGRESPONSE']._serialized_start=160
-  _globals['_PULLEMBEDDINGRESPONSE']._serialized_end=212
-  _globals['_BORROWREQUEST']._serialized_start=215
-  _globals['_BORROWREQUEST']._serialized_end=370
-  _globals['_BORROWRESPONSE']._serialized_start=373
-  _globals['_BORROWRESPONSE']._serialized_end=563
-  _globals['_BORROWRESPONSE_LOAN']._serialized_start=485
-  _globals['_BORROWRESPONSE_LOAN']._serialized_end=555
-  _globals['_TRANSFERSERVICE']._serialized_start=665
-  _globals['_TRANSFERSERVICE']._serialized_end=894
+  _globals['_PULLBLOCKSREQUEST']._serialized_end=81
+  _globals['_PULLBLOCKSRESPONSE']._serialized_start=83
+  _globals['_PULLBLOCKSRESPONSE']._serialized_end=117
+  _globals['_PULLEMBEDDINGREQUEST']._serialized_start=119
+  _globals['_PULLEMBEDDINGREQUEST']._serialized_end=154
+  _globals['_PULLEMBEDDINGRESPONSE']._serialized_start=156
+  _globals['_PULLEMBEDDINGRESPONSE']._serialized_end=208
+  _globals['_BORROWREQUEST']._serialized_start=211
+  _globals['_BORROWREQUEST']._serialized_end=366
+  _globals['_BORROWRESPONSE']._serialized_start=369
+  _globals['_BORROWRESPONSE']._serialized_end=559
+  _globals['_BORROWRESPONSE_LOAN']._serialized_start=481
+  _globals['_BORROWRESPONSE_LOAN']._serialized_end=551
+  _globals['_TRANSFERSERVICE']._serialized_start=661
+  _globals['_TRANSFERSERVICE']._serialized_end=890
 # @@protoc_insertion_point(module_scope)

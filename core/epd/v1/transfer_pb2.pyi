@@ -54,10 +54,11 @@ class PullBlocksRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     KEYS_FIELD_NUMBER: _builtins.int
-    SNAPSHOTS_FIELD_NUMBER: _builtins.int
-    snapshots: _builtins.bool
-    """Asks for the state of the model's recurrent layers at the end of each key's prefix, in place
-    of its KV block. A worker keeps such snapshots of a few prefixes only.
+    TAILS_FIELD_NUMBER: _builtins.int
+    tails: _builtins.bool
+    """Asks for blocks of the worker's second pool, which a model has if some of its layers keep
+    nothing for most tokens. One holds the KV of the sliding layers, or the state of the recurrent
+    layers at the end of the key's prefix.
     """
     @_builtins.property
     def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]: ...
@@ -65,11 +66,11 @@ class PullBlocksRequest(_message.Message):
         self,
         *,
         keys: _abc.Iterable[_builtins.bytes] | None = ...,
-        snapshots: _builtins.bool = ...,
+        tails: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "snapshots", b"snapshots"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys", "tails", b"tails"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

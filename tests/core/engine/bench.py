@@ -1,6 +1,7 @@
 """A scheduler, over a model whose KV for a token is the prefix that it ends, as is its state."""
 
 import itertools
+from functools import partial
 
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
@@ -8,6 +9,7 @@ from epd.engine.scheduler import Limits, Scheduler
 from epd.engine.sequence import Sequence
 from epd.engine.snapshot_cache import SnapshotCache
 from epd.engine.step import NO_STATE, Sample
+from epd.engine.window_cache import WindowCache
 from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
 
 BLOCK = 4
@@ -23,9 +25,14 @@ class Bench:
         queue=1000,
         max_len=32,
         states=0,
+        window=0,
+        window_blocks=0,
         two_way_spans=False,
     ):
-        """With `states`, the model has recurrent layers and that many slots for their state."""
+        """With `states`, the model has recurrent layers and that many slots for their state.
+
+        With a `window` it has sliding layers, and `window_blocks` more than the least for them.
+        """
         self.states = [None] * states
         self.two_way_spans = two_way_spans
         self.rows = [[None] * BLOCK for _ in range(blocks)]
@@ -35,11 +42,21 @@ class Bench:
         cache = (
             SnapshotCache(*for_blocks, BlockPool(states)) if states else PrefixCache(*for_blocks)
         )
+        if window:
+            least = (2 * window + step_tokens) // BLOCK + 6
+            self.window_rows = [[None] * BLOCK for _ in range(least + window_blocks)]
+            tails, copy = (
+                BlockPool(len(self.window_rows)),
+                partial(self.copy, rows=self.window_rows),
+            )
+            cache = WindowCache(*for_blocks, tails, window, least, copy)
+        self.window = window
         self.scheduler = Scheduler(cache, Limits(max_len, step_tokens, max_num_seqs, queue))
         self._arrivals = itertools.count()
 
-    def copy(self, source, target):
-        self.rows[target] = list(self.rows[source])
+    def copy(self, source, target, rows=None):
+        rows = rows or self.rows
+        rows[target] = list(rows[source])
 
     def add(
         self, tokens, max_tokens=None, generated=0, media=(), sampling=None, history_len=0, **ticket
@@ -65,7 +82,9 @@ class Bench:
         for sequence, end in scheduled.items():
             for index in range(sequence.computed, end):
                 block = sequence.block_table[index // BLOCK]
-                self.rows[block][index % BLOCK] = tuple(sequence.tokens[: index + 1])
+                self.rows[block][index % BLOCK] = prefix = tuple(sequence.tokens[: index + 1])
+                if self.window:
+                    self.window_rows[sequence.window_table[index // BLOCK]][index % BLOCK] = prefix
             before = () if sequence.state == NO_STATE else self.states[sequence.state]
             for length, slot in sequence.next_states.items():
                 self.states[slot] = (*before, *sequence.tokens[sequence.computed : length])

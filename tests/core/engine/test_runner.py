@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from epd.engine import warm_up
-from epd.engine.kv_store import KvStore
+from epd.engine.kv_store import Stores
 from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
@@ -49,8 +49,8 @@ class RandomWeights:
 def new_runner(cpu):
     def make(config=CONFIG, weights=None):
         decoder = Decoder(config, Loader(weights or RandomWeights(), cpu.kernels), "m", 64, True)
-        store, sampler = KvStore(config.caches, 6, 16, cpu), Sampler(2, config.vocab_size, cpu)
-        return Runner(decoder, None, sampler, store, None, Limits(64, 48, 2, 1), cpu)
+        stores, sampler = Stores.of(config, 6, 0, 16, cpu), Sampler(2, config.vocab_size, cpu)
+        return Runner(decoder, None, sampler, stores, Limits(64, 48, 2, 1), cpu)
 
     return make
 
@@ -63,7 +63,7 @@ def run(runner, start, end, table, next_token=None):
 
 def test_the_pool_and_the_estimate_follow_what_each_layer_declares(new_runner):
     weights = RandomWeights()
-    store = new_runner(weights=weights).store
+    store = new_runner(weights=weights).stores.kv
     assert [tuple(cache.shape[1:]) for cache in store.layers] == [(2, 2, 16, 8), (2, 1, 16, 32)]
     assert store.block_bytes == 16 * 4 * CONFIG.kv_values_per_token == 16 * 4 * (32 + 64)
     assert weights.parameters == CONFIG.parameters
@@ -75,9 +75,9 @@ def test_chunks_a_graph_and_blocks_from_another_pool_give_the_bits_of_one_step(n
     assert run(first, 0, 7, [5]) is run(first, 7, 39, [5, 3, 1]) is None
 
     second.capture_graphs([2])
-    blocks = first.store.run_buffer(3)
-    first.store.read([5, 3, 1], blocks)
-    second.store.write([2, 4, 0], blocks)
+    blocks = first.stores.kv.run_buffer(3)
+    first.stores.kv.read([5, 3, 1], blocks)
+    second.stores.kv.write([2, 4, 0], blocks)
     warm_up.run_every_size(second)  # which must touch no block of a sequence
     assert run(second, 39, 40, [2, 4, 0], NEXT) == expected
 
@@ -88,6 +88,6 @@ def test_each_layer_turns_by_its_own_rope(new_runner):
     for runner in runners:
         run(runner, 0, 16, [0])
     equal = [
-        torch.equal(a[0], b[0]) for a, b in zip(*(r.store.layers for r in runners), strict=True)
+        torch.equal(a[0], b[0]) for a, b in zip(*(r.stores.kv.layers for r in runners), strict=True)
     ]
     assert equal == [True, False]

@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from epd.engine.step import NO_STATE
+from epd.engine.step import NO_BLOCK, NO_STATE
 from epd.errors import Overloaded, Preempted
 from tests.core.engine.bench import BLOCK, Bench
 
@@ -17,10 +17,12 @@ class Anything(RuleBasedStateMachine):
         blocks=st.integers(8, 20),
         step_tokens=st.integers(1, 20),
         caching=st.booleans(),
-        states=st.just(0) | st.integers(2, 12),
+        tail=st.just({})
+        | st.fixed_dictionaries({"states": st.integers(2, 12)})
+        | st.fixed_dictionaries({"window": st.integers(2, 9), "window_blocks": st.integers(0, 9)}),
     )
-    def start(self, blocks, step_tokens, caching, states):
-        self.bench = Bench(blocks, step_tokens, caching=caching, states=states)
+    def start(self, blocks, step_tokens, caching, tail):
+        self.bench = Bench(blocks, step_tokens, caching=caching, **tail)
         self.sequences = []
         self.running = None
 
@@ -70,11 +72,25 @@ class Anything(RuleBasedStateMachine):
         if not self.bench.states:
             return
         held = {slot for s in self.sequences for slot in (s.state, *s.next_states.values())}
-        pool = self.bench.scheduler.cache.states
+        pool = self.bench.scheduler.cache.tails
         assert {slot for slot in range(pool.size) if pool.is_pinned(slot)} == held - {NO_STATE}
         for sequence in self.bench.scheduler.admitted:
             state = () if sequence.state == NO_STATE else self.bench.states[sequence.state]
             assert state == tuple(sequence.tokens[: sequence.computed])
+
+    @invariant()
+    def every_sequence_has_its_own_window_and_no_other_block_is_pinned(self):
+        if not (window := self.bench.window):
+            return
+        held = {block for s in self.sequences for block in s.window_table} - {NO_BLOCK}
+        pool = self.bench.scheduler.cache.tails
+        assert {block for block in range(pool.size) if pool.is_pinned(block)} == held
+        for sequence in self.bench.scheduler.admitted:
+            first, table = max(sequence.computed - window + 1, 0), sequence.window_table
+            assert set(table[: first // BLOCK]) <= {NO_BLOCK}
+            for index in range(first, sequence.computed):
+                row = self.bench.window_rows[table[index // BLOCK]][index % BLOCK]
+                assert row == tuple(sequence.tokens[: index + 1])
 
     @invariant()
     def exactly_the_held_blocks_are_pinned(self):
@@ -108,7 +124,7 @@ class Anything(RuleBasedStateMachine):
 
 
 TestAnything = Anything.TestCase
-TestAnything.settings = settings(max_examples=250, stateful_step_count=40)
+TestAnything.settings = settings(max_examples=300, stateful_step_count=40)
 
 
 def test_streams_go_before_prompts_and_a_long_prompt_is_cut_into_chunks():

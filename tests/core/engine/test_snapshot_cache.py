@@ -2,7 +2,7 @@
 
 import pytest
 
-from epd.engine import snapshot_cache
+from epd.engine import tail_cache
 from tests.core.engine.bench import Bench
 
 
@@ -45,7 +45,7 @@ def test_a_shared_system_prompt_is_a_hit_from_its_third_use(bench):
 
 
 def test_a_long_prompt_and_a_long_answer_have_snapshots_at_intervals(bench, monkeypatch):
-    monkeypatch.setattr(snapshot_cache, "INTERVAL_TOKENS", 10)
+    monkeypatch.setattr(tail_cache, "INTERVAL_TOKENS", 10)
     first = bench.add(range(25), max_tokens=12)
     bench.finish()
     assert hit(bench, [*range(23), 99, 99]) == 20

@@ -28,14 +28,14 @@ class Attention:
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         q, gates = self.store(x, inputs)
         cache, scale = inputs.step.caches[self._cache], self._config.head_dim**-0.5
-        attended = self._kernels.paged_attention(q, cache, inputs.step.batch, scale)
+        attended = self._kernels.paged_attention(q, cache.pool, cache.batch, scale)
         if gates is not None:
             attended = self._kernels.activate(gates, "sigmoid", attended)
         return self._out(attended.view(x.shape[0], -1), x)
 
     def store(self, x: Tensor, inputs: LayerInputs) -> tuple[Tensor, Tensor | None]:
         """Returns the rotated queries, and their gates."""
-        c, step, gates = self._config, inputs.step, None
+        c, cache, gates = self._config, inputs.step.caches[self._cache], None
         qkv = self._qkv(self._norm(x)).view(x.shape[0], -1, c.head_dim)
         q, k, v = qkv.split_with_sizes(self._heads, 1)  # [tokens, heads, dim]
         if c.gated:
@@ -43,5 +43,4 @@ class Attention:
         if self._qk_norms:
             q, k = map(by_head, self._qk_norms, (q, k))
         cos, sin = inputs.rotations[c.rope]
-        cache = step.caches[self._cache]
-        return self._kernels.rope_write_kv(q, k, v, cos, sin, cache, step.slots), gates
+        return self._kernels.rope_write_kv(q, k, v, cos, sin, cache.pool, cache.slots), gates

@@ -35,20 +35,20 @@ class GemmaAttention:
         self._out_norm = context.norm(f"{name}.post_attention_layernorm")
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
-        c, step = self._config, inputs.step
+        c, cache = self._config, inputs.step.caches[self._cache]
         attended = self._kernels.paged_attention(
             self.store(x, inputs),
-            step.caches[self._cache],
-            step.batch,
+            cache.pool,
+            cache.batch,
             1.0,  # the norms of q and k have learned the scale
             window=c.window,
-            last_visible=step.span_ends if c.two_way_spans else None,
+            last_visible=inputs.step.span_ends if c.two_way_spans else None,
         )
         return x + self._out_norm(self._out(attended.view(x.shape[0], -1)))
 
     def store(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         """Returns the rotated queries."""
-        c, step = self._config, inputs.step
+        c, cache = self._config, inputs.step.caches[self._cache]
         cos, sin = inputs.rotations[c.rope]
         qkv = self._qkv(self._norm(x)).view(x.shape[0], -1, c.head_dim)  # [tokens, heads, dim]
         q = by_head(self._q_norm, qkv[:, : c.heads])
@@ -56,7 +56,7 @@ class GemmaAttention:
             return self._kernels.rope(q, cos, sin)
         k = by_head(self._k_norm, qkv[:, c.heads : c.heads + c.kv_heads])
         v = by_head(self._v_norm, qkv[:, -c.kv_heads :])  # the same heads, for `keys_as_values`
-        return self._kernels.rope_write_kv(q, k, v, cos, sin, step.caches[self._cache], step.slots)
+        return self._kernels.rope_write_kv(q, k, v, cos, sin, cache.pool, cache.slots)
 
 
 class _Experts:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -46,15 +46,21 @@ class LayerContext:
             self.ropes[rope] = Rope(rope, positions, self.load.kernels.device)
 
 
+class LayerCache(NamedTuple):
+    """One layer's part of a pool, and where a step's tokens are in it."""
+
+    pool: Tensor  # [blocks, 2, kv_heads, block_size, dim]
+    slots: Tensor  # int32 [tokens]
+    batch: PagedBatch
+
+
 @dataclass(frozen=True)
 class DecoderInputs:
     """A step's tokens, and where they are in their sequences and in the pools."""
 
     tokens: Tensor  # int32 [tokens]
     positions: Tensor  # int32 [tokens, axes]
-    slots: Tensor  # int32 [tokens]
-    batch: PagedBatch
-    caches: Sequence[Tensor]  # [blocks, ...], for each of the config's `caches`
+    caches: Sequence[LayerCache]  # for each of the config's `caches`
     state_batch: StateBatch
     states: Sequence[Tensor]  # [slots, ...], for each of the config's `states`
     media: Sequence[tuple[int, Tensor]] = ()

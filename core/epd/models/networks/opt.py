@@ -27,15 +27,15 @@ class OptAttention:
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         q, cache = self.store(x, inputs), inputs.step.caches[self._cache]
-        attended = self._kernels.paged_attention(q, cache, inputs.step.batch, self._dim**-0.5)
+        attended = self._kernels.paged_attention(q, cache.pool, cache.batch, self._dim**-0.5)
         return self._after(self._out(attended.view(x.shape), x))
 
     def store(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         """Returns the queries."""
         q, k, v = self._qkv(self._before(x)).view(x.shape[0], 3, -1, self._dim).unbind(1)
         no_angles = x.new_empty(x.shape[0], 0, dtype=torch.float32)
-        cache, slots = inputs.step.caches[self._cache], inputs.step.slots
-        return self._kernels.rope_write_kv(q, k, v, no_angles, no_angles, cache, slots)
+        cache = inputs.step.caches[self._cache]
+        return self._kernels.rope_write_kv(q, k, v, no_angles, no_angles, cache.pool, cache.slots)
 
 
 class OptMlp:

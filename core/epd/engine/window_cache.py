@@ -1,0 +1,131 @@
+"""The prefix cache of a model with sliding layers, whose tail is their last few blocks.
+
+A sequence lets go of such a block once no later token can read it. The block stays cached until
+it is allocated again, and a prefix is a hit for as long as the whole window before its end is.
+"""
+
+import contextlib
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from epd.engine.sequence import Sequence
+from epd.engine.step import NO_BLOCK
+from epd.engine.tail_cache import TailCache
+from epd.errors import Miss
+
+
+@dataclass(frozen=True)
+class WindowCache(TailCache):
+    """A prompt gets its last window when it is admitted, and the blocks before that as it runs."""
+
+    window: int
+    most_blocks: int
+    """The most that one sequence holds at once: that window, its present one and a chunk."""
+    copy_tail_block: Callable[[int, int], None]
+
+    def reserve(self, sequence: Sequence, headroom: int) -> bool:
+        blocks = self.blocks_for(sequence.target)
+        if min(blocks + 1, self.most_blocks) + headroom > self.tails.free:
+            return False
+        if not super().reserve(sequence, headroom):
+            return False
+        sequence.window_table = array("i", [NO_BLOCK] * blocks)
+        self._take_cached_window(sequence)
+        self._allocate(sequence, range(self._first_read(sequence.prefill_len), blocks))
+        return True
+
+    def grow(self, sequence: Sequence, length: int) -> bool:
+        written = range(sequence.computed // self.block_size, self.blocks_for(length))
+        sequence.window_table.extend([NO_BLOCK] * (written.stop - len(sequence.window_table)))
+        return super().grow(sequence, length) and self._allocate(sequence, written)
+
+    def advance(self, sequence: Sequence, length: int) -> None:
+        first = self._first_read(sequence.computed)
+        super().advance(sequence, length)
+        self._let_go(sequence, range(first, self._first_read(length)))
+
+    def publish(self, sequence: Sequence, length: int, *, indexed: bool = False) -> None:
+        super().publish(sequence, length, indexed=indexed)
+        index, table = (length - 1) // self.block_size, sequence.window_table
+        if 0 <= index < len(table) and table[index] != NO_BLOCK:
+            self.tails.publish(table[index], sequence.keys.at(length))
+
+    def release(self, sequence: Sequence) -> None:
+        super().release(sequence)
+        self._let_go(sequence, range(len(sequence.window_table))[::-1])
+        del sequence.window_table[:]
+
+    def tail_keys(self, sequence: Sequence, length: int) -> list[bytes]:
+        return sequence.keys.blocks(self._lacking(sequence, length).start, length)
+
+    @contextlib.contextmanager
+    def importing(self, sequence: Sequence, length: int) -> Iterator[list[int]]:
+        lacking, table = self._lacking(sequence, length), sequence.window_table
+        new = [index for index in lacking if table[index] == NO_BLOCK]
+        if not self._allocate(sequence, lacking):
+            raise Miss("there is no room for the sliding layers' blocks")
+        blocks = [table[index] for index in lacking]
+        for block in blocks:
+            self.tails.pin(block)
+        try:
+            yield blocks
+            if not sequence.ended:
+                # First, or a block that it had half filled would be published as a whole one.
+                self._let_go(sequence, range(self._first_read(length)))
+                self.advance(sequence, length)
+                self.publish(sequence, length)
+                new.clear()
+        finally:
+            self._let_go(sequence, new)
+            self.tails.release(reversed(blocks), keep=self.enabled)
+
+    def _first_read(self, length: int) -> int:
+        """The first block that the token after `length` others reads."""
+        return max(length - self.window + 1, 0) // self.block_size
+
+    def _lacking(self, sequence: Sequence, length: int) -> range:
+        first = max(self._first_read(length), sequence.computed // self.block_size)
+        return range(first, self.blocks_for(length))
+
+    def _find(self, sequence: Sequence, index: int, length: int) -> int | None:
+        return self.tails.find(sequence.keys.at(min((index + 1) * self.block_size, length)))
+
+    def _take_cached_window(self, sequence: Sequence) -> None:
+        length, table = sequence.computed, sequence.window_table
+        for index in range(self._first_read(length), self.blocks_for(length)):
+            block = self._find(sequence, index, length)
+            assert block is not None
+            self.tails.pin(block)
+            table[index] = block
+        if length % self.block_size:  # others may go on from that block too
+            index = length // self.block_size
+            shared, table[index] = table[index], self.tails.allocate()
+            self.copy_tail_block(shared, table[index])
+            self.tails.release([shared])
+            self.publish(sequence, length)
+
+    def _allocate(self, sequence: Sequence, indexes: range) -> bool:
+        """All that it lacks of these blocks, or none."""
+        lacking = [index for index in indexes if sequence.window_table[index] == NO_BLOCK]
+        if len(lacking) > self.tails.free:
+            return False
+        for index in lacking:
+            sequence.window_table[index] = self.tails.allocate()
+        return True
+
+    def _let_go(self, sequence: Sequence, indexes: range | list[int]) -> None:
+        table = sequence.window_table
+        for index in indexes:
+            if index < len(table) and table[index] != NO_BLOCK:
+                self.tails.release([table[index]], keep=self.enabled)
+                table[index] = NO_BLOCK
+
+    def _longest_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
+        length, blocks = super()._longest_prefix(sequence)
+        for index in reversed(range(len(blocks))):
+            if index < self._first_read(length):
+                break
+            if self._find(sequence, index, length) is None:
+                length = index * self.block_size
+        return length, blocks[: self.blocks_for(length)]
