@@ -147,6 +147,16 @@ def test_parallel_calls_can_be_forbidden(api, sdk):
     assert len(one.message.tool_calls) == 1
 
 
+def test_auto_works_on_a_template_without_tools(api, sdk):
+    asked = {"model": "tiny", "messages": ASK, "tools": TOOLS, "max_tokens": 3}
+    talk = sdk.chat.completions.create(**asked, logit_bias={str(token(api, "z")): 100})
+    assert talk.choices[0].message.content == "zzz"
+    never = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"const": 5}}}
+    asked |= {"response_format": never, "max_tokens": 200, "parallel_tool_calls": False}
+    call = sdk.chat.completions.create(**asked, logit_bias={str(token(api, "5")): -100}, seed=0)
+    assert call.choices[0].finish_reason == "tool_calls"
+
+
 def test_auto_lets_the_model_talk_or_call(agent):
     def ask(bias, **options):
         bias = {str(token(agent, text)): value for text, value in bias.items()}

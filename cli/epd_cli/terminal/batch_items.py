@@ -47,11 +47,14 @@ def _pictures(folder: Path, prompt: str, asking: Asking) -> Iterator[Item]:
     def load(path: Path) -> tuple[str, Json]:
         return CHAT, chat_body([user_message([image_part(path, asking)], prompt)], asking)
 
+    settings = dict(vars(asking))
+    if asking.reasoning_effort is None:  # so that results from before this flag keep their ids
+        del settings["reasoning_effort"]
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)
         is_hidden = any(part.startswith(".") for part in name.parts)
         if path.suffix[1:].lower() in _PICTURES.split() and not (is_hidden or path.is_dir()):
-            asked = json.dumps([str(name), _content_digest(path), prompt, vars(asking)])
+            asked = json.dumps([str(name), _content_digest(path), prompt, settings])
             yield Item(str(name), _id(asked.encode()), partial(load, path))
 
 

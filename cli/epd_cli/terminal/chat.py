@@ -1,4 +1,4 @@
-"""`epd chat`. Answers go to standard output, and all else to standard error."""
+"""`epd chat`. Answers go to standard output, and thinking and all else to standard error."""
 
 import contextlib
 import json
@@ -45,8 +45,7 @@ def converse(connection: Connection, asking: Asking, prompt: str | None, images:
                     attached.append(image_part(argument.strip().strip("'\""), asking))
                 else:
                     question, attached = user_message(attached, line), []
-                    text = _answer(http, chat_body([*history, question], asking))
-                    history += [question, {"role": "assistant", "content": text}]
+                    history += [question, _answer(http, chat_body([*history, question], asking))]
             except (CommandError, OSError) as error:
                 say(printable(str(error)))
             except KeyboardInterrupt:
@@ -62,11 +61,12 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _answer(http: httpx.Client, body: Json) -> str:
+def _answer(http: httpx.Client, body: Json) -> Json:
+    """Shows the reply, and returns it as a message."""
     columns = (TextColumn("Encoding"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     console = Console(stderr=True)
     bar = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
-    task, pieces, finish_reason = bar.add_task(""), list[str](), None
+    task, text, thought, finish_reason = bar.add_task(""), "", "", None
     with contextlib.ExitStack() as encoding:
         for event in _events(http, body | {"stream": True, "return_progress": True}):
             if progress := event.get("progress"):
@@ -75,13 +75,19 @@ def _answer(http: httpx.Client, body: Json) -> str:
                     encoding.enter_context(bar)
             for choice in event["choices"]:
                 encoding.close()
-                pieces.append(choice["delta"]["content"])
-                finish_reason = choice["finish_reason"]
-                print(printable(pieces[-1]), end="", flush=True)
+                delta, finish_reason = choice["delta"], choice["finish_reason"]
+                if more := delta.get("reasoning_content"):
+                    thought += more
+                    console.out(printable(more), end="", style="dim", highlight=False)
+                if thought and delta["content"] and not text:
+                    console.line(2)
+                text += delta["content"]
+                print(printable(delta["content"]), end="", flush=True)
     print(flush=True)
     if finish_reason == "length":
         say("(cut off by --max-tokens)")
-    return "".join(pieces)
+    message = {"role": "assistant", "content": text}
+    return message | {"reasoning_content": thought} if thought else message
 
 
 def _events(http: httpx.Client, body: Json) -> Iterator[Json]:

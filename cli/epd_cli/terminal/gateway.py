@@ -79,4 +79,5 @@ def user_message(images: list[Json], text: str) -> Json:
 def chat_body(messages: list[Json], asking: Asking) -> Json:
     system = [{"role": "system", "content": asking.system}] if asking.system else []
     limits = {"max_tokens": asking.max_tokens, "temperature": asking.temperature}
-    return {"messages": [*system, *messages], **limits}
+    effort = {"reasoning_effort": asking.reasoning_effort} if asking.reasoning_effort else {}
+    return {"messages": [*system, *messages], **limits, **effort}

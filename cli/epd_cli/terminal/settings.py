@@ -31,5 +31,8 @@ class Asking:
 
     system: str | None = option(None, "A system prompt.")
     detail: Literal["auto", "low", "high"] = option("auto", "low is quicker, and sees less.")
-    max_tokens: int = option(512, "Longest answer.", min=1)
+    max_tokens: int = option(512, "Longest answer, its thinking included.", min=1)
     temperature: float = option(0.0, "0 always takes the likeliest token.", min=0)
+    reasoning_effort: str | None = option(
+        None, "How much a model that thinks may do so: none, minimal, low, medium or high."
+    )

@@ -169,3 +169,20 @@ def test_an_answer_that_breaks_off_is_an_error(chat):
         assert len(send(chat, "Go on")["messages"]) == 1
         expect(chat.locator("article").last.get_by_role("alert")).to_contain_text(shown)
         expect(chat.locator(".answer").last).to_have_text("Half")
+
+
+def test_thinking_is_shown_apart_and_sent_back(chat, fleet):
+    def answer_with(*deltas):
+        chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
+        body = "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in [*chunks, totals])
+        chat.route(CHAT, lambda route: route.fulfill(body=f"{body}data: [DONE]\n\n"), times=1)
+
+    *_, totals = fleet.events({"prompt": "x", "max_tokens": 1, "return_stats": True})
+    answer_with({"reasoning_content": "Hm, "}, {"reasoning_content": HTML}, {"content": "Yes"})
+    ask(chat, "Well?")
+    expect(chat.locator(".answer").last).to_have_text("Yes")
+    expect(chat.locator(".thinking p")).to_be_hidden()
+    chat.get_by_text("Thinking").click()
+    expect(chat.get_by_text(f"Hm, {HTML}")).to_be_visible()
+    reply = {"role": "assistant", "content": "Yes", "reasoning_content": f"Hm, {HTML}"}
+    assert ask(chat, "Sure?")["messages"][1] == reply

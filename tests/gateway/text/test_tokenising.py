@@ -1,5 +1,6 @@
 """Chats to tokens and tokens to text, against transformers' own."""
 
+import json
 import random
 import re
 
@@ -7,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Backend
-from tokenizers import decoders, models, pre_tokenizers
+from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from epd.models.checkpoint import Checkpoint
 from epd.models.registry import open_model
@@ -133,6 +134,34 @@ def test_sentencepiece_tokens_stream_as_transformers_decodes_them(sentencepiece,
     expected = sentencepiece.transformers.decode(tokens, skip_special_tokens=True)
     assert sentencepiece.adds_leading_space
     assert streamed(sentencepiece, tokens, drop_space=True) == expected
+
+
+@pytest.mark.parametrize(
+    "config", [{"legacy": False}, {"legacy": True}, {}, {"add_prefix_space": False}], ids=str
+)
+def test_llama_2s_tokenizer_follows_its_config_as_in_transformers(sentencepiece, tmp_path, config):
+    """The file is TinyLlama's kind, which puts a space before the text after each special token."""
+    from transformers import AutoTokenizer
+
+    backend = Backend.from_str(sentencepiece.transformers.backend_tokenizer.to_str())
+    backend.add_special_tokens(["<unk>", "<s>"])
+    backend.pre_tokenizer = None
+    backend.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    start = [("<s>", backend.token_to_id("<s>"))]
+    backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    config = config | {"tokenizer_class": "LlamaTokenizer"}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+
+    ours, theirs = Tokenizer(Checkpoint(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
+    for text in ("a</s>\nb<", " a </s> ab<", "<s>a</s>a</s><"):
+        tokens = theirs.encode(text)
+        assert ours.encode(text, add_special_tokens=True) == tokens
+        assert ours.encode_wedged(f"{text}#", "#") == tokens[1:]
+        assert ours.decode(tokens) == theirs.decode(tokens)
 
 
 @given(st.text("ab🙂", max_size=12), st.text("ab🙂", min_size=1, max_size=4), st.integers(0, 40))

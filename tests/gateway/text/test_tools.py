@@ -117,6 +117,31 @@ def test_media_that_a_template_would_drop_are_refused(model, tokenizer):
         template.encode([Message("system", (IMAGE,))], ["x"], ChatOptions())
 
 
+def test_a_template_that_wants_roles_to_alternate_gets_tools_too(model, tokenizer):
+    check = "{% if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('') }}{% endif %}"
+    template = ChatTemplate(model, tokenizer, each_message(check + PARTS))
+    messages = [
+        Message("user", ("w0",)),
+        Message("assistant", (), tool_calls=(ToolCall("a", "look", {}),)),
+        Message("tool", ("w1",)),
+        Message("user", ("w2",)),
+    ]
+    text = tokenizer.decode(template.encode(messages, [], ChatOptions(tools=TOOLS)))
+    assert text.index("about-look") < text.index("w0") < text.index("w1") < text.index("w2")
+
+
+def test_a_templates_date_can_be_pinned(model, tokenizer):
+    source = "\n {{ strftime_now('%d %b %Y, %-m%%d') if strftime_now is defined }}"
+
+    def prompt(day):
+        template = ChatTemplate(model, tokenizer, source, day)
+        return tokenizer.decode(template.encode([Message("user", ("a",))], [], ChatOptions()))
+
+    assert prompt("2001-02-03") == "\n 03 Feb 2001, 2%d" != prompt(None)
+    with pytest.raises(StartupError, match="--chat-template-date"):
+        prompt("yesterday")
+
+
 @pytest.mark.parametrize("flag", ["missing.jinja", "{% for %}"])
 def test_an_unusable_template_stops_the_start(model, tokenizer, flag):
     with pytest.raises(StartupError, match=r"chat.template"):

@@ -17,6 +17,7 @@ from jinja2 import TemplateSyntaxError
 from epd.errors import InvalidRequest, StartupError
 from epd.models.family import Model
 from epd_gateway.request import ChatOptions, Message, Video
+from epd_gateway.text.calls.json_calls import TAGGED
 from epd_gateway.text.calls.plain import RESULT_TAGS
 from epd_gateway.text.dialect import Dialect
 from epd_gateway.text.markers import Markers
@@ -47,7 +48,7 @@ class ChatTemplate:
 
         layout = f"{self.source}{self.dialect.layout}"
         format = self.dialect.call_format
-        reply_tags = {format.opening_tag, format.closing_tag}
+        reply_tags = {tag for f in (format, TAGGED) for tag in (f.opening_tag, f.closing_tag)}
         reply_tags.update(*(style.tags for style in STYLES.values()))
         known = {*reply_tags, *RESULT_TAGS}
         markers = {token for token in tokenizer.controls if token in layout or token in known}

@@ -30,7 +30,22 @@ function setRunning(controller) {
   turns.setAttribute("aria-busy", controller !== null);
 }
 
-async function stream(messages, answer, signal) {
+/** A model's thinking. It shows from its first word, and folds away when the answer begins. */
+function thinkingBefore(answer) {
+  const text = element("p");
+  const summary = element("summary", {}, "Thinking");
+  const box = element("details", { className: "thinking", open: true }, summary, text);
+  return {
+    text,
+    add(words) {
+      if (!box.parentNode) answer.before(box);
+      text.append(words);
+    },
+    fold: () => (box.open = false),
+  };
+}
+
+async function stream(messages, answer, thinking, signal) {
   const body = { messages, temperature: 0, max_tokens: byId("max-tokens").valueAsNumber || null };
   const started = performance.now();
   const result = {};
@@ -40,6 +55,8 @@ async function stream(messages, answer, signal) {
       result.lastTokenS = (performance.now() - started) / 1000;
       result.firstTokenS ??= result.lastTokenS;
       result.finishReason = finish_reason;
+      if (delta.reasoning_content) following(() => thinking.add(delta.reasoning_content));
+      if (delta.content && !answer.hasChildNodes()) thinking.fold();
       if (delta.content) following(() => answer.append(delta.content));
     }
   }
@@ -69,6 +86,7 @@ async function ask(draft) {
   if (draft.text.trim()) question.append(element("p", {}, draft.text));
   const answer = element("p", { className: "answer pending" });
   const turn = element("article", {}, question, answer);
+  const thinking = thinkingBefore(answer);
   turns.append(turn);
   turns.scrollTop = turns.scrollHeight;
 
@@ -80,7 +98,7 @@ async function ask(draft) {
   const clock = setInterval(() => (answer.dataset.waited = `${++waitedS} s `), 1000);
   setRunning(controller);
   try {
-    ending = receipt(await stream(messages, answer, controller.signal));
+    ending = receipt(await stream(messages, answer, thinking, controller.signal));
   } catch (error) {
     failed = !controller.signal.aborted || answer.textContent === "";
     ending = controller.signal.aborted
@@ -98,7 +116,9 @@ async function ask(draft) {
     turn.classList.add("dropped");
     restoreDraft(draft);
   } else {
-    history = [...messages, { role: "assistant", content: answer.textContent }];
+    const reply = { role: "assistant", content: answer.textContent };
+    if (thinking.text.textContent) reply.reasoning_content = thinking.text.textContent;
+    history = [...messages, reply];
   }
 }
 
