@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from epd.errors import InvalidRequest
 from epd.models.family import Model
-from epd.models.weight_sizes import read_sizes
+from epd.models.weight_sizes import read_sizes, rounded_bytes_each
 from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
 
@@ -21,6 +21,8 @@ LEAST_STATES = 8
 _HOST_RUNTIME_BYTES = 320 << 20
 _HOST_STEP_BYTES = 384 << 20
 _GPU_RUNTIME_BYTES = 2 << 30  # with a step's activations, which a worker on a card measures
+
+_CPU_WIDEST_GROUP = 128  # inputs; the cpu kernels repeat the scale of a wider one
 
 _LEAST_EMBEDDING_BYTES = 256 << 20
 _MOST_EMBEDDING_BYTES = 2 << 30
@@ -107,17 +109,19 @@ def _weight_bytes(
     model: Model, settings: DeviceSettings, value_bytes: int, on_gpu: bool
 ) -> tuple[float, float]:
     """The vision tower's, and the language model's."""
-    vision, language = read_sizes(model)
-    keeps_stored_type = not on_gpu and settings.kernels in ("auto", "cpu")
+    cpu_kernels = not on_gpu and settings.kernels in ("auto", "cpu")
+    widest_group = _CPU_WIDEST_GROUP if cpu_kernels else math.inf
+    vision, language = read_sizes(model, widest_group)
     vision_each, linear_each = (
-        half.stored_bytes_each if keeps_stored_type else value_bytes for half in (vision, language)
+        half.stored_bytes_each if cpu_kernels else value_bytes for half in (vision, language)
     )
-    # The config counts what is loaded, which a tied head and unread tensors set apart from files.
+    if settings.quantization != "none":
+        linear_each = rounded_bytes_each(settings.quantization, widest_group)
+    table_each = min(language.stored_bytes_each, value_bytes)
+    # From the config, since files lack a tied head, and may have tensors that are not read.
     tables = model.language.table_parameters
     plain = max(model.language.parameters - tables - language.narrow_values, 0)
     return (
         vision.narrow_bytes + vision.plain_values * vision_each,
-        language.narrow_bytes
-        + plain * (linear_each if settings.quantization == "none" else 1)
-        + tables * min(language.stored_bytes_each, value_bytes),
+        language.narrow_bytes + plain * linear_each + tables * table_each,
     )

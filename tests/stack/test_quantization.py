@@ -1,4 +1,4 @@
-"""`--quantization int8` is another model, and as exact with itself."""
+"""With `--quantization` it is another model, and as exact with itself."""
 
 import pytest
 import torch
@@ -31,16 +31,32 @@ def test_the_bits_are_the_same_in_any_batch_chunk_and_topology(alone, new_fleet)
         assert [reply.bits for reply in fleet.ask_together(REQUESTS)] == references
 
 
-def test_it_is_transformers_model_with_the_language_weights_rounded(alone, tiny_vlm):
-    oracle, parts = Oracle(tiny_vlm), [picture(2), "Describe the image."]
-    reply = alone.ask(chat(*parts, max_tokens=16))
+def assert_is_transformers_with_rounded_weights(fleet, largest, to_nearest):
+    oracle, parts = Oracle(fleet.model), [picture(2), "Describe the image."]
+    reply = fleet.ask(chat(*parts, max_tokens=32))
     with pytest.raises(AssertionError):
         oracle.assert_agrees(reply, parts)
     for name, layer in oracle.model.named_modules():
         if isinstance(layer, torch.nn.Linear) and ("text_model" in name or name == "lm_head"):
-            step = layer.weight.data.abs().amax(1, keepdim=True) * (1 / 127)
-            layer.weight.data = (layer.weight.data / step).round() * step
+            step = layer.weight.data.abs().amax(1, keepdim=True) * (1 / largest)
+            layer.weight.data = to_nearest(layer.weight.data / step) * step
     oracle.assert_agrees(reply, parts)
+
+
+def test_it_is_transformers_model_with_the_language_weights_rounded(alone):
+    assert_is_transformers_with_rounded_weights(alone, 127, torch.round)
+
+
+def test_fp8_is_too_and_has_the_same_bits_alone_batched_and_warm(tiny_vlm):
+    flags = {"quantization": "fp8", "max_num_batched_tokens": 37}
+    with Fleet(tiny_vlm).with_workers("epd", **flags) as fleet:
+        assert_is_transformers_with_rounded_weights(
+            fleet, 448, lambda x: x.to(torch.float8_e4m3fn).float()
+        )
+        references = [fleet.cold(body).bits for body in REQUESTS]
+        fleet.reset()
+        for _ in ("cold", "warm"):
+            assert [reply.bits for reply in fleet.ask_together(REQUESTS)] == references
 
 
 def test_only_the_language_fingerprint_changes(alone):

@@ -4,6 +4,8 @@ A network names a projection and its size, and gets a layer. It never sees the m
 the same code however that is stored, rounded or divided.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,7 @@ from epd.models.networks import stacking
 from epd.models.networks.matrices import Matrix, read_fused, read_matrix
 from epd.models.networks.weights import Weights
 from epd.settings import Quantization
-from epd_kernels.ops import Activation, GroupedLinear, Kernels, Linear, Norm
+from epd_kernels.ops import Activation, GroupedLinear, Kernels, Linear, Norm, Weight
 from epd_kernels.quantization import to_fp8, to_int8
 
 _ACTIVATIONS: dict[str, Activation] = {
@@ -24,7 +26,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 
-_ROUNDINGS = {"int8": to_int8, "fp8": to_fp8}
+_ROUNDINGS: dict[Quantization, Callable[[Tensor], Weight]] = {"int8": to_int8, "fp8": to_fp8}
 
 
 def activation(name: str) -> Activation:
@@ -75,7 +77,10 @@ class Loader:
     def experts(
         self, prefix: str, count: int, hidden: int, inner: int, act: str
     ) -> tuple[GroupedLinear, GroupedLinear]:
-        """The gated projection of every expert, and then the one back down."""
+        """The gated projection of every expert, and then the one back down.
+
+        They may be stored singly or fused, and fused ones either way round.
+        """
         kernels, gate = self.kernels, activation(act)
         with self.weights.kept_open():
             if f"{prefix}.0.down_proj.weight" not in self.weights:
