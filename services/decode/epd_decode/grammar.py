@@ -58,7 +58,7 @@ class Grammars:
 def _load_tokenizer(model: Model) -> LLTokenizer | None:
     """Done at start-up, because it holds the GIL for long enough to pause every stream."""
     try:
-        tokenizer = Tokenizer.from_file(str(model.checkpoint.folder / "tokenizer.json"))
+        tokenizer = Tokenizer.from_str(model.checkpoint.tokenizer_json())
         # llguidance wants one end token for all grammars, and each request has its own.
         tokenizer.add_special_tokens([_END])
         end = tokenizer.token_to_id(_END)

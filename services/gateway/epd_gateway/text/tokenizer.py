@@ -24,9 +24,10 @@ class Tokenizer:
         # This class takes tokenizer.json as it is and, unlike AutoTokenizer, imports no torch.
         from transformers import PreTrainedTokenizerFast
 
+        older: dict[str, Any] = {}
         if not (checkpoint.folder / "tokenizer.json").is_file():
-            raise StartupError(f"{checkpoint.folder} has no tokenizer.json")
-        self.transformers: Any = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder)
+            older["tokenizer_object"] = Backend.from_str(checkpoint.tokenizer_json())
+        self.transformers: Any = PreTrainedTokenizerFast.from_pretrained(checkpoint.folder, **older)
         self._backend: Backend = self.transformers.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
