@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import os
 import re
 from dataclasses import replace
 from types import SimpleNamespace
@@ -169,3 +170,18 @@ def test_its_heads_are_within_the_limits_of_the_kernels(case):
         else:
             pool = torch.empty(1, 2, mixer.kv_heads, 16, mixer.head_dim)
             checks.pool(pool, mixer.heads, mixer.head_dim)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_file_larger_than_the_hosts_memory_is_read(dtype, tmp_path):
+    """The large Gemma 4 models have one of 50 GB, which Linux will not map for writing."""
+    path, wanted = tmp_path / "model.safetensors", torch.arange(6).view(2, 3).to(DTYPES[dtype])
+    published.write_weights({"large": ("BF16", (2**39,)), "small": (dtype, (2, 3))}, path)
+    try:
+        with path.open("r+b") as file:
+            file.seek(-wanted.nbytes, os.SEEK_END)
+            file.write(wanted.view(torch.uint8).numpy().tobytes())
+        found = Weights([path]).raw("small")
+    finally:
+        path.unlink()
+    assert (found.dtype, found.tolist()) == (wanted.dtype, wanted.tolist())

@@ -80,9 +80,17 @@ class Weights:
 def _open(path: Path) -> Callable[[str], Tensor]:
     try:
         if not is_pickle(path):
-            read: Callable[[str], Tensor] = safe_open(path, "pt").get_tensor
-            return read
+            return _open_safetensors(path)
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
         raise StartupError(f"cannot read {path}: {error}") from error
     return lambda key: tensors[key].detach().contiguous()
+
+
+def _open_safetensors(path: Path) -> Callable[[str], Tensor]:
+    try:
+        file = safe_open(path, "pt")
+    except RuntimeError:  # torch maps a file as writable, which fails if it is larger than memory
+        file = safe_open(path, "pt", backend="pread")
+    read: Callable[[str], Tensor] = file.get_tensor
+    return read
