@@ -159,7 +159,7 @@ def test_the_estimate_of_the_pools_is_what_transformers_layers_keep(case):
                 whole += 2 * layer.k_proj.out_features
     assert case.footprint.kv_bytes_per_token == 2 * whole
     assert case.footprint.state_bytes == 4 * state
-    assert case.model.language.window_values_per_token == window
+    assert case.footprint.window_bytes_per_token == 2 * window
 
 
 def test_its_heads_are_within_the_limits_of_the_kernels(case):
