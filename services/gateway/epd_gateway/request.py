@@ -181,7 +181,7 @@ class ChatOptions(Lenient):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: Effort | None = None
-    thinking_token_budget: int | None = Field(None, ge=-1, lt=2**31)
+    thinking_token_budget: int | None = Field(default=None, ge=-1, lt=2**31)
     include_reasoning: bool = True
 
     @model_validator(mode="after")

@@ -19,6 +19,7 @@ from epd_gateway.text.calls.parser import CallParser
 from epd_gateway.text.calls.rules import Rules
 from epd_gateway.text.calls.xml_calls import XML
 from epd_gateway.text.chat import ChatTemplate
+from epd_gateway.text.grammar import Compiler
 from tests.support.thinkers import GEMMA_TEMPLATE, XML_TEMPLATE
 
 both = pytest.mark.parametrize("format", [XML, GEMMA], ids=["xml", "gemma"])
@@ -193,6 +194,15 @@ async def test_what_cannot_be_enforced_is_refused_only_if_strict(format, matcher
     with pytest.raises(InvalidRequest, match=f"schema of f cannot be enforced: .*{reason}"):
         await matcher(format, parameters)
     assert bits(await matcher(format, parameters, strict=False), []).sum() == 1
+
+
+@both
+async def test_a_tool_may_have_hundreds_of_optional_parameters(format, words):
+    parameters = {"properties": {f"p{n}": {"type": "boolean"} for n in range(500)}}
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    request = Request((), Options(), chat=ChatOptions(tools=tools, tool_choice="required"))
+    source = call_source(request, format, Rules(words.added, 1 << 20), [0])
+    assert "p499" in await Compiler(1 << 20).compile(source)
 
 
 @both

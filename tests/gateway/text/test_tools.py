@@ -61,6 +61,16 @@ TEMPLATES = {
         ),
         TAGGED,
     ),
+    "only the text of a result's parts": (
+        each_message(
+            parts_for_users("{% for p in m.content %}{{ p.text }}{% endfor %}")
+            + "{% for c in m.tool_calls %}<tool_call>\n"
+            + CALL.replace("KEY", "arguments")
+            + "\n</tool_call>{% endfor %}",
+            "{{ tools | tojson }}",
+        ),
+        TAGGED,
+    ),
     "one bare call, in place of the text": (
         each_message(
             "{% if 'tool_calls' in m %}{% set c = m.tool_calls[0] %}"

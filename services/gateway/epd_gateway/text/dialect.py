@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from epd_gateway.request import Media, Message, ToolCall, Video
+from epd_gateway.request import Image, Media, Message, ToolCall, Video
 from epd_gateway.text.calls.format import CallFormat
 from epd_gateway.text.calls.gemma_calls import GEMMA
 from epd_gateway.text.calls.json_calls import BARE, TAGGED
@@ -18,6 +18,7 @@ Render = Callable[..., str]
 _MARK = "a1b2c3"
 _CALL = ToolCall("c0123456d", "probe", {"value": 1})
 _TOOLS = [{"name": "probe", "description": "d4e5f6", "parameters": {"type": "object"}}]
+_IMAGE = Image(b"", "low", "")
 _FORMATS = (TAGGED, BARE, XML, GEMMA)
 
 
@@ -48,6 +49,7 @@ class Dialect:
         if "d4e5f6" in text and self._learn("tool", called):
             self._own_format = next((f for f in _FORMATS if f.spell(_CALL) in text), None)
         self.call_format = self._own_format or TAGGED
+        self._results_show_media = self._own_format is not None and self._shows_media(called)
         busy = Message("assistant", (_MARK,), tool_calls=(_CALL, _CALL))
         text = self._try([*question, busy], _TOOLS)
         self._calls_stand_alone = _MARK not in text
@@ -67,7 +69,7 @@ class Dialect:
                 messages = list(map(_with_mappings, messages))
             if self._calls_stand_alone:
                 messages = list(_with_calls_apart(messages))
-            if not self._takes_parts["tool"]:
+            if not self._results_show_media:
                 messages = list(_with_tool_media_moved(messages))
             if self._text_ends_the_turn:
                 messages = _with_remarks_as_reasoning(messages)
@@ -92,6 +94,14 @@ class Dialect:
                 return True
         self._takes_parts[role] = self._takes_parts.get("user", False)
         return False
+
+    def _shows_media(self, called: list[Message]) -> bool:
+        """In a tool's result."""
+        without, with_image = (
+            self._try([*called, Message("tool", parts, tool_call_id=_CALL.id)])
+            for parts in (("a",), ("a", _IMAGE))
+        )
+        return len(with_image) > len(without)
 
     def _try(
         self, messages: Sequence[Message], tools: Sequence[Json] = (), prompt: bool = False

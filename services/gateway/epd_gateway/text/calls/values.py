@@ -112,19 +112,29 @@ def members_rule(
     required = set(shape.required)
     schemas = dict(shape.properties or {})
     schemas |= {name: shape.others or True for name in shape.required if name not in schemas}
-    # From the last to the first: what may come at the start, and what after another member.
-    at_start = later = '""'
+    members = [
+        (member(name, schemas[name]), name not in required)
+        for name in order(schemas)
+        if schemas[name] is not False or name in required
+    ]
     if shape.others is not False:
         other = rules.rule(other_member(schemas))
-        later = rules.rule(f"({comma} {other})*")
-        at_start = rules.rule(f"({other} {later})?")
-    for name in reversed(order(schemas)):
-        if schemas[name] is False and name not in required:
-            continue
-        rest = rules.rule(f"{member(name, schemas[name])} {later}")
-        if name in required:
-            at_start, later = rest, rules.rule(f"{comma} {rest}")
-        else:
-            at_start = rules.rule(f"{rest} | {at_start}")
-            later = rules.rule(f"{comma} {rest} | {later}")
-    return at_start
+        members.append((f"{other} ({comma} {other})*", True))
+    if not members:
+        return '""'
+    some, is_optional = _some_of(members, comma, rules)
+    return f"{some}?" if is_optional else some
+
+
+def _some_of(members: list[tuple[str, bool]], comma: str, rules: Rules) -> tuple[str, bool]:
+    """A rule for one or more of the members, and whether all are optional, as each pair says.
+
+    It goes by halves, since a chain of a few hundred rules overflows the compiler's stack.
+    """
+    if len(members) == 1:
+        return rules.rule(members[0][0]), members[0][1]
+    half = len(members) // 2
+    first, first_is_optional = _some_of(members[:half], comma, rules)
+    rest, rest_is_optional = _some_of(members[half:], comma, rules)
+    body = f"{first} ({comma} {rest}){'?' * rest_is_optional}" + f" | {rest}" * first_is_optional
+    return rules.rule(body), first_is_optional and rest_is_optional
