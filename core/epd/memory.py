@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from epd.errors import InvalidRequest
 from epd.models.family import Model
+from epd.models.language import DecoderConfig
 from epd.models.weight_sizes import read_sizes, rounded_bytes_each
 from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
@@ -17,6 +18,9 @@ HOST_POOL_BYTES = 2 << 30
 
 LEAST_STATES = 8
 """Recurrent states in the smallest pool: two for each sequence, and some snapshots."""
+
+HOST_STEP_TOKENS, GPU_STEP_TOKENS = 512, 8192
+"""The defaults of --max-num-batched-tokens."""
 
 _HOST_RUNTIME_BYTES = 320 << 20
 _HOST_STEP_BYTES = 384 << 20
@@ -64,6 +68,8 @@ class Footprint:
     runtime_bytes: int
     step_bytes: int = 0
     state_bytes: int = 0  # of one snapshot of all recurrent layers
+    window_bytes_per_token: int = 0  # in the sliding layers
+    window_tokens: int = 0  # the most that those keep of one sequence
     embedding_bytes_per_token: int = 0  # 0 on a card, since embeddings lie in the host's memory
     fixed_pool_bytes: int | None = None
     fixed_embedding_bytes: int | None = None
@@ -73,6 +79,9 @@ class Footprint:
         settings, language = compute.device, model.language
         value_bytes = 2 if on_gpu and settings.dtype != "float32" else 4
         vision_bytes, language_bytes = _weight_bytes(model, settings, value_bytes, on_gpu)
+        step_tokens = compute.engine.max_num_batched_tokens or (
+            GPU_STEP_TOKENS if on_gpu else HOST_STEP_TOKENS
+        )
         return Footprint(
             vision_bytes=math.ceil(max(vision_bytes, 1)) if model.vision else 0,
             language_bytes=math.ceil(language_bytes),
@@ -80,6 +89,8 @@ class Footprint:
             runtime_bytes=_GPU_RUNTIME_BYTES if on_gpu else _HOST_RUNTIME_BYTES,
             step_bytes=0 if on_gpu else _HOST_STEP_BYTES,
             state_bytes=language.state_values * 4,
+            window_bytes_per_token=language.window_values_per_token * value_bytes,
+            window_tokens=window_tokens(language, step_tokens, compute.engine.block_size),
             embedding_bytes_per_token=0 if on_gpu else model.embedding_bytes(1),
             fixed_pool_bytes=compute.engine.kv_cache_memory_bytes,
             fixed_embedding_bytes=compute.embeddings.embedding_cache_bytes,
@@ -88,6 +99,7 @@ class Footprint:
     def total_bytes(self, roles: Roles, max_model_len: int) -> int:
         """With the smallest pool that works."""
         least = max_model_len * self.kv_bytes_per_token + LEAST_STATES * self.state_bytes
+        least += min(max_model_len, self.window_tokens) * self.window_bytes_per_token
         pool = self.fixed_pool_bytes or least
         vision = self.vision_bytes if Roles.ENCODER in roles else 0
         language = self.language_bytes + pool if roles & Roles.LANGUAGE else 0
@@ -99,6 +111,11 @@ class Footprint:
         budget = EmbeddingBudget.of(self.fixed_embedding_bytes, longest_prompt_bytes)
         holders = len(roles & (Roles.ENCODER | Roles.PREFILL)) if longest_prompt_bytes else 0
         return self.step_bytes + holders * budget.capacity_bytes
+
+
+def window_tokens(config: DecoderConfig, step_tokens: int, block_size: int) -> int:
+    """A prompt's last window, its present one and a chunk. Each may straddle two more blocks."""
+    return 2 * config.window + step_tokens + config.longest_two_way_span + 6 * block_size
 
 
 def gibibytes(size: float) -> str:

@@ -9,10 +9,11 @@ import types
 import pytest
 import torch
 
-from epd.memory import LEAST_STATES, Footprint
+from epd.memory import HOST_STEP_TOKENS, LEAST_STATES, Footprint
 from epd.models.networks.loader import Loader
 from epd.models.networks.weights import Weights
 from epd.models.registry import open_model
+from epd.pool_size import PoolNeeds
 from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
 from epd_kernels import backends
@@ -106,6 +107,18 @@ def test_the_smallest_pool_of_a_hybrid_model_has_room_for_its_states(folder_of):
     pool = 100 * footprint.kv_bytes_per_token + LEAST_STATES * footprint.state_bytes
     rest = footprint.runtime_bytes + footprint.language_bytes
     assert footprint.total_bytes(Roles.DECODE, 100) == pool + rest
+
+
+@pytest.mark.parametrize("length", [64, 2048])
+def test_the_estimate_holds_the_least_pool_of_a_model_with_sliding_layers(length, copy_of):
+    model = open_model(str(copy_of("gemma4_moe")))
+    footprint = Footprint.estimate(model, Compute(), on_gpu=False)
+    needs = PoolNeeds.of(model.language, 4, 16, max_model_len=length, step_tokens=HOST_STEP_TOKENS)
+    rest = footprint.runtime_bytes + footprint.step_bytes + footprint.language_bytes
+    assert needs.tail_block_bytes
+    assert footprint.total_bytes(Roles.DECODE, length) - rest == pytest.approx(
+        needs.least_bytes, abs=needs.tail_block_bytes
+    )
 
 
 def test_pickled_weights_have_the_same_estimate_and_it_needs_no_torch(copy_of):

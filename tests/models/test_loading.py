@@ -60,7 +60,12 @@ def test_each_role_reads_only_its_own_tensors(name, folder_of, kernels):
     assert prefill.keys() < decode.keys()
     assert not any("lm_head" in tensor for tensor in prefill)
     stored = {t for path in model.checkpoint.weight_files for t in safe_open(path, "pt").keys()}  # noqa: SIM118
-    assert all("post_layernorm" in tensor for tensor in stored - encoder.keys() - decode.keys())
+    unread = {
+        tensor
+        for tensor in stored - encoder.keys() - decode.keys()
+        if "post_layernorm" not in tensor
+    }
+    assert unread == {tensor for tensor in stored if tensor.startswith(model.skipped)}
 
 
 QWEN_NOW = {r"^model\.(?!visual|language)": "model.language_model.", r"^visual": "model.visual"}

@@ -5,7 +5,7 @@ activations and for the KV cache stay unread, since neither is ever quantised.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -133,10 +133,10 @@ def _packed(parts: _Parts, outputs: int, inputs: int) -> Matrix:
         zeros = _unpack(words.T)[:, :outputs].T.contiguous()
     group_size = parts.span(inputs, groups, GROUP_STEP)
     columns = _by_group(parts, inputs, group_size) if "_g_idx" in parts else None
-    if columns is None and inputs % _NIBBLES_PER_WORD == 0:
-        return Matrix(Int4Weight(nibbles, zeros, scales, group_size), outputs)
-    values = _unpack(nibbles)[:, :inputs]
-    return _int4(values if columns is None else values[:, columns], zeros, scales, parts, columns)
+    if columns is not None:
+        order = F.pad(columns, (0, -inputs % _NIBBLES_PER_WORD))
+        nibbles = _pair(_unpack(nibbles).gather(1, order.expand(outputs, -1)))
+    return _in_whole_words(Int4Weight(nibbles, zeros, scales, group_size), inputs, columns)
 
 
 def _by_group(parts: _Parts, inputs: int, group_size: int) -> Tensor | None:
@@ -153,30 +153,48 @@ def _by_group(parts: _Parts, inputs: int, group_size: int) -> Tensor | None:
 
 def _awq(parts: _Parts, outputs: int, inputs: int) -> Matrix:
     """AWQ stores everything transposed, and packs along the outputs in an order of its own."""
-
-    def read(end: str, rows: int) -> Tensor:
-        words = parts.exactly(end, torch.int32, rows, _words(outputs))
-        by_word = _unpack(words).view(rows, -1, _NIBBLES_PER_WORD)
-        return by_word[:, :, _AWQ_NIBBLES].flatten(1)[:, :outputs].T.contiguous()
-
     if ".g_idx" in parts:
         raise StartupError(f"{parts.stem} is quantised with GPTQ, which is not supported")
     scales = parts.by_output(parts.scales(".scales").T, outputs).contiguous()
-    return _int4(read(".qweight", inputs), read(".qzeros", scales.shape[1]), scales, parts)
+    groups, words = scales.shape[1], _words(outputs)
+    places = torch.arange(words * _NIBBLES_PER_WORD).view(words, -1)[:, _AWQ_NIBBLES]
+    places = places.flatten()[:outputs]  # of each output, among a stored row's nibbles
+    zeros = _unpack(parts.exactly(".qzeros", torch.int32, groups, words)).T[places].contiguous()
+
+    stored = parts.exactly(".qweight", torch.int32, inputs, words)
+    nibbles = _transposed(stored).index_select(0, places).view(torch.uint8)
+    weight = Int4Weight(nibbles, zeros, scales, parts.span(inputs, groups, GROUP_STEP))
+    return _in_whole_words(weight, inputs, None)
 
 
-def _int4(
-    values: Tensor, zeros: Tensor, scales: Tensor, parts: _Parts, columns: Tensor | None = None
-) -> Matrix:
-    """From uint8 `values`, one for each of [outputs, inputs]."""
-    outputs, inputs = values.shape
-    group_size = parts.span(inputs, scales.shape[1], GROUP_STEP)
-    if spare := -inputs % _NIBBLES_PER_WORD:  # kernels take whole words, so add columns of zeros
-        values = torch.cat([values, zeros[:, -1:].expand(-1, spare)], dim=1)
+def _transposed(words: Tensor) -> Tensor:
+    """Transposes a matrix of nibbles while they stay in words, which is many times as fast.
+
+    Each tile of 8 by 8 swaps its two off-diagonal quarters, and then each quarter does the same.
+    """
+    spare_rows = words.new_zeros(-len(words) % _NIBBLES_PER_WORD, words.shape[1])
+    tiles = torch.cat([words, spare_rows])
+    for side, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = tiles.view(-1, 2, side, words.shape[1]).unbind(1)
+        difference = ((upper >> 4 * side) ^ lower) & mask
+        lower ^= difference
+        upper ^= difference << 4 * side
+    return tiles.view(-1, _NIBBLES_PER_WORD, words.shape[1]).permute(2, 1, 0).flatten(0, 1)
+
+
+def _in_whole_words(weight: Int4Weight, inputs: int, columns: Tensor | None) -> Matrix:
+    """Kernels read a row's last word whole, so its spare nibbles become weights of 0."""
+    if spare := -inputs % _NIBBLES_PER_WORD:
+        values = _unpack(weight.nibbles)
+        values[:, inputs:] = weight.zeros[:, -1:]
         columns = F.pad(torch.arange(inputs) if columns is None else columns, (0, spare))
-        group_size += spare * (group_size == inputs)
-    nibbles = values[:, 0::2] | values[:, 1::2] << 4
-    return Matrix(Int4Weight(nibbles, zeros, scales, group_size), outputs, columns)
+        group_size = inputs + spare if weight.scales.shape[1] == 1 else weight.group_size
+        weight = replace(weight, nibbles=_pair(values), group_size=group_size)
+    return Matrix(weight, len(weight.nibbles), columns)
+
+
+def _pair(values: Tensor) -> Tensor:
+    return values[:, 0::2] | (values[:, 1::2] << 4)
 
 
 def _unpack(words: Tensor) -> Tensor:
