@@ -33,6 +33,21 @@ def sum_by_halves(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def log1p(x: tl.tensor) -> tl.tensor:
+    """The quotient undoes the rounding of 1 + x, in which a small x is lost."""
+    rounded = 1.0 + x
+    return tl.where(rounded == 1.0, x, tl.log(rounded) * (x / (rounded - 1.0)))
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """By its series near 0, where the form with an exponential cancels."""
+    s = x * x
+    series = x * (1.0 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
+    return tl.where(s < 1 / 16, series, 1.0 - 2.0 / (1.0 + tl.exp(2.0 * x)))
+
+
+@triton.jit
 def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         x = x / (1.0 + tl.exp(-x))
@@ -43,6 +58,12 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     elif ACTIVATION == "gelu_tanh":
         # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
         x = x / (1.0 + tl.exp(-1.5957691216057308 * (x + 0.044715 * x * x * x)))
+    elif ACTIVATION == "relu":
+        x = tl.where(x < 0.0, 0.0, x)
+    elif ACTIVATION == "sigmoid":
+        x = 1.0 / (1.0 + tl.exp(-x))
+    elif ACTIVATION == "tanh":
+        x = _tanh(x)
     else:
         tl.static_assert(ACTIVATION is None, "unknown activation")
     return x

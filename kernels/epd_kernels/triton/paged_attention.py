@@ -12,6 +12,10 @@ reduced from an empty state, and the pieces are merged from first to last. Who d
 A small kernel plans this from the real lengths, so a graph captured for the longest context does
 no more work than its batch needs. The rows of a tile are the (token, query head) pairs of one KV
 head, so a group of any size shares each load of K and V.
+
+A window only leaves out steps and pieces, which stay where they are. The sums of a head of more
+than 128 elements do not fit in registers, so its values are cut into *slices*. Each has a program
+that computes the whole scores, and is from there on a head of its own.
 """
 
 import torch
@@ -20,9 +24,10 @@ import triton.language as tl
 from torch import Tensor
 
 from epd_kernels.ops import PagedBatch
-from epd_kernels.triton.launch import Launcher, aligned, ceil_div, grain
+from epd_kernels.triton.launch import Launcher, aligned, ceil_div, ceil_pow2, grain
 from epd_kernels.triton.softmax import (
     LOG2_E,
+    MAX_VALUE_DIM,
     attend,
     emptied,
     empty_state,
@@ -32,7 +37,7 @@ from epd_kernels.triton.softmax import (
     store_heads,
     store_result,
 )
-from epd_kernels.triton.tiles import tiles_for
+from epd_kernels.triton.tiles import PagedTiles, tiles_for
 
 PIECE = tl.constexpr(512)
 """Positions in a piece. Unlike the settings below, it is part of the bits."""
@@ -51,6 +56,18 @@ _MERGE_ROWS = 4
 _MERGE_PROGRAMS = 64  # for one sequence
 
 
+@triton.jit
+def _window_start(position: tl.tensor, WINDOW: tl.constexpr) -> tl.tensor:
+    return tl.maximum(position + 1 - WINDOW, 0) if WINDOW else position * 0
+
+
+@triton.jit
+def _pieces(context_len: tl.tensor, query_len: tl.tensor, WINDOW: tl.constexpr) -> tl.tuple:
+    """The first piece that any of a sequence's queries sees, and how many they see."""
+    first = _window_start(context_len - query_len, WINDOW) // PIECE
+    return first, (context_len + PIECE - 1) // PIECE - first
+
+
 @triton.jit(
     do_not_specialize=["query_starts", "context_lens", "job_starts", "slots", "sequences", "room"]
 )
@@ -61,6 +78,7 @@ def plan_kernel(
     slots: tl.tensor,  # out [sequences], the first slot of scratch, or -1 if not spread
     sequences: tl.int32,
     room: tl.int32,  # slots of scratch; one holds a token's states for a piece
+    WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -72,7 +90,8 @@ def plan_kernel(
         present = sequence < sequences
         queries = tl.load(query_starts + sequence + 1, mask=present, other=0)
         queries -= tl.load(query_starts + sequence, mask=present, other=0)
-        pieces = (tl.load(context_lens + sequence, mask=present, other=0) + PIECE - 1) // PIECE
+        contexts = tl.load(context_lens + sequence, mask=present, other=0)
+        _, pieces = _pieces(contexts, queries, WINDOW)
 
         spread = (pieces > 1) & (queries <= SPREAD_QUERIES) & (queries * pieces <= room)
         wanted = tl.where(spread, queries * pieces, 0)
@@ -96,44 +115,67 @@ def _sequence_of(job: tl.tensor, job_starts: tl.tensor, sequences: tl.tensor) ->
 
 
 @triton.jit
+def _load_slices(
+    heads: tl.tensor,
+    present: tl.tensor,
+    SLICES: tl.constexpr,
+    DIM: tl.constexpr,
+    BODY: tl.constexpr,
+    TAIL: tl.constexpr,
+) -> tl.tuple:
+    """Tiles of one shape share their addresses, which saves registers."""
+    slices: tl.tuple = ()
+    for part in tl.static_range(SLICES):
+        slices += (load_heads(heads + part * DIM, present, DIM, BODY, TAIL),)
+    return slices
+
+
+@triton.jit
 def _walk(
     queries: tl.tuple,
     positions: tl.tensor,  # [rows]
+    lasts: tl.tensor,  # [rows], the last position that each sees
     first_position: tl.tensor,
     pages: tl.tensor,  # this KV head's keys in block 0
+    values_offset: tl.tensor,  # from a key to this program's slice of its value
     table: tl.tensor,
     block_stride: tl.tensor,
-    begin: tl.tensor,  # the start of a piece
+    begin: tl.tensor,
     end: tl.tensor,
     scale: tl.tensor,
-    KV_HEADS: tl.constexpr,
+    WINDOW: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     DIM: tl.constexpr,
     BODY: tl.constexpr,
     TAIL: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tuple:
-    """The merged state of the positions from `begin` to `end`.
+    """The merged state of the positions from `begin` to `end`. No other is read.
 
     One loop crosses all the pieces, so that the pipeline of loads never drains between them.
     """
     ROWS: tl.constexpr = positions.shape[0]
+    SLICES: tl.constexpr = len(queries)
     merged = empty_state(ROWS, BODY, TAIL)
     piece = empty_state(ROWS, BODY, TAIL)
-    for start in range(begin, end, KEYS):
+    for start in range(begin // KEYS * KEYS, end, KEYS):
         sources = start + tl.arange(0, KEYS)
         present = sources < end
+        all_visible = start + KEYS <= first_position + 1
+        hidden = None
+        if WINDOW:
+            present &= sources >= begin
+            all_visible &= start >= first_position + ROWS - WINDOW
+            hidden = positions + 1 - WINDOW - start
         blocks = tl.load(table + sources // BLOCK_SIZE, mask=present, other=0)
-        heads = pages + blocks.to(tl.int64) * block_stride + sources % BLOCK_SIZE * DIM
-        keys = load_heads(heads, present, DIM, BODY, TAIL)
-        values = load_heads(heads + KV_HEADS * BLOCK_SIZE * DIM, present, DIM, BODY, TAIL)
+        heads = pages + blocks.to(tl.int64) * block_stride + sources % BLOCK_SIZE * (SLICES * DIM)
+        keys = _load_slices(heads, present, SLICES, DIM, BODY, TAIL)
+        values = load_heads(heads + values_offset, present, DIM, BODY, TAIL)
         if start % PIECE.value == 0:
             merged = merge(merged, piece, TAIL)
             piece = emptied(piece)
-        all_visible = start + KEYS <= first_position + 1
-        piece = attend(
-            piece, queries, keys, values, positions + 1 - start, all_visible, scale, TAIL
-        )
+        visible = lasts + 1 - start
+        piece = attend(piece, queries, keys, values, hidden, visible, all_visible, scale, TAIL)
     return merge(merged, piece, TAIL)
 
 
@@ -142,9 +184,11 @@ def _walk(
         "query_starts",
         "context_lens",
         "block_tables",
+        "last_visible",
         "job_starts",
         "slots",
         "sequences",
+        "looks_ahead",
         "table_stride",
         "q_token_stride",
         "q_head_stride",
@@ -156,71 +200,88 @@ def paged_attention_kernel(
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     block_tables: tl.tensor,
+    last_visible: tl.tensor,  # read if `looks_ahead`
     job_starts: tl.tensor,
     slots: tl.tensor,
-    sums: tl.tensor,  # scratch, float32 [slots, heads, DIM]
-    stats: tl.tensor,  # scratch, float32 [slots, heads, 2]: peak and mass
+    sums: tl.tensor,  # scratch, float32 [slots, heads * SLICES, DIM]
+    stats: tl.tensor,  # scratch, float32 [slots, heads * SLICES, 2]: peak and mass
     out: tl.tensor,
     scale: tl.float32,
     sequences: tl.int32,
+    looks_ahead: tl.int32,
     block_stride: tl.int64,
     table_stride: tl.int32,
     q_token_stride: tl.int32,
     q_head_stride: tl.int32,
+    WINDOW: tl.constexpr,  # 0 for none
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     GRAIN: tl.constexpr,
-    DIM: tl.constexpr,
+    SLICES: tl.constexpr,
+    DIM: tl.constexpr,  # of a slice
     BODY: tl.constexpr,
     TAIL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    HEADS: tl.constexpr = KV_HEADS * GROUP
+    HEADS: tl.constexpr = KV_HEADS * GROUP * SLICES
+    PAGE: tl.constexpr = BLOCK_SIZE * SLICES * DIM
     work = tl.program_id(0)
-    total = tl.load(job_starts + sequences) * KV_HEADS
+    total = tl.load(job_starts + sequences) * (KV_HEADS * SLICES)
     # Addresses hoisted out of this loop would take registers that the inner loop needs.
     while tl.condition(work < total, disable_licm=True):
-        job, kv_head = work // KV_HEADS, work % KV_HEADS
+        # A head's slices run side by side, so that they find each other's keys in L2.
+        job, kv_head, part = work // (KV_HEADS * SLICES), work // SLICES % KV_HEADS, work % SLICES
         sequence = _sequence_of(job, job_starts, sequences)
         job -= tl.load(job_starts + sequence)
         slot = tl.load(slots + sequence)
         first_query = tl.load(query_starts + sequence)
         query_len = tl.load(query_starts + sequence + 1) - first_query
-        cached = tl.load(context_lens + sequence) - query_len
+        context_len = tl.load(context_lens + sequence)
+        cached = context_len - query_len
 
         # The last tile has the most keys, so it starts first.
         tiles = (query_len * GROUP + ROWS - 1) // ROWS
         first_row = (tiles - 1 - job % tiles) * ROWS
-        piece = job // tiles
-        end = cached + tl.minimum((first_row + ROWS - 1) // GROUP + 1, query_len)
-        if slot >= 0:
-            end = tl.minimum(end, (piece + 1) * PIECE)
-
+        first_token = first_row // GROUP
+        last_token = tl.minimum((first_row + ROWS - 1) // GROUP, query_len - 1)
         rows = first_row + tl.arange(0, ROWS)
         token, head = rows // GROUP, kv_head * GROUP + rows % GROUP
         present = token < query_len
+
+        given = query_len * looks_ahead
+        lasts = tl.load(last_visible + first_query + token, mask=token < given, other=0)
+        last = tl.load(last_visible + first_query + last_token, mask=last_token < given, other=0)
+        begin = _window_start(cached + first_token, WINDOW)
+        end = tl.maximum(last, cached + last_token) + 1
+        piece = job // tiles
+        if slot >= 0:
+            piece_start = (_pieces(context_len, query_len, WINDOW)[0] + piece) * PIECE
+            begin, end = tl.maximum(begin, piece_start), tl.minimum(end, piece_start + PIECE)
+
         q_token = (first_query + token).to(tl.int64)
         q_heads = q + (q_token * q_token_stride + head.to(tl.int64) * q_head_stride) * GRAIN
         state = _walk(
-            load_heads(q_heads, present, DIM, BODY, TAIL),
+            _load_slices(q_heads, present, SLICES, DIM, BODY, TAIL),
             cached + token,
-            cached + first_row // GROUP,
-            pool + kv_head * (BLOCK_SIZE * DIM),
+            tl.maximum(lasts, cached + token),
+            cached + first_token,
+            pool + kv_head * PAGE,
+            KV_HEADS * PAGE + part * DIM,
             block_tables + sequence.to(tl.int64) * table_stride,
             block_stride,
-            piece * PIECE,
+            begin,
             end,
             scale,
-            KV_HEADS,
+            WINDOW,
             BLOCK_SIZE,
             DIM,
             BODY,
             TAIL,
             KEYS,
         )
-        index = token * HEADS + head
+        index = token * HEADS + head * SLICES + part
         if slot >= 0:
             index += (slot + piece * query_len) * HEADS
             tl.store(stats + 2 * index, state[0], mask=present)
@@ -240,6 +301,7 @@ def merge_pieces_kernel(
     sums: tl.tensor,
     stats: tl.tensor,
     out: tl.tensor,
+    WINDOW: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     BODY: tl.constexpr,
@@ -251,8 +313,9 @@ def merge_pieces_kernel(
     if slot < 0:
         return
     first_query = tl.load(query_starts + sequence)
-    row_count = (tl.load(query_starts + sequence + 1) - first_query) * HEADS
-    pieces = (tl.load(context_lens + sequence) + PIECE - 1) // PIECE
+    query_len = tl.load(query_starts + sequence + 1) - first_query
+    row_count = query_len * HEADS
+    _, pieces = _pieces(tl.load(context_lens + sequence), query_len, WINDOW)
     for first_row in range(tl.program_id(1) * ROWS, row_count, tl.num_programs(1) * ROWS):
         rows = first_row + tl.arange(0, ROWS)
         present = rows < row_count
@@ -269,31 +332,58 @@ def merge_pieces_kernel(
         )
 
 
+def _tiles_and_slices(launch: Launcher, dtype: torch.dtype, dim: int) -> tuple[PagedTiles, int]:
+    slices = ceil_pow2(ceil_div(dim, MAX_VALUE_DIM))
+    if dim % slices:
+        raise ValueError(f"the triton kernels cannot cut a head of {dim} into {slices} equal parts")
+    for largest, tiles in tiles_for(launch.capability, dtype).paged.items():
+        if dim <= largest:
+            return tiles, slices
+    raise ValueError(f"the triton kernels take heads of up to {largest} elements, not {dim}")
+
+
 def paged_attention(
-    launch: Launcher, q: Tensor, pool: Tensor, batch: PagedBatch, scale: float
+    launch: Launcher,
+    q: Tensor,
+    pool: Tensor,
+    batch: PagedBatch,
+    scale: float,
+    window: int | None,
+    last_visible: Tensor | None,
 ) -> Tensor:
     tokens, heads, dim = q.shape
     _, _, kv_heads, block_size, _ = pool.shape
-    sequences, group, shape = len(batch.context_lens), heads // kv_heads, head_shape(dim)
-    tiles = tiles_for(launch.capability, q.dtype)
+    tiles, slices = _tiles_and_slices(launch, q.dtype, dim)
+    sequences, group, shape = len(batch.context_lens), heads // kv_heads, head_shape(dim // slices)
     tile = tiles.prefill if batch.max_query_len >= PREFILL_QUERIES else tiles.decode
     lengths = (batch.query_starts, batch.context_lens)
 
-    max_pieces = ceil_div(batch.max_context_len, PIECE.value)
     spread_queries = min(batch.max_query_len, SPREAD_QUERIES.value)
+    max_pieces = ceil_div(batch.max_context_len, PIECE.value)
+    if window:
+        max_pieces = min(max_pieces, ceil_div(window + spread_queries, PIECE.value) + 1)
     most_slots = min(tokens, sequences * spread_queries) * max_pieces
-    room = max(1, min(most_slots, SCRATCH_BYTES // (4 * heads * (dim + 2))))
+    room = max(1, min(most_slots, SCRATCH_BYTES // (4 * heads * (dim + 2 * slices))))
     sums = q.new_empty((room, heads, dim), dtype=torch.float32)
-    stats = q.new_empty((room, heads, 2), dtype=torch.float32)
+    stats = q.new_empty((room, heads * slices, 2), dtype=torch.float32)
     job_starts = q.new_empty(sequences + 1, dtype=torch.int32)
     slots = q.new_empty(sequences, dtype=torch.int32)
     launch(
-        plan_kernel, (1,), *lengths, job_starts, slots, sequences, room, GROUP=group, ROWS=tile.rows
+        plan_kernel,
+        (1,),
+        *lengths,
+        job_starts,
+        slots,
+        sequences,
+        room,
+        WINDOW=window or 0,
+        GROUP=group,
+        ROWS=tile.rows,
     )
 
     # Programs stride over the jobs, so any number is correct: take one for each tile, and as
     # many more for pieces as keep the card full.
-    tile_programs = ((tokens * group - sequences) // tile.rows + sequences) * kv_heads
+    tile_programs = ((tokens * group - sequences) // tile.rows + sequences) * kv_heads * slices
     full_card = _PROGRAMS_PER_MULTIPROCESSOR * launch.multiprocessors
     out = q.new_empty(q.shape)
     q, q_strides = aligned(q)
@@ -304,6 +394,7 @@ def paged_attention(
         pool,
         *lengths,
         batch.block_tables,
+        slots if last_visible is None else last_visible,
         job_starts,
         slots,
         sums,
@@ -311,28 +402,32 @@ def paged_attention(
         out,
         scale * LOG2_E,
         sequences,
+        int(last_visible is not None),
         pool.stride(0),
         batch.block_tables.stride(0),
         *q_strides,
+        WINDOW=window or 0,
         KV_HEADS=kv_heads,
         GROUP=group,
         BLOCK_SIZE=block_size,
         GRAIN=grain(dim),
+        SLICES=slices,
         **shape,
         ROWS=tile.rows,
-        KEYS=tiles.attention_step,
+        KEYS=tiles.step,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
     launch(
         merge_pieces_kernel,
-        (sequences, min(ceil_div(spread_queries * heads, _MERGE_ROWS), _MERGE_PROGRAMS)),
+        (sequences, min(ceil_div(spread_queries * heads * slices, _MERGE_ROWS), _MERGE_PROGRAMS)),
         *lengths,
         slots,
         sums,
         stats,
         out,
-        HEADS=heads,
+        WINDOW=window or 0,
+        HEADS=heads * slices,
         **shape,
         ROWS=_MERGE_ROWS,
     )

@@ -6,24 +6,43 @@ from torch import Tensor
 
 from epd_kernels.triton.launch import Launcher, aligned, ceil_div, ceil_pow2, grain
 
-_TILE_ELEMENTS = 1024
+_TILE_ELEMENTS = 2048
+
+
+@triton.jit
+def _copy(
+    source: tl.tensor,
+    target: tl.tensor,
+    present: tl.tensor,
+    FIRST: tl.constexpr,
+    END: tl.constexpr,
+) -> None:
+    columns = FIRST + tl.arange(0, triton.next_power_of_2(END - FIRST))[None, :]
+    mask = present & (columns < END)
+    tl.store(target + columns, tl.load(source + columns, mask=mask), mask=mask)
 
 
 @triton.jit
 def _rotate(
-    source: tl.tensor,
+    source: tl.tensor,  # [rows, 1], as are the next four
     target: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    mask: tl.tensor,
-    HALF: tl.constexpr,
+    present: tl.tensor,
+    PAIRS: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> None:
-    a = tl.load(source, mask=mask).to(tl.float32)
-    b = tl.load(source + HALF, mask=mask).to(tl.float32)
-    c = tl.load(cos, mask=mask)
-    s = tl.load(sin, mask=mask)
-    tl.store(target, a * c - b * s, mask=mask)
-    tl.store(target + HALF, b * c + a * s, mask=mask)
+    if PAIRS > 0:
+        columns = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
+        mask = present & (columns < PAIRS)
+        a = tl.load(source + columns, mask=mask).to(tl.float32)
+        b = tl.load(source + PAIRS + columns, mask=mask).to(tl.float32)
+        c = tl.load(cos + columns, mask=mask)
+        s = tl.load(sin + columns, mask=mask)
+        tl.store(target + columns, a * c - b * s, mask=mask)
+        tl.store(target + PAIRS + columns, b * c + a * s, mask=mask)
+    if DIM > 2 * PAIRS:
+        _copy(source, target, present, 2 * PAIRS, DIM)
 
 
 @triton.jit(do_not_specialize=["tokens", "token_stride", "head_stride", "cos_stride", "sin_stride"])
@@ -42,20 +61,19 @@ def rope_kernel(
     GRAIN: tl.constexpr,
     ANGLE_GRAIN: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     """A row is one head of one token."""
-    HALF: tl.constexpr = DIM // 2
-    columns = tl.arange(0, COLUMNS)[None, :]
     rows = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     token, head = (rows // HEADS).to(tl.int64), (rows % HEADS).to(tl.int64)
     _rotate(
-        x + (token * token_stride + head * head_stride) * GRAIN + columns,
-        out + rows.to(tl.int64) * DIM + columns,
-        cos + token * cos_stride * ANGLE_GRAIN + columns,
-        sin + token * sin_stride * ANGLE_GRAIN + columns,
-        (token < tokens) & (columns < HALF),
-        HALF,
+        x + (token * token_stride + head * head_stride) * GRAIN,
+        out + rows.to(tl.int64) * DIM,
+        cos + token * cos_stride * ANGLE_GRAIN,
+        sin + token * sin_stride * ANGLE_GRAIN,
+        token < tokens,
+        PAIRS,
+        DIM,
     )
 
 
@@ -99,12 +117,10 @@ def rope_write_kv_kernel(
     GRAIN: tl.constexpr,
     ANGLE_GRAIN: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    PAIRS: tl.constexpr,
 ) -> None:
     """A row is one head of one token. The first programs take `q`, and the rest `k` and `v`."""
-    HALF: tl.constexpr = DIM // 2
     q_programs = (tokens * HEADS + ROWS - 1) // ROWS
-    columns = tl.arange(0, COLUMNS)[None, :]
     if tl.program_id(0) < q_programs:
         rope_kernel(
             q,
@@ -121,37 +137,37 @@ def rope_write_kv_kernel(
             GRAIN,
             ANGLE_GRAIN,
             ROWS,
-            COLUMNS,
+            PAIRS,
         )
     else:
         rows = ((tl.program_id(0) - q_programs) * ROWS + tl.arange(0, ROWS))[:, None]
         token, head = (rows // KV_HEADS).to(tl.int64), (rows % KV_HEADS).to(tl.int64)
-        mask = (token < tokens) & (columns < HALF)
-        slot = tl.load(slots + token, mask=token < tokens, other=0)
+        present = token < tokens
+        slot = tl.load(slots + token, mask=present, other=0)
         page = pool + (slot // BLOCK_SIZE).to(tl.int64) * block_stride + head * (BLOCK_SIZE * DIM)
-        key = page + slot % BLOCK_SIZE * DIM + columns
+        key = page + slot % BLOCK_SIZE * DIM
         _rotate(
-            k + (token * k_token_stride + head * k_head_stride) * GRAIN + columns,
+            k + (token * k_token_stride + head * k_head_stride) * GRAIN,
             key,
-            cos + token * cos_stride * ANGLE_GRAIN + columns,
-            sin + token * sin_stride * ANGLE_GRAIN + columns,
-            mask,
-            HALF,
+            cos + token * cos_stride * ANGLE_GRAIN,
+            sin + token * sin_stride * ANGLE_GRAIN,
+            present,
+            PAIRS,
+            DIM,
         )
-        source = v + (token * v_token_stride + head * v_head_stride) * GRAIN + columns
-        value = key + KV_HEADS * BLOCK_SIZE * DIM
-        tl.store(value, tl.load(source, mask=mask), mask=mask)
-        tl.store(value + HALF, tl.load(source + HALF, mask=mask), mask=mask)
+        source = v + (token * v_token_stride + head * v_head_stride) * GRAIN
+        _copy(source, key + KV_HEADS * BLOCK_SIZE * DIM, present, 0, DIM)
 
 
-def _tile(dim: int) -> dict[str, int]:
-    columns = ceil_pow2(dim // 2)
+def _tile(dim: int, pairs: int) -> dict[str, int]:
+    if 2 * pairs > dim:
+        raise ValueError(f"a head of {dim} elements does not have {pairs} pairs to rotate")
     return {
         "DIM": dim,
         "GRAIN": grain(dim),
-        "ANGLE_GRAIN": grain(dim // 2),
-        "ROWS": _TILE_ELEMENTS // columns,
-        "COLUMNS": columns,
+        "ANGLE_GRAIN": grain(pairs),
+        "ROWS": _TILE_ELEMENTS // ceil_pow2(dim),
+        "PAIRS": pairs,
     }
 
 
@@ -159,7 +175,7 @@ def rope(launch: Launcher, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     tokens, heads, dim = x.shape
     out = x.new_empty(x.shape)
     inputs, strides = zip(*map(aligned, (x, cos, sin)), strict=True)
-    tile = _tile(dim)
+    tile = _tile(dim, cos.shape[1])
     launch(
         rope_kernel,
         (ceil_div(tokens * heads, tile["ROWS"]),),
@@ -187,7 +203,7 @@ def rope_write_kv(
     _, _, kv_heads, block_size, _ = pool.shape
     out = q.new_empty(q.shape)
     inputs, strides = zip(*map(aligned, (q, k, v, cos, sin)), strict=True)
-    tile = _tile(dim)
+    tile = _tile(dim, cos.shape[1])
     rows = tile["ROWS"]
     launch(
         rope_write_kv_kernel,

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from epd_kernels.ops import SamplingBatch
+from epd_kernels.triton.arithmetic import log1p
 from epd_kernels.triton.launch import Launcher, aligned, ceil_pow2
 from epd_kernels.triton.ranking import (
     FLOAT_MAX,
@@ -159,9 +160,7 @@ def _gumbel(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     z = (z ^ (z >> 27)) * 0x94D049BB133111EB
     z ^= z >> 31
     u = tl.minimum(((z >> 1).to(tl.float32) + 0.5) * 2.0**-63, 1 - 2.0**-24)
-    # -log1p(-u). The quotient undoes the rounding of 1 - u, where the winners' small u are lost.
-    rest = 1.0 - u
-    return -tl.log(tl.where(rest == 1.0, u, -tl.log(rest) * (u / (1.0 - rest))))
+    return -tl.log(-log1p(-u))
 
 
 @triton.jit(do_not_specialize=["temperatures", "min_ps", "noise_keys", "logits_stride"])

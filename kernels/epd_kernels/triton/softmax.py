@@ -18,14 +18,15 @@ from epd_kernels.triton.launch import ceil_pow2
 
 LOG2_E = math.log2(math.e)
 
+MAX_VALUE_DIM = 128
+"""The most columns of values whose sums fit in a program's registers."""
+
 # Finite, so that the difference of two empty peaks is 0 and not NaN.
 _NO_PEAK = tl.constexpr(-1e30)
 
 
 def head_shape(dim: int) -> dict[str, int]:
     """The `DIM`, `BODY` and `TAIL` of a kernel for heads of `dim` elements."""
-    if dim > 128:
-        raise ValueError(f"the triton kernels take heads of up to 128 elements, not {dim}")
     body = max(16, 1 << (dim.bit_length() - 1))
     tail = max(16, ceil_pow2(dim - body)) if dim > body else 0
     return {"DIM": dim, "BODY": body, "TAIL": tail}
@@ -80,26 +81,31 @@ def emptied(state: tl.tuple) -> tl.tuple:
 @triton.jit
 def attend(
     state: tl.tuple,
-    q: tl.tuple,
+    q: tl.tuple,  # a tile for each slice of the head, as in `k`
     k: tl.tuple,
     v: tl.tuple,
-    visible: tl.tensor,  # [rows], how many of these keys each row sees
+    hidden: tl.tensor,  # [rows], how many of these keys are before each row's window, or None
+    visible: tl.tensor,  # [rows], how many are not in its future
     all_visible: tl.tensor,  # true only if every row sees every key
     scale: tl.tensor,  # positive, in log2 units
     TAIL: tl.constexpr,
 ) -> tl.tuple:
     """Add one step of keys to the state."""
     peak, mass, body, tail = state
-    ROWS: tl.constexpr = q[0].shape[0]
-    KEYS: tl.constexpr = k[0].shape[0]
+    ROWS: tl.constexpr = peak.shape[0]
+    KEYS: tl.constexpr = v[0].shape[0]
     # The mask is what the scores are added to. A branch between the two dots would hide from the
     # compiler that one feeds the other, and it would pass the weights through shared memory.
     scores = tl.full((ROWS, KEYS), 0.0, tl.float32)
     if not all_visible:
-        scores = tl.where(tl.arange(0, KEYS)[None, :] < visible[:, None], 0.0, float("-inf"))
-    scores = dot(q[0], tl.trans(k[0]), scores)
-    if TAIL:
-        scores = dot(q[1], tl.trans(k[1]), scores)
+        keys = tl.arange(0, KEYS)[None, :]
+        scores = tl.where(keys < visible[:, None], 0.0, float("-inf"))
+        if hidden is not None:
+            scores = tl.where(keys < hidden[:, None], float("-inf"), scores)
+    for part in tl.static_range(len(q)):
+        scores = dot(q[part][0], tl.trans(k[part][0]), scores)
+        if TAIL:
+            scores = dot(q[part][1], tl.trans(k[part][1]), scores)
 
     new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
     weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))

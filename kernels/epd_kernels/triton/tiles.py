@@ -3,7 +3,8 @@
 The tiles that one operation chooses among differ only in how many rows and columns a program
 takes. They share the step along the summed dimension and the kind of tensor-core instruction:
 on Hopper every tile is at least 64 rows of four warps, below which Triton would leave `wgmma`
-for `mma.sync`. The other cards' tiles fit in 99 KiB of shared memory.
+for `mma.sync`. The other cards' tiles fit in 99 KiB of shared memory. Wide heads take fewer
+keys in a step, because with more they spill or do not fit.
 """
 
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ class MatmulTile:
     steps: int  # steps along K in one pipeline stage
     warps: int
     stages: int
-    lean: bool = False  # has no registers left for GELU, int8, float32 results or narrow loads
+    lean: bool = False  # has no registers left for GELU, widening, float32 results or narrow loads
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,18 @@ class AttentionTile:
 
 
 @dataclass(frozen=True)
+class PagedTiles:
+    step: int  # keys in one softmax update; part of the bits
+    decode: AttentionTile
+    prefill: AttentionTile
+
+
+@dataclass(frozen=True)
 class Tiles:
     matmul_step: int  # inputs in one dot; part of the bits
     matmul: tuple[MatmulTile, ...]
-    attention_step: int  # keys in one softmax update; part of the bits
-    decode: AttentionTile
-    prefill: AttentionTile
+    paged: dict[int, PagedTiles]  # by the largest head that they take, ascending
+    varlen_step: int  # as in `PagedTiles`
     varlen: AttentionTile
 
 
@@ -46,9 +53,12 @@ _WARPGROUP_MMA = Tiles(
         MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=7),
         MatmulTile(features=64, tokens=16, steps=2, warps=4, stages=6),
     ),
-    attention_step=64,
-    decode=AttentionTile(rows=64, warps=4, stages=5),
-    prefill=AttentionTile(rows=128, warps=8, stages=5),
+    paged={
+        128: PagedTiles(64, AttentionTile(64, warps=4, stages=5), AttentionTile(128, 8, 5)),
+        256: PagedTiles(32, AttentionTile(64, warps=4, stages=5), AttentionTile(128, 8, 5)),
+        512: PagedTiles(32, AttentionTile(64, warps=4, stages=5), AttentionTile(128, 8, 3)),
+    },
+    varlen_step=64,
     varlen=AttentionTile(rows=128, warps=8, stages=3),
 )
 
@@ -60,9 +70,12 @@ _WARP_MMA = Tiles(
         MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=4),
         MatmulTile(features=32, tokens=16, steps=2, warps=4, stages=5),
     ),
-    attention_step=64,
-    decode=AttentionTile(rows=16, warps=4, stages=5),
-    prefill=AttentionTile(rows=128, warps=8, stages=5),
+    paged={
+        128: PagedTiles(64, AttentionTile(16, warps=4, stages=5), AttentionTile(128, 8, 5)),
+        256: PagedTiles(16, AttentionTile(16, warps=4, stages=7), AttentionTile(128, 8, 5)),
+        512: PagedTiles(32, AttentionTile(16, warps=4, stages=3), AttentionTile(32, 4, 3)),
+    },
+    varlen_step=64,
     varlen=AttentionTile(rows=128, warps=8, stages=3),
 )
 
@@ -76,9 +89,11 @@ _FLOAT32 = Tiles(
         MatmulTile(features=64, tokens=64, steps=1, warps=8, stages=3),
         MatmulTile(features=64, tokens=16, steps=1, warps=4, stages=4),
     ),
-    attention_step=32,
-    decode=AttentionTile(rows=16, warps=8, stages=2),
-    prefill=AttentionTile(rows=32, warps=8, stages=2),
+    paged={
+        128: PagedTiles(32, AttentionTile(16, warps=8, stages=2), AttentionTile(32, 8, 2)),
+        512: PagedTiles(16, AttentionTile(16, warps=8, stages=1), AttentionTile(16, 8, 1)),
+    },
+    varlen_step=32,
     varlen=AttentionTile(rows=32, warps=8, stages=2),
 )
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from epd_kernels.triton.launch import Launcher, aligned, ceil_div, grain
 from epd_kernels.triton.softmax import (
     LOG2_E,
+    MAX_VALUE_DIM,
     attend,
     empty_state,
     head_shape,
@@ -71,7 +72,7 @@ def varlen_attention_kernel(
         keys = load_heads(key_heads, present, DIM, BODY, TAIL)
         values = load_heads(value_heads, present, DIM, BODY, TAIL)
         visible = tl.full((ROWS,), left, tl.int32)
-        state = attend(state, queries, keys, values, visible, left >= KEYS, scale, TAIL)
+        state = attend(state, (queries,), (keys,), values, None, visible, left >= KEYS, scale, TAIL)
     store_result(out + (tokens * tl.num_programs(1) + head) * DIM, rows < length, state, DIM, TAIL)
 
 
@@ -79,6 +80,8 @@ def varlen_attention(
     launch: Launcher, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, max_len: int, scale: float
 ) -> Tensor:
     _, heads, dim = q.shape
+    if dim > MAX_VALUE_DIM:
+        raise ValueError(f"a vision tower's heads may have {MAX_VALUE_DIM} elements, not {dim}")
     out = q.new_empty(q.shape)
     inputs, strides = zip(*map(aligned, (q, k, v)), strict=True)
     tiles = tiles_for(launch.capability, q.dtype)
@@ -95,7 +98,7 @@ def varlen_attention(
         GRAIN=grain(dim),
         **head_shape(dim),
         ROWS=tiles.varlen.rows,
-        KEYS=tiles.attention_step,
+        KEYS=tiles.varlen_step,
         num_warps=tiles.varlen.warps,
         num_stages=tiles.varlen.stages,
     )

@@ -4,8 +4,11 @@ The real launchers run on tensors without storage, so each binary has the very c
 specialisations that serving would give it. Run it without TRITON_INTERPRET:
 
     python -m tests.kernels.gpu.cross_compile 90
+
+A binary takes seconds, so each format and head size is compiled in one use. `--all` adds the rest.
 """
 
+import argparse
 import json
 import re
 import subprocess
@@ -18,7 +21,15 @@ import triton
 import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
-from epd_kernels.ops import PagedBatch, PenaltyBatch, SamplingBatch
+from epd_kernels.ops import (
+    DeltaGates,
+    Fp8Weight,
+    Int4Weight,
+    PagedBatch,
+    PenaltyBatch,
+    SamplingBatch,
+    StateBatch,
+)
 from epd_kernels.quantization import to_int8
 from epd_kernels.triton import TritonKernels
 from epd_kernels.triton.launch import Launcher
@@ -71,7 +82,6 @@ def describe(binary):
     mma = re.findall(r"\b((?:wg)?mma)\.\S*?m\d+n\d+(k\d+)(\S*)", ptx)
     return {
         "name": binary.name,
-        "int8": "*i8" in binary.src.signature.values(),
         "registers": int(usage["REG"]),
         "spilled_bytes": int(usage["STACK"]) + int(usage["LOCAL"]),
         "shared_bytes": binary.metadata.shared,
@@ -91,20 +101,40 @@ def integers(*shape, skip=0):
     return empty(*shape[:-1], shape[-1] + skip, dtype=torch.int32)[..., skip:]
 
 
+def singles(*shape):
+    return empty(*shape, dtype=torch.float32)
+
+
+def weight(outputs, inputs, name):
+    """In a format such as "dense", "int8", "fp8" or "int4 by 32"."""
+    kind, _, size = name.partition(" by ")
+    size = int(size or inputs)
+    scales = singles(outputs, inputs // size)
+    if kind == "fp8":
+        return Fp8Weight(empty(outputs, inputs, dtype=torch.float8_e4m3fn), scales, size)
+    if kind == "int4":
+        nibbles = empty(outputs, inputs // 2, dtype=torch.uint8)
+        return Int4Weight(nibbles, scales.to(torch.uint8), scales, size)
+    return to_int8(empty(outputs, inputs)) if kind == "int8" else empty(outputs, inputs)
+
+
+def paged_batch(sequences, query_len, context_len, skip):
+    lengths = integers(sequences + 1, skip=skip), integers(sequences, skip=skip)
+    tables = integers(sequences, -(-context_len // 16), skip=skip)
+    return PagedBatch(*lengths, tables, query_len, context_len)
+
+
 class LanguageLayer:
     """One layer and the head of a decoder."""
 
-    def __init__(self, kernels, hidden, heads, kv_heads, mlp, vocabulary, layers, int8=False):
-        def weight(*shape):
-            return to_int8(empty(*shape)) if int8 else empty(*shape)
-
+    def __init__(self, kernels, hidden, heads, kv_heads, mlp, vocabulary, layers):
         self.kernels, self.hidden, self.heads = kernels, hidden, (heads, kv_heads, kv_heads)
         self.norm = kernels.rms_norm(empty(hidden), 1e-6)
-        self.qkv = kernels.linear(weight(sum(self.heads) * 128, hidden))
-        self.out = kernels.linear(weight(hidden, hidden))
-        self.up = kernels.gated_linear(weight(2 * mlp, hidden), None, "silu")
-        self.down = kernels.linear(weight(hidden, mlp))
-        self.head = kernels.linear(weight(vocabulary, hidden), float32_output=True)
+        self.qkv = kernels.linear(empty(sum(self.heads) * 128, hidden))
+        self.out = kernels.linear(empty(hidden, hidden))
+        self.up = kernels.gated_linear(empty(2 * mlp, hidden), None, "silu")
+        self.down = kernels.linear(empty(hidden, mlp))
+        self.head = kernels.linear(empty(vocabulary, hidden), float32_output=True)
         self.pool = empty(50_000, layers, 2, kv_heads, 16, 128, dtype=kernels.dtype)[:, 1]
 
     def step(self, sequences, query_len, context_len, top=5, skip=0):
@@ -113,9 +143,7 @@ class LanguageLayer:
         q, k, v = self.qkv(self.norm(x)).unflatten(1, (-1, 128)).split(self.heads, dim=1)
         angles = empty(tokens, 64, dtype=torch.float32)
         q = kernels.rope_write_kv(q, k, v, angles, angles, self.pool, integers(tokens, skip=skip))
-        lengths = integers(sequences + 1, skip=skip), integers(sequences, skip=skip)
-        tables = integers(sequences, -(-context_len // 16), skip=skip)
-        batch = PagedBatch(*lengths, tables, query_len, context_len)
+        batch = paged_batch(sequences, query_len, context_len, skip)
         x = self.out(kernels.paged_attention(q, self.pool, batch, 0.1).flatten(1), x)
         logits = self.head(self.down(self.up(x), x)[::query_len])
         floats = empty(sequences + skip, dtype=torch.float32)[skip:]
@@ -125,6 +153,49 @@ class LanguageLayer:
         counts = integers(256, logits.shape[1])
         penalties = PenaltyBatch(counts, integers(sequences, skip=skip), floats, doubles, doubles)
         kernels.logprobs(logits, kernels.sample(kernels.penalise(logits, penalties), settings), top)
+
+
+@dataclass
+class WideAttention:
+    kernels: TritonKernels
+    heads: int
+    kv_heads: int
+    dim: int
+    pairs: int
+    window: int | None = None
+
+    def step(self, sequences, query_len, context_len, top=None, skip=0):
+        kernels, tokens = self.kernels, sequences * query_len
+        q, kv = empty(tokens, self.heads, self.dim), empty(tokens, self.kv_heads, self.dim)
+        pool, angles = empty(9, 2, self.kv_heads, 16, self.dim), singles(tokens, self.pairs)
+        q = kernels.rope_write_kv(q, kv, kv, angles, angles, pool, integers(tokens, skip=skip))
+        batch = paged_batch(sequences, query_len, context_len, skip)
+        lasts = integers(tokens, skip=skip) if skip % 2 else None  # which warm-up never passes
+        kernels.paged_attention(q, pool, batch, 1.0, window=self.window, last_visible=lasts)
+
+
+class HybridLayer:
+    """Qwen3.5's delta rule and experts. The number of experts changes only the router's binary."""
+
+    def __init__(self, kernels):
+        self.kernels = kernels
+        self.up = kernels.grouped_linear([empty(1024, 2048)] * 2, "silu")
+        self.down = kernels.grouped_linear([weight(2048, 512, "int4 by 128")] * 2)
+
+    def step(self, sequences, query_len, context_len, top=None, skip=0):
+        kernels, tokens = self.kernels, sequences * query_len
+        sizes = sequences + 1, sequences, tokens
+        batch = StateBatch(*(integers(size, skip=skip) for size in sizes))
+        qkv, z, decay, strength = empty(tokens, 12352).split([8192, 4096, 32, 32], dim=1)
+        qkv = kernels.causal_conv(qkv, singles(4, 8192), singles(9, 3, 8192), batch)
+        q, k, v = qkv.unflatten(1, (64, 128)).split([16, 16, 32], dim=1)
+        gates = DeltaGates(decay, strength, singles(32), singles(32))
+        y = kernels.delta_rule(q, k, v, gates, singles(9, 32, 128, 128), batch)
+        kernels.activate(z.unflatten(1, (32, 128)), "silu", y)
+
+        x, routing = empty(tokens, 2048), kernels.route(singles(tokens, 512), 10, renormalise=True)
+        inner = self.up(x[:, None].expand(-1, 10, -1), routing.experts)
+        kernels.combine(self.down(inner, routing.experts), routing.weights, x if skip else None)
 
 
 class VisionLayer:
@@ -171,16 +242,36 @@ def faults(compiler):
         compiler(one_dot, (1,), operand, operand, single, DEPTH=64, SIDE=side, **options)
 
 
-def serve(compiler):
+def every_format(kernels):
+    """A linear layer compiles its tiles when it is built."""
+    for name in ("dense", "int8", "fp8", "fp8 by 128", "int4 by 128", "int4 by 32"):
+        matrix = weight(4096, 4096, name)
+        kernels.linear(matrix)
+        kernels.linear(matrix, float32_output=True)
+        kernels.gated_linear(matrix, None, "silu")
+        kernels.grouped_linear([matrix])
+        kernels.grouped_linear([matrix], "gelu_tanh")
+
+
+def serve(compiler, everything=False):
     kernels = TritonKernels(META, torch.bfloat16, exact=True, launcher=compiler)
     vendor = TritonKernels(META, torch.bfloat16, exact=False, launcher=compiler)
     compiler.stage = "warm-up"
     decoders = [
         LanguageLayer(kernels, 3584, 28, 4, 18944, 152064, 28),  # Qwen2.5-VL-7B
-        LanguageLayer(kernels, 4096, 32, 8, 14336, 128256, 32),  # Llama-3-8B
-        LanguageLayer(kernels, 3584, 28, 4, 18944, 152064, 28, int8=True),
         LanguageLayer(vendor, 3584, 28, 4, 18944, 152064, 28),
+        HybridLayer(kernels),
+        WideAttention(kernels, 32, 16, 256, pairs=128, window=1024),  # Gemma 4, sliding
+        WideAttention(kernels, 32, 4, 512, pairs=64),  # Gemma 4, global
     ]
+    kernels.linear(weight(152064, 3584, "int8"), float32_output=True)
+    kernels.gated_linear(weight(2 * 18944, 3584, "fp8 by 128"), None, "silu")
+    if everything:
+        every_format(kernels)
+        decoders += [
+            LanguageLayer(kernels, 4096, 32, 8, 14336, 128256, 32),  # Llama-3-8B
+            WideAttention(kernels, 16, 2, 256, pairs=32),  # Qwen3.5
+        ]
     towers = [
         VisionLayer(kernels, 1280, 3420, gated=True),  # Qwen2.5-VL, heads of 80
         VisionLayer(kernels, 1152, 4304, gated=False),  # SigLIP so400m, heads of 72
@@ -219,8 +310,12 @@ def float32(compiler):
 
 
 if __name__ == "__main__":
-    compiler = Compiler(int(sys.argv[1]))
-    serve(compiler)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("capability", type=int, choices=MULTIPROCESSORS)
+    parser.add_argument("--all", action="store_true")
+    arguments = parser.parse_args()
+    compiler = Compiler(arguments.capability)
+    serve(compiler, arguments.all)
     if compiler.capability == 89:  # the card with the least shared memory
         float32(compiler)
         faults(compiler)

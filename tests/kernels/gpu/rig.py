@@ -10,6 +10,8 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 
+from epd_kernels.ops import Fp8Weight, Int4Weight
+from epd_kernels.quantization import to_int8
 from epd_kernels.reference import ReferenceKernels
 
 pytest.importorskip("triton", reason="Triton is published for Linux only")
@@ -73,6 +75,23 @@ class Random:
 
     def order(self, count):
         return torch.randperm(count, generator=self.generator)
+
+    def weight(self, outputs, inputs, name):
+        """On the host, in a format such as "dense", "int8", "fp8" or "int4 by 32"."""
+        kind, _, size = name.partition(" by ")
+        size, dense = (
+            int(size or inputs),
+            self.normal(outputs, inputs, scale=0.5 * inputs**-0.5).cpu(),
+        )
+        groups = (outputs, -(-inputs // size))
+        scales = 0.5 + torch.rand(groups, generator=self.generator)
+        if kind == "fp8":
+            return Fp8Weight((256 * dense).to(torch.float8_e4m3fn), scales / 256, size)
+        if kind == "int4":
+            nibbles = torch.randint(256, (outputs, inputs // 2), generator=self.generator).byte()
+            zeros = torch.randint(16, groups, generator=self.generator).byte()
+            return Int4Weight(nibbles, zeros, scales * inputs**-0.5 / 16, size)
+        return to_int8(dense * scales) if kind == "int8" else dense
 
 
 def ints(values, dtype=torch.int32):

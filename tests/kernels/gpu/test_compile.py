@@ -6,10 +6,15 @@ import re
 
 import pytest
 
-from tests.kernels.gpu.rig import ROOT, run_python
+from tests.kernels.gpu.rig import ON_CARD, ROOT, run_python
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227}  # the most that one block may ask for
-MULTIPLIERS = ("matmul_kernel", "paged_attention_kernel", "varlen_attention_kernel")
+MULTIPLIERS = (
+    "matmul_kernel",
+    "grouped_matmul_kernel",
+    "paged_attention_kernel",
+    "varlen_attention_kernel",
+)
 
 each_card = pytest.mark.parametrize("card", SHARED_KIB, ids="sm_{}".format)
 
@@ -17,7 +22,7 @@ each_card = pytest.mark.parametrize("card", SHARED_KIB, ids="sm_{}".format)
 @functools.cache
 def compile_for(card):
     """In a process of its own, because Triton either interprets or compiles."""
-    return run_python("-m", "tests.kernels.gpu.cross_compile", str(card))
+    return run_python("-m", "tests.kernels.gpu.cross_compile", str(card), *(["--all"] * ON_CARD))
 
 
 def binaries(card, stage="warm-up"):
@@ -57,15 +62,14 @@ def test_each_check_catches_a_kernel_built_to_fail_it(fault):
 
 
 @each_card
-@pytest.mark.parametrize(
-    ("name", "int8"), [*((n, False) for n in MULTIPLIERS), ("matmul_kernel", True)]
-)
-def test_all_tiles_of_a_kernel_multiply_with_one_instruction(card, name, int8):
+@pytest.mark.parametrize("name", MULTIPLIERS)
+def test_all_tiles_of_a_kernel_multiply_with_one_instruction(card, name):
     """`kWidth` decides which inputs share an instruction, so it is part of the order too."""
-    variants = [b for b in binaries(card) if (b["name"], b["int8"]) == (name, int8)]
+    variants = [b for b in binaries(card) if b["name"] == name]
     (instruction,) = {mma for binary in variants for mma in binary["mma"]}
     assert instruction.startswith("wgmma.k16" if card == 90 else "mma.k16")
-    assert len({tuple(binary["k_widths"]) for binary in variants}) == 1
+    widths = {(b["options"].get("FORMAT"), *b["k_widths"]) for b in variants}
+    assert len(widths) == len({weight_format for weight_format, *_ in widths})
     assert all(binary["async_loads"] for binary in variants)
 
 

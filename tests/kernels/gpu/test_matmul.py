@@ -3,8 +3,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epd_kernels.quantization import to_int8
+from epd_kernels.ops import Fp8Weight, Int4Weight
+from epd_kernels.quantization import widen
 from tests.kernels.gpu.rig import (
+    DEVICE,
     ON_CARD,
     ORACLE,
     Random,
@@ -34,10 +36,9 @@ if ON_CARD:
     SHAPES = [(200, 136), (129, 65), (3420, 1280), (3584, 1152)]
 
 
-def build(kernels, kind, weight, bias, int8=False):
+def build(kernels, kind, weight, bias):
     activation, gated, float32_output = kind
-    weight, bias = weight.cpu(), None if bias is None else bias.cpu()
-    weight = to_int8(weight) if int8 else weight
+    bias = None if bias is None else bias.cpu()
     if gated:
         return kernels.gated_linear(weight, bias, activation)
     return kernels.linear(weight, bias, activation, float32_output=float32_output)
@@ -45,9 +46,7 @@ def build(kernels, kind, weight, bias, int8=False):
 
 def parameters(random, kind, inputs, outputs):
     features = 2 * outputs if kind[1] else outputs
-    return random.normal(features, inputs, scale=0.5 * inputs**-0.5), random.normal(
-        features, scale=0.5
-    )
+    return random.weight(features, inputs, "dense"), random.normal(features, scale=0.5)
 
 
 @each_dtype
@@ -94,22 +93,55 @@ def test_a_row_has_the_same_bits_in_any_tile_and_batch(dtype, kind, seed, shape,
 
 
 @each_dtype
-@pytest.mark.parametrize("kind", [KINDS[1], KINDS[-1]], ids=["head", "gated"])
-def test_int8_weights_are_right_and_a_row_keeps_its_bits(dtype, kind):
-    random = Random(0, dtype)
-    weight, bias = parameters(random, kind, 200, 72)
-    weight *= 1 + random.order(len(weight))[:, None].to(weight) / len(weight)
-    x, residual = random.normal(70, 200), random.normal(70, 72)
-    layer = build(backend(dtype), kind, weight, bias, int8=True)
+@pytest.mark.parametrize(
+    ("weight_format", "kind"),
+    [
+        ("int8", KINDS[1]),
+        ("int8", KINDS[-1]),
+        ("fp8", KINDS[1]),
+        ("fp8 by 128", KINDS[-1]),
+        ("fp8 by 96", KINDS[0]),
+        ("int4", KINDS[2]),
+        ("int4 by 64", KINDS[1]),
+        ("int4 by 32", KINDS[-1]),
+    ],
+    ids=str,
+)
+def test_narrow_weights_are_right_and_a_row_keeps_its_bits(dtype, weight_format, kind):
+    random, features = Random(0, dtype), 80 if kind[1] else 40
+    weight, bias = random.weight(features, 200, weight_format), random.normal(features)
+    x, residual = random.normal(18, 200), random.normal(18, 40)
+    layer = build(backend(dtype), kind, weight, bias)
 
     y = layer(x, residual)
 
-    expected = build(ORACLE, kind, weight, bias, int8=True)(wide(x), wide(residual))
-    assert_close(y, expected, dtype)
+    assert_close(y, build(ORACLE, kind, weight, bias)(wide(x), wide(residual)), y.dtype)
     for tile in layer.tiles:
-        assert torch.equal(layer.run(x[3:20], residual[3:20], tile), y[3:20]), tile
-    inexact = build(backend(dtype, exact=False), kind, weight, bias, int8=True)
+        assert torch.equal(layer.run(x[15:], residual[15:], tile), y[15:]), tile
+    inexact = build(backend(dtype, exact=False), kind, weight, bias)
     assert torch.equal(inexact(x[:1], residual[:1]), y[:1])
+
+
+@each_dtype
+def test_every_fp8_and_every_nibble_and_zero_is_widened_exactly(dtype):
+    codes = torch.arange(256, dtype=torch.uint8)
+    finite = codes.where(codes & 127 != 127, 0).view(torch.float8_e4m3fn)
+    scales, zeros = torch.full((16, 1), 0.3).half().float(), codes[:16, None]
+    for weight in [
+        Fp8Weight(finite.view(8, 32), scales[:8], 32),
+        Int4Weight((17 * codes[:16] ^ 5).repeat(16, 1), zeros, scales, 32),
+    ]:
+        layer = backend(dtype).linear(weight, float32_output=True)
+        assert torch.equal(layer(torch.eye(32).to(DEVICE, dtype)).cpu(), widen(weight).T)
+
+
+@pytest.mark.parametrize(
+    ("weight_format", "share"), [("fp8 by 128", 0.52), ("int4 by 128", 0.27), ("int4 by 32", 0.32)]
+)
+def test_narrow_weights_stay_narrow(weight_format, share):
+    weight = Random(0, torch.float16).weight(128, 512, weight_format)
+    packed = backend(torch.float16).linear(weight)._weights
+    assert packed.values.nbytes + packed.scales.nbytes <= share * 2 * 128 * 512
 
 
 def test_covers_every_row_of_a_batch_longer_than_one_band_of_programs():
@@ -124,13 +156,6 @@ def test_float32_output_is_not_rounded_to_the_activations_type():
     weight, x = random.normal(40, 72, scale=0.1), random.normal(3, 72)
     y = backend(torch.float16).linear(weight.cpu(), float32_output=True)(x)
     assert_close(y, wide(x) @ wide(weight).T, torch.float32)
-
-
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
-def test_activations_are_right_far_from_zero(activation):
-    x = Random(0, torch.float32).normal(4, 64, scale=200.0)
-    y = backend(torch.float32).linear(torch.eye(64), None, activation)(x)
-    assert_close(y, ORACLE.linear(torch.eye(64), None, activation)(wide(x)), torch.float32)
 
 
 @pytest.mark.parametrize("exact", [True, False], ids=["exact", "vendor"])

@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.kernels.gpu.rig import (
+    DEVICE,
     ORACLE,
     Random,
     among_nans,
@@ -44,3 +45,11 @@ def test_eps_counts_for_a_row_near_zero():
     x = Random(0, torch.float32).normal(2, 64, scale=1e-3)
     y = backend(torch.float32).rms_norm(torch.ones(64), 1e-5)(x)
     assert_close(y, ORACLE.rms_norm(torch.ones(64), 1e-5)(wide(x)), torch.float32)
+
+
+def test_a_float32_gain_is_not_rounded_to_the_activations_type():
+    # The gain would round to 1 in float16, and changes how a product rounds.
+    x, gain = torch.tensor([[3.0, 1.0]], dtype=torch.float16), torch.full((2,), 1 + 0.45 * 2**-10)
+    y = backend(torch.float16).rms_norm(gain, 0.0)(x.to(DEVICE)).cpu()
+    assert torch.equal(y, ORACLE.rms_norm(gain, 0.0)(wide(x)).half())
+    assert not torch.equal(y, ORACLE.rms_norm(gain.half(), 0.0)(wide(x)).half())

@@ -37,7 +37,8 @@ UNUSED = 2**30  # a block that would fault if it were read
 class Sequences:
     """Sequences with a query at every position, in shuffled pages of a pool that is else NaN."""
 
-    def __init__(self, seed, dtype, shape, lengths, block_stride=None):
+    def __init__(self, seed, dtype, shape, lengths, block_stride=None, window=None, spans=()):
+        self.window, self.spans = window, spans
         heads, kv_heads, dim, self.block_size = shape
         random, self.kernels, self.scale = Random(seed, dtype), backend(dtype), dim**-0.5
         counts = [-(-length // self.block_size) for length in lengths]
@@ -66,17 +67,29 @@ class Sequences:
             max_context_len or max(end for _, _, end in chunks),
         )
         q = torch.cat([self.queries[s][first:end] for s, first, end in chunks])
-        return among_nans(q, 8, 8), batch
+        ends = {at: span[-1] for span in self.spans for at in span}
+        lasts = [ends.get(at, at) for _, first, end in chunks for at in range(first, end)]
+        return among_nans(q, 8, 8), batch, ints(lasts) if ends else None
 
     def attend(self, *chunks, **bounds):
-        q, batch = self.inputs(chunks, **bounds)
-        return self.kernels.paged_attention(q, self.pool, batch, self.scale)
+        q, batch, lasts = self.inputs(chunks, **bounds)
+        for table, (_, first, _) in zip(batch.block_tables, chunks, strict=True):
+            if self.window:  # the blocks before it may have been freed
+                table[: max(0, first + 1 - self.window) // self.block_size] = UNUSED
+        return self.kernels.paged_attention(
+            q, self.pool, batch, self.scale, window=self.window, last_visible=lasts
+        )
 
     def check(self, *chunks):
-        q, batch = self.inputs(chunks)
+        q, batch, lasts = self.inputs(chunks)
         on_host = (t.cpu() for t in (batch.query_starts, batch.context_lens, batch.block_tables))
         expected = ORACLE.paged_attention(
-            wide(q), wide(self.pool), PagedBatch(*on_host, 0, 0), self.scale
+            wide(q),
+            wide(self.pool),
+            PagedBatch(*on_host, 0, 0),
+            self.scale,
+            window=self.window,
+            last_visible=None if lasts is None else lasts.cpu(),
         )
         actual = self.attend(*chunks)
         assert_close(actual, expected, q.dtype)
@@ -163,7 +176,16 @@ def test_the_plan_spreads_long_sequences_until_scratch_is_full():
     job_starts, slots = ints([-9] * 261), ints([-9] * 260)
     lengths = ints([0, *itertools.accumulate(queries)]), ints(contexts)
     attention.Launcher.open(DEVICE)(
-        attention.plan_kernel, (1,), *lengths, job_starts, slots, 260, 15, GROUP=4, ROWS=64
+        attention.plan_kernel,
+        (1,),
+        *lengths,
+        job_starts,
+        slots,
+        260,
+        15,
+        WINDOW=0,
+        GROUP=4,
+        ROWS=64,
     )
     assert slots.tolist() == [-1] * 254 + [0, -1, 2, 5, 11, -1]
     assert job_starts[0] == 0
@@ -192,6 +214,66 @@ def test_reaches_pages_more_than_two_billion_elements_into_the_pool():
     far.check((0, 27, 30))
 
 
-def test_refuses_heads_that_no_tile_has_room_for():
-    with pytest.raises(ValueError, match="up to 128 elements, not 256"):
-        Sequences(0, torch.float16, (1, 1, 256, 16), [1]).attend((0, 0, 1))
+@pytest.mark.parametrize(
+    ("dim", "message"), [(1024, "up to 512 elements, not 1024"), (258, "258 into 4 equal parts")]
+)
+def test_refuses_heads_that_no_tile_has_room_for(dim, message):
+    with pytest.raises(ValueError, match=message):
+        Sequences(0, torch.float16, (1, 1, dim, 16), [1]).attend((0, 0, 1))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dim"), [(torch.float16, 256), (torch.float16, 512), (torch.float32, 320)], ids=str
+)
+def test_wide_heads_are_right_with_the_same_bits_walked_and_spread(dtype, dim, monkeypatch):
+    # The window keeps the interpreter's work short, and still crosses from one piece to the next.
+    sequences = Sequences(7, dtype, (4, 2, dim, 16), [PIECE + 2, 5], window=20)
+    spread = sequences.check((0, PIECE + 1, PIECE + 2), (1, 3, 5))
+    monkeypatch.setattr(attention, "SCRATCH_BYTES", 0)
+    assert torch.equal(sequences.attend((0, PIECE - 14, PIECE + 2))[-1], spread[0])
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [1, 100, PIECE + 25])
+def test_a_window_gives_the_same_bits_in_any_chunk_and_reads_nothing_before_it(dtype, window):
+    """Some rows of a tile see nothing in its first step, or in its first piece."""
+    first = 2 * PIECE - 10 + window % PIECE
+    end = first + SPREAD_QUERIES + 1
+    sequences = Sequences(8, dtype, (1, 1, 32, 16), [end], window=window)
+    whole = sequences.check((0, first, end))
+
+    assert torch.equal(sequences.attend((0, first + 2, first + 20)), whole[2:20])
+    rows = sequences.attend(*((0, first + at, first + at + 1) for at in (8, 9)))
+    assert torch.equal(rows, whole[8:10])
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [None, 40])
+def test_a_span_that_attends_both_ways_has_the_same_bits_in_any_chunk(dtype, window):
+    """The first span crosses a piece, and the second a tile of rows."""
+    first, spans = PIECE - 12, [range(PIECE - 9, PIECE + 7), range(PIECE + 15, PIECE + 53)]
+    end = first + SPREAD_QUERIES + 2
+    sequences = Sequences(9, dtype, (2, 1, 16, 16), [end, 3], window=window, spans=spans)
+    whole = sequences.check((1, 0, 3), (0, first, end))[3:]
+
+    assert torch.equal(sequences.attend((0, PIECE - 9, PIECE + 7)), whole[3:19])
+    assert torch.equal(sequences.attend((0, end - 1, end)), whole[-1:])
+
+
+def test_the_plan_gives_no_job_to_the_pieces_before_a_window():
+    lengths = ints([0, 1, 2, 4]), ints([9 * PIECE, 9 * PIECE + 1, 9 * PIECE + 100])
+    job_starts, slots = ints([-9] * 4), ints([-9] * 3)
+    attention.Launcher.open(DEVICE)(
+        attention.plan_kernel,
+        (1,),
+        *lengths,
+        job_starts,
+        slots,
+        3,
+        99,
+        WINDOW=100,
+        GROUP=4,
+        ROWS=64,
+    )
+    assert job_starts.diff().tolist() == [1, 2, 2]
+    assert slots.tolist() == [-1, 0, 2]

@@ -15,6 +15,7 @@ from tests.kernels.gpu.rig import (
     backend,
     each_dtype,
     examples,
+    ints,
     seeds,
     wide,
 )
@@ -66,3 +67,18 @@ def test_rotates_a_slice_of_a_fused_projection(dtype, dim):
     out = kernels.rope(*inputs)
     assert_close(out, ORACLE.rope(*map(wide, inputs)), dtype)
     assert torch.equal(kernels.rope(*(x[7:8] for x in inputs)), out[7:8])
+
+
+@pytest.mark.parametrize(("dim", "pairs"), [(256, 32), (512, 256), (80, 3), (64, 0)])
+def test_rotates_part_of_a_head_and_copies_the_rest(dim, pairs):
+    kernels, random = backend(torch.float16), Random(0, torch.float16)
+    q, k, v = among_nans(random.normal(3, 4, dim), 8, 8).split([2, 1, 1], dim=1)
+    angles = random.normal(3, pairs, scale=3.0).float()
+    angles, pool = (angles.cos(), angles.sin()), q.new_zeros(1, 2, 1, 16, dim)
+
+    rotated = kernels.rope_write_kv(q, k, v, *angles, pool, ints([0, 1, 2]))
+
+    assert_close(rotated, ORACLE.rope(wide(q), *map(wide, angles)), torch.float16)
+    assert torch.equal(rotated[..., 2 * pairs :], q[..., 2 * pairs :])
+    stored = torch.stack([kernels.rope(k, *angles), v])
+    assert torch.equal(pool[0, :, 0, :3], stored[:, :, 0])
