@@ -50,7 +50,7 @@ class Gemma4Vision(Vision):
         self._checkpoint = checkpoint
         self._pool: int = vision["pooling_kernel_size"]
         self._patch: int = vision["patch_size"]
-        self._step = self._pool * self._patch  # pixels along one side of a token
+        self._step: int = self._pool * self._patch  # pixels along one side of a token
         self._longest: int = vision["position_embedding_size"] * self._patch
         self._filter = Image.Resampling(processor.get("resample", Image.Resampling.BICUBIC))
         self._frame_tokens: int = video.get("max_soft_tokens") or _FEWEST_TOKENS
@@ -96,14 +96,11 @@ class Gemma4Vision(Vision):
         return width, height
 
     def rows(self, shape: UnitShape) -> int:
+        sides = range(self._step, self._longest + 1, self._step)
         match shape:
-            case (1, height, width, 3) if (
-                all(
-                    0 < side <= self._longest and side % self._step == 0 for side in (height, width)
-                )
-                and (rows := height * width // self._step**2) <= _MOST_TOKENS
-            ):
-                return rows
+            case (1, height, width, 3) if height in sides and width in sides:
+                if (rows := height * width // self._step**2) <= _MOST_TOKENS:
+                    return rows
         raise InvalidRequest(
             f"a unit must be one RGB frame of at most {_MOST_TOKENS} squares of {self._step} "
             f"pixels a side, not {shape}"
