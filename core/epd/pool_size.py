@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from epd.errors import StartupError
-from epd.memory import LEAST_STATES, gibibytes
+from epd.memory import LEAST_STATES, gibibytes, window_tokens
 from epd.models.language import DecoderConfig
 
 _LEAST_SNAPSHOTS = 64
@@ -49,9 +49,7 @@ class PoolNeeds:
         blocks = -(-max_model_len // block_size)
         if config.window:
             tail_bytes = config.window_values_per_token * block_size * value_bytes
-            # A prompt's last window, its present one and a chunk. Each may straddle two more.
-            tokens = 2 * config.window + step_tokens + config.longest_two_way_span
-            least = min(tokens // block_size + 6, blocks + 1)
+            least = min(window_tokens(config, step_tokens, block_size) // block_size, blocks + 1)
             # A tail block is of no use without a KV block, so the pool has no more of them.
             share = min(tail_bytes / (tail_bytes + block_bytes), _MOST_WINDOW_SHARE)
             return PoolNeeds(block_bytes, blocks, tail_bytes, least, float("inf"), share)

@@ -109,7 +109,9 @@ def smolvlm(folder):
 def qwen_vl(folder, kind, vision, rope, tied=False, **text):
     import transformers as hf
 
-    tokens = processor_tokenizer(folder, QWEN_SPECIALS, QWEN_TEMPLATE)
+    # transformers gives this family a tokenizer class of its own, which would add that token.
+    padding = ["<|endoftext|>"] if kind.startswith("qwen3_5") else []
+    tokens = processor_tokenizer(folder, QWEN_SPECIALS + padding, QWEN_TEMPLATE)
     names = ("vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id")
     config = hf.AutoConfig.for_model(
         kind,
@@ -167,8 +169,8 @@ def qwen3_vl(folder, kind="qwen3_vl", early_layers=(0, 1), rope=None, **text):
 def qwen3_vl_moe(folder):
     """Its experts are fused and transposed, as published."""
     qwen3_vl(folder, "qwen3_vl_moe", tied=False, mlp_only_layers=[0], **EXPERTS)
-    shapes = {tuple(t.shape) for name, t in tensors_of(folder).items() if "experts.gate" in name}
-    assert shapes == {(6, 84, 40)}, shapes
+    tensors = tensors_of(folder).items()
+    replace_tensors(folder, {n: t.mT.contiguous() if ".experts." in n else t for n, t in tensors})
     return folder
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from epd import host
 from epd.device.base import Computation, Device, Graph, Tuning
-from epd.memory import HOST_POOL_BYTES
+from epd.memory import HOST_POOL_BYTES, HOST_STEP_TOKENS
 from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 
@@ -23,7 +23,7 @@ _LARGEST_GRAPH = 8
 class CpuDevice(Device):
     tuning = Tuning(
         max_num_seqs=32,
-        max_num_batched_tokens=512,
+        max_num_batched_tokens=HOST_STEP_TOKENS,
         max_batched_patches=1024,  # a batch of tiles gains nothing, and the first would be later
         prefault_tokens=1536,  # a virtual machine can take 4 ms to back one MB
         profiles_steps=False,

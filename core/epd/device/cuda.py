@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from epd.device.base import Computation, Device, Graph, Tuning, padded_batch_sizes
+from epd.memory import GPU_STEP_TOKENS
 from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 
@@ -17,7 +18,7 @@ _CONTEXT_BYTES = 768 << 20
 class CudaDevice(Device):
     tuning = Tuning(
         max_num_seqs=256,
-        max_num_batched_tokens=8192,
+        max_num_batched_tokens=GPU_STEP_TOKENS,
         max_batched_patches=32768,
         prefault_tokens=0,
         profiles_steps=True,

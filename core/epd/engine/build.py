@@ -53,6 +53,7 @@ def build_engine(
     device.reserve_peak_memory()  # of an encoder in this process
     load = Loader(Weights(model.checkpoint.weight_files), device.kernels, quantization)
     decoder = model.load_decoder(load, max_model_len, samples=decodes)
+    del load  # which keeps its last file mapped
     device.forget_peak_memory()
     start = partial(_start_runner, model, decoder, settings, limits, device, decodes)
 

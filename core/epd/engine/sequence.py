@@ -14,10 +14,10 @@ from epd.plan import Plan, Sampling, Ticket
 
 
 class Constraint(Protocol):
-    def allowed(self, tokens: list[int], start: int) -> NDArray[np.uint8]:
+    def allowed(self, tokens: list[int], start: int) -> NDArray[np.uint8] | None:
         """A bit per token id, the lowest first, for what may follow the output `tokens[start:]`.
 
-        The output only grows between calls. Asking twice gives the same answer.
+        None allows all. The output only grows between calls. Asking twice gives the same answer.
         """
 
 

@@ -69,7 +69,7 @@ class StepBuilder:
         self._count_rows[sequence] = row = self._free_rows.pop()
         return row
 
-    async def _masks(self, scheduled: Scheduled) -> dict[Sequence, Mask]:
+    async def _masks(self, scheduled: Scheduled) -> dict[Sequence, Mask | None]:
         wanted = [s for s, end in scheduled.items() if s.constraint and end == len(s.tokens)]
         if not wanted:
             return {}
@@ -89,7 +89,7 @@ def _frozen(table: "array[int]") -> NDArray[np.int32]:
     return np.frombuffer(table.tobytes(), np.int32)
 
 
-def _mask(sequence: Sequence) -> Mask | RequestError:
+def _mask(sequence: Sequence) -> Mask | RequestError | None:
     assert sequence.constraint is not None
     try:
         return sequence.constraint.allowed(sequence.tokens, sequence.prompt_len)

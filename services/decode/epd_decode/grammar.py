@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import cast
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
@@ -52,7 +51,7 @@ class Grammars:
         return constraint
 
     def _after_thinking(self, sampling: Sampling, grammar: Matcher | None) -> Constraint:
-        return cast(Constraint, ThinkingConstraint(sampling, grammar, self._vocabulary))
+        return ThinkingConstraint(sampling, grammar, self._vocabulary)
 
 
 def _load_tokenizer(model: Model) -> LLTokenizer | None:
