@@ -1,14 +1,15 @@
-"""Times the CPU kernels on SmolVLM-256M's shapes, beside PyTorch in float32.
+"""Times the CPU kernels, on SmolVLM-256M's shapes and beside PyTorch in float32 where they apply.
 
 Usage: python benchmarks/cpu_kernels.py [section ...] [--threads N] [--instruction-set NAME]
 """
 
 import argparse
+import itertools
 import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from multiprocessing.synchronize import Event
 
@@ -17,7 +18,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd_kernels.cpu import CpuKernels
-from epd_kernels.ops import PagedBatch, SamplingBatch
+from epd_kernels.cpu.runtime import Recording
+from epd_kernels.ops import (
+    DeltaGates,
+    Int4Weight,
+    PagedBatch,
+    SamplingBatch,
+    StateBatch,
+    Weight,
+)
+from epd_kernels.quantization import to_fp8, to_int8
 
 Call = Callable[[], object]
 LAYERS, HIDDEN, HEADS, KV_HEADS, DIM, MLP, VOCABULARY, BLOCK = 30, 576, 9, 3, 64, 1536, 49280, 16
@@ -141,6 +151,127 @@ def steps(kernels: CpuKernels) -> None:
         print(f"prefill, last {queries} tokens of {context}: {step_ms:.0f} ms")
 
 
+def replay_ms(kernels: CpuKernels, computations: Sequence[Callable[[], Tensor]]) -> list[float]:
+    """The best time of each one's replays. They take turns, so that noise falls on all alike."""
+    recordings = [kernels.record(compute) for compute in computations]
+
+    def replay(recording: Recording) -> Tensor:
+        return recording.launch()()
+
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + 2
+    while len(rounds) < 3 or time.perf_counter() < deadline:
+        rounds.append([elapsed_ms(partial(replay, recording)) for recording in recordings])
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def run_layers(layers: Sequence[Callable[[Tensor], Tensor]], x: Tensor) -> Tensor:
+    return [layer(x) for layer in layers][-1]
+
+
+def random_int4(like: Tensor) -> Int4Weight:
+    outputs, inputs = like.shape
+    nibbles = torch.randint(256, (outputs, inputs // 2), dtype=torch.uint8)
+    zeros = torch.randint(16, (outputs, inputs // 128), dtype=torch.uint8)
+    return Int4Weight(nibbles, zeros, torch.full(zeros.shape, inputs**-0.5 / 8), 128)
+
+
+FORMATS: dict[str, Callable[[Tensor], Weight]] = {
+    "bf16": Tensor.bfloat16,
+    "int8": to_int8,
+    "fp8": to_fp8,
+    "4 bits": random_int4,
+}
+
+
+class Mlp:
+    def __init__(self, kernels: CpuKernels, up: Weight, down: Weight) -> None:
+        self.up, self.down = kernels.gated_linear(up, None, "silu"), kernels.linear(down)
+        self.weight_bytes = self.up.weight_bytes + self.down.weight_bytes
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.down(self.up(x), x)
+
+
+class Mixture:
+    EXPERTS, ACTIVE = 32, 8
+
+    def __init__(self, kernels: CpuKernels, up: Weight, down: Weight, hidden: int) -> None:
+        self.kernels, self.router = kernels, kernels.linear(weight(self.EXPERTS, hidden))
+        self.up = kernels.grouped_linear([up] * self.EXPERTS, "silu")
+        self.down = kernels.grouped_linear([down] * self.EXPERTS)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        routing = self.kernels.route(self.router(x), self.ACTIVE, renormalise=True)
+        hidden = self.up(x[:, None].expand(-1, self.ACTIVE, -1), routing.experts)
+        return self.kernels.combine(self.down(hidden, routing.experts), routing.weights, x)
+
+
+def formats(kernels: CpuKernels) -> None:
+    up, down = weight(2 * 3072, 1024), weight(1024, 3072)
+    narrowed = [(narrow(up), narrow(down)) for narrow in FORMATS.values()]
+    stacks = [[Mlp(kernels, *weights) for _ in range(24)] for weights in narrowed]
+    sizes = [sum(mlp.weight_bytes for mlp in stack) / 1e6 for stack in stacks]
+    print(f"24 MLPs, 1024 to 3072 and back, in {', '.join(FORMATS)}")
+    print(f"MB: {', '.join(f'{size:.0f} ({size / sizes[0]:.1%})' for size in sizes)}")
+    for rows in (1, 4, 16, 256):
+        x = torch.randn(rows, 1024)
+        times = replay_ms(kernels, [partial(run_layers, stack, x) for stack in stacks])
+        print(f"{rows} rows, ms: {', '.join(f'{ms:.1f} ({times[0] / ms:.2f}x)' for ms in times)}")
+
+
+def experts(kernels: CpuKernels) -> None:
+    hidden, width = 1024, 512
+    for name in ("bf16", "4 bits"):
+        small, large = (
+            (FORMATS[name](weight(2 * size, hidden)), FORMATS[name](weight(hidden, size)))
+            for size in (width, width * Mixture.ACTIVE)
+        )
+        mixtures = [Mixture(kernels, *small, hidden) for _ in range(8)]
+        dense = [Mlp(kernels, *large) for _ in mixtures]
+        for rows in (1, 256):
+            x = torch.randn(rows, hidden)
+            calls = [partial(run_layers, mixtures, x), partial(run_layers, dense, x)]
+            ours, peer = replay_ms(kernels, calls)
+            print(f"experts in {name}, {rows} rows: {ours:.1f} ms, {ours / peer:.2f}x dense")
+
+
+def recurrent(kernels: CpuKernels) -> None:
+    heads, dim, channels = 32, 128, 8192
+    for layers, tokens in [(24, 1), (1, 512)]:
+        targets = torch.tensor([-1] * (tokens - 1) + [1], dtype=torch.int32)
+        starts = torch.tensor([0, tokens], dtype=torch.int32)
+        batch = StateBatch(starts, starts[:1], targets)
+        x, taps = torch.randn(tokens, channels), torch.randn(4, channels)
+        q, k, v = x.view(tokens, -1, dim).split_with_sizes((heads // 2, heads // 2, heads), 1)
+        gates = DeltaGates(x[:, :heads], x[:, -heads:], torch.rand(heads), torch.rand(heads))
+        convs = [
+            partial(kernels.causal_conv, taps=taps, states=states, batch=batch)
+            for states in torch.randn(layers, 2, 3, channels)
+        ]
+        rules = [
+            partial(kernels.delta_rule, q, k, gates=gates, states=states, batch=batch)
+            for states in torch.randn(layers, 2, heads, dim, dim)
+        ]
+        times = replay_ms(kernels, [partial(run_layers, convs, x), partial(run_layers, rules, v)])
+        conv, rule = (ms * 1e3 / layers / tokens for ms in times)
+        print(f"a token of {tokens}, microseconds: convolution {conv:.1f}, delta rule {rule:.0f}")
+
+
+def windows(kernels: CpuKernels) -> None:
+    context, heads = 8192, 8
+    tables = torch.randperm(context // BLOCK, dtype=torch.int32)[None]
+    for dim, queries in itertools.product((256, 512), (1, 256)):
+        pool, q = torch.randn(context // BLOCK, 2, 2, BLOCK, dim), torch.randn(queries, heads, dim)
+        starts, lengths = torch.tensor([0, queries, context], dtype=torch.int32).split_with_sizes(
+            (2, 1)
+        )
+        batch = PagedBatch(starts, lengths, tables, queries, context)
+        attend = partial(kernels.paged_attention, q, pool, batch, dim**-0.5)
+        whole, part = replay_ms(kernels, [attend, partial(attend, window=1024)])
+        print(f"{queries} of {context}, heads of {dim}: {whole:.2f} ms, window of 1024 {part:.2f}")
+
+
 def sampling(kernels: CpuKernels) -> None:
     settings = {
         "greedy": (0.0, 0, 1.0),
@@ -194,7 +325,8 @@ def sharing(kernels: CpuKernels) -> None:
 
 
 def main() -> None:
-    sections = {run.__name__: run for run in (matmul, vision, steps, sampling, sharing)}
+    runs = (matmul, vision, steps, formats, experts, recurrent, windows, sampling, sharing)
+    sections = {run.__name__: run for run in runs}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}")
     parser.add_argument("--threads", type=int, default=os.cpu_count())

@@ -8,7 +8,8 @@ static int64_t task_heads(const activate_args *a) { return ceil_div(TASK_ELEMENT
 // Heads are numbered through all the rows.
 static void activate_task(const void *context, int64_t task, void *scratch) {
     const activate_args a = *(const activate_args *)context;
-    const int64_t first = task * task_heads(&a), end = min64(a.rows * a.heads, first + task_heads(&a));
+    const int64_t first = task * task_heads(&a);
+    const int64_t end = min64(a.rows * a.heads, first + task_heads(&a));
     for (int64_t index = first; index < end; index++) {
         const int64_t row = index / a.heads, head = index % a.heads;
         const float *x = head_row(a.x, row, head);

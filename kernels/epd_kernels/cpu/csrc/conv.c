@@ -12,6 +12,7 @@ static void conv_task(const void *context, int64_t task, void *scratch) {
     const int64_t sequence = task / strips, first = task % strips * TASK_CHANNELS;
     const int64_t width = min64(TASK_CHANNELS, a.channels - first);
     const float *source = state_at(states, states->sources[sequence], first);
+    const float *taps = a.taps.data + first;
     const float *inputs[MAX_TAPS];  // the oldest first
     for (int64_t i = 0; i < kept; i++) inputs[i] = source ? source + i * a.channels : zeros;
     for (int64_t token = states->starts[sequence]; token < states->starts[sequence + 1]; token++) {
@@ -20,7 +21,7 @@ static void conv_task(const void *context, int64_t task, void *scratch) {
             const int64_t count = width - column;
             vec sum = vec_splat(0);
             for (int64_t i = 0; i < a.tap_count; i++) {
-                vec tap = vec_load_first(a.taps.data + i * a.taps.stride + first + column, count, 0);
+                vec tap = vec_load_first(taps + i * a.taps.stride + column, count, 0);
                 sum = vec_fma(vec_load_first(inputs[i] + column, count, 0), tap, sum);
             }
             vec_store_first(a.out + token * a.channels + first + column, count, vec_silu(sum));

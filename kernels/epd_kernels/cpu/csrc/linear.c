@@ -21,8 +21,11 @@ INLINE vec affine(const linear_args *a, const float *sums, int64_t first, int64_
 static void compute_group(const linear_args *args, int64_t group, const int64_t *places,
                           product_scratch *scratch) {
     const linear_args a = *args;
-    if (has_spans(a.weight.format)) PER_ISA(multiply_spans)(&args->weight, group, a.x, a.rows, scratch);
-    else PER_ISA(multiply_dense)(&args->weight, group, a.x, a.rows, scratch);
+    if (has_spans(a.weight.format)) {
+        PER_ISA(multiply_spans)(&args->weight, group, a.x, a.rows, scratch);
+    } else {
+        PER_ISA(multiply_dense)(&args->weight, group, a.x, a.rows, scratch);
+    }
     const int64_t outputs = a.weight.outputs, panels = a.weight.gated ? 2 : 1;
     const int64_t first = group * GROUP_COLUMNS / panels;
     const int64_t end = min64(outputs, first + GROUP_COLUMNS / panels);

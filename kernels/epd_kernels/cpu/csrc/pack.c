@@ -49,10 +49,6 @@ static void pack_column(const packing *p, char *panel, int lane, const char *row
     }
 }
 
-static inline uint16_t fp8_pair(uint8_t first, uint8_t second) {
-    return (uint16_t)(first | second << 8);
-}
-
 // Writes the span of one output that starts at input `first`.
 static void pack_span(const packing *p, char *span, int64_t column, int64_t row, int64_t first) {
     const packed_weight *w = p->weight;
@@ -67,11 +63,11 @@ static void pack_span(const packing *p, char *span, int64_t column, int64_t row,
         for (int64_t i = 0; i < inputs / 8; i++) {
             memcpy(values + (i * GROUP_COLUMNS + column) * 4, source + i * 4, 4);
         }
-        return;
-    }
-    for (int64_t k = 0; k < inputs; k += 2) {
-        const uint16_t word = fp8_pair(source[k], k + 1 < inputs ? source[k + 1] : 0);
-        ((uint16_t *)values)[k / 2 * GROUP_COLUMNS + column] = word;
+    } else {
+        for (int64_t i = 0; i < inputs / 2; i++) {
+            memcpy(values + (i * GROUP_COLUMNS + column) * 2, source + i * 2, 2);
+        }
+        if (inputs % 2) values[(inputs / 2 * GROUP_COLUMNS + column) * 2] = source[inputs - 1];
     }
 }
 

@@ -27,27 +27,8 @@ INLINE vec vec_splat(float x) { LANEWISE(vec, part_splat(x)); }
 INLINE vec vec_load(const void *p) { LANEWISE(vec, ((const unaligned_part *)p)[i]); }
 INLINE vec vec_load_f16(const uint16_t *p) { LANEWISE(vec, part_load_f16(p + i * PART_LANES)); }
 INLINE vec vec_load_i8(const int8_t *p) { LANEWISE(vec, part_load_i8(p + i * PART_LANES)); }
+INLINE vec vec_keep(vec a) { LANEWISE(vec, part_keep(a.p[i])); }
 INLINE void vec_store(float *p, vec a) { EACH_PART((unaligned_part *)p)[i] = a.p[i]; }
-
-// One of the two fp8 values in each of 16 words, divided by FP8_FACTOR. With a zero bit between its
-// sign and its exponent, an fp8 value is a float16, even if it is subnormal.
-INLINE vec vec_load_fp8(const void *words, int second) {
-#if defined(ISA_AVX512) || defined(ISA_AVX2)
-    __m256i x = _mm256_loadu_si256(words);
-    x = _mm256_maddubs_epi16(_mm256_set1_epi16(second ? INT16_MIN : 0x80), x);
-    x = _mm256_and_si256(x, _mm256_set1_epi16((int16_t)0xbf80));
-#if defined(ISA_AVX512)
-    return (vec){{_mm512_cvtph_ps(x)}};
-#else
-    __m128i low = _mm256_castsi256_si128(x), high = _mm256_extracti128_si256(x, 1);
-    return (vec){{_mm256_cvtph_ps(low), _mm256_cvtph_ps(high)}};
-#endif
-#else
-    uint16_t halves[LANES];
-    for (int i = 0; i < LANES; i++) halves[i] = ((const int8_t *)words)[2 * i + second] * 128 & 0xbf80;
-    return vec_load_f16(halves);
-#endif
-}
 
 INLINE vec vec_add(vec a, vec b) { LANEWISE(vec, a.p[i] + b.p[i]); }
 INLINE vec vec_sub(vec a, vec b) { LANEWISE(vec, a.p[i] - b.p[i]); }

@@ -108,3 +108,34 @@ INLINE part part_load_f16(const uint16_t *p) {
 
 #endif
 #endif
+
+// With a zero bit between its sign and its exponent, an fp8 value is a float16, even if it is
+// subnormal. Times 128, a signed byte has its sign twice, and this mask clears one.
+#define FP8_DIGITS ((int16_t)0xbf80)
+
+// Converts the first or the second fp8 value of each of `2 * PART_LANES` pairs.
+INLINE void part_fp8_to_f16(const void *pairs, int second, void *halves) {
+#if defined(ISA_AVX512)
+    const __m512i factors = _mm512_set1_epi16((int16_t)(128 << 8 * second));
+    const __m512i x = _mm512_maddubs_epi16(factors, _mm512_loadu_si512(pairs));
+    _mm512_storeu_si512(halves, x & _mm512_set1_epi16(FP8_DIGITS));
+#elif defined(ISA_AVX2)
+    const __m256i factors = _mm256_set1_epi16((int16_t)(128 << 8 * second));
+    const __m256i x = _mm256_maddubs_epi16(factors, _mm256_loadu_si256(pairs));
+    _mm256_storeu_si256(halves, x & _mm256_set1_epi16(FP8_DIGITS));
+#else
+    typedef int16_t signed_words __attribute__((vector_size(16)));
+    uint16_t __attribute__((vector_size(16))) x;
+    memcpy(&x, pairs, sizeof x);
+    const signed_words y = (signed_words)(second ? x : x << 8) >> 1 & FP8_DIGITS;
+    memcpy(halves, &y, sizeof y);
+#endif
+}
+
+// Makes the compiler compute `a` once and keep it, where it would fold it into each of its uses.
+INLINE part part_keep(part a) {
+#if defined(ISA_AVX512) || defined(ISA_AVX2)
+    __asm__("" : "+v"(a));
+#endif
+    return a;
+}

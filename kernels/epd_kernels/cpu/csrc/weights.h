@@ -3,7 +3,7 @@
 // It is groups of four panels of 16 columns. A group is [inputs / 2][4][2][16], so that a decode
 // step reads memory in one rising stream. A gated weight alternates panels of the gate and of the
 // value. In bf16 and fp8 the last two axes are swapped: a column's word holds two consecutive
-// inputs, and shifts and masks widen one of them. In 4 bits a word holds eight.
+// inputs, and one or two integer operations single out either. In 4 bits a word holds eight.
 //
 // In fp8 and 4 bits, a group is cut into spans of 32, 64 or 128 inputs, over which no column's
 // scale changes. A span starts with its 64 float32 scales and, in 4 bits, its 64 zeros.
@@ -14,7 +14,6 @@
 
 #define GROUP_PANELS 4
 #define GROUP_COLUMNS (GROUP_PANELS * LANES)
-#define MAX_SPAN 128
 
 // An fp8 value is widened as the float16 with the same digits, which is this many times smaller.
 #define FP8_FACTOR 256
