@@ -35,7 +35,7 @@ async def show_loading(children: Sequence[Child]) -> None:
         await asyncio.gather(*map(follow, children))
 
 
-def greeting(url: str, sees_pictures: bool, needs_key: bool) -> str:
+def greeting(url: str, *, chats: bool, sees_pictures: bool, needs_key: bool) -> str:
     key = ' -H "Authorization: Bearer $EPD_API_KEY"' if needs_key else ""
     content = '"Name three primary colours."'
     if sees_pictures:
@@ -45,9 +45,12 @@ def greeting(url: str, sees_pictures: bool, needs_key: bool) -> str:
             f'   "url": "data:image/jpeg;base64,{data}"}}}},\n'
             '  {"type": "text", "text": "Describe this picture."}]'
         )
+    route, question = "completions", '"prompt": "The three primary colours are"'
+    if chats:
+        route = "chat/completions"
+        question = f'"messages": [{{"role": "user", "content": {content}}}]'
     return (
         f"epd is ready at {url}. Try:\n\n"
-        f"curl -s {url}/v1/chat/completions{key} -H 'Content-Type: application/json' -d @- <<EOF\n"
-        f'{{"max_tokens": 60, "temperature": 0, "messages": [{{"role": "user", "content": {content}'
-        "}]}\nEOF\n"
+        f"curl -s {url}/v1/{route}{key} -H 'Content-Type: application/json' -d @- <<EOF\n"
+        f'{{"max_tokens": 60, "temperature": 0, {question}}}\nEOF\n'
     )

@@ -25,9 +25,10 @@ _PROCESSORS = {
 
 
 class ReferenceModel:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, template: str | None = None) -> None:
         config = hf.AutoConfig.from_pretrained(folder)
         self.tokenizer = hf.AutoTokenizer.from_pretrained(folder)
+        self.tokenizer.chat_template = template or self.tokenizer.chat_template
         self.processor = _processor(folder, config, self.tokenizer)
         kind = hf.AutoModelForImageTextToText if self.processor else hf.AutoModelForCausalLM
         self.model = kind.from_pretrained(folder, dtype=torch.float32)

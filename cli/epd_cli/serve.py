@@ -77,7 +77,12 @@ def serve_all(
 
         host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
         url = f"http://{join_address(host, gateway.port)}"
-        greeting = console.greeting(url, model.vision is not None, bool(gateway.api_key))
+        greeting = console.greeting(
+            url,
+            chats=bool(gateway.chat_template) or model.checkpoint.has_chat_template,
+            sees_pictures=model.vision is not None,
+            needs_key=bool(gateway.api_key),
+        )
         stages = [redis, [*workers, front]]
         asyncio.run(_supervise(children, stages, url, greeting, fleet.drain_timeout_s))
 

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 Parts = Sequence[str | Image]
 
 _TOP = 5
+_BARE_TEMPLATE = "{{ bos_token or '' }}{{ messages[0].content }}"
+"""For a model that has none."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,8 @@ def agrees(
         cases["pictures"] = [*pictures, questions.prompt]
 
     console.say(f"Starting epd on {name}")
-    with _serving(model.checkpoint.folder, naming, devices) as http:
+    template = None if model.checkpoint.has_chat_template else _BARE_TEMPLATE
+    with _serving(model.checkpoint.folder, naming, devices, template) as http:
         replies = {case: _ask(http, parts, questions.max_tokens) for case, parts in cases.items()}
         dtypes = {
             fields["dtype"]
@@ -74,7 +77,10 @@ def agrees(
     console.say("Running transformers")
     from epd_cli.reference_model import ReferenceModel
 
-    reference = ReferenceModel(model.checkpoint.folder)
+    try:
+        reference = ReferenceModel(model.checkpoint.folder, template)
+    except ImportError as error:  # as it does for each quantised format
+        raise StartupError(f"transformers needs another package to run {name}: {error}") from error
     passed = True
     for case, parts in cases.items():
         within, finding = _compare(reference, parts, replies[case], tolerance)
@@ -94,13 +100,14 @@ def _read(path: Path) -> Image:
 
 @contextlib.contextmanager
 def _serving(
-    folder: Path, naming: ModelSettings, devices: DeviceSettings
+    folder: Path, naming: ModelSettings, devices: DeviceSettings, template: str | None
 ) -> Iterator[httpx.Client]:
     # The shell's own settings could join these workers to a fleet that is in use.
     env = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)}
     env |= environment(replace(naming, revision=None), devices)
     ports = ("--port", "0", "--grpc-port", "0")
     command = [sys.executable, "-m", "epd_cli", "serve", str(folder), *ports]
+    command += ["--chat-template", template] if template else []
     with subprocess.Popen(
         command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as server:

@@ -99,6 +99,11 @@ def test_a_bad_prompt_is_refused(api, prompt):
     assert api.refusal(completion(prompt, stream=True))["param"] == "prompt"
 
 
+@pytest.mark.parametrize("kind", ["input_audio", "audio_url"])
+def test_audio_is_refused_by_name(api, kind):
+    assert "audio is not supported" in api.refusal(chat("Hi", {"type": kind}))["message"]
+
+
 def test_echo_with_logprobs_is_refused(api):
     assert "echo with logprobs" in api.refusal(completion("x", echo=True))["message"]
 

@@ -126,6 +126,19 @@ def test_typed_markers_are_text_and_take_no_pictures_number(name, model_of):
     assert markers_with(typed) == markers_with("plain")
 
 
+@pytest.mark.parametrize("name", ["minicpmv", "minicpmv4_6"])
+def test_a_template_given_by_flag_numbers_pictures_as_the_shipped_one_does(name, folder_of):
+    model = open_model(str(folder_of(name)))
+    tokenizer = Tokenizer(model.checkpoint)
+    chat = [Message("user", ("Look", ImagePart("", "high", "")))]
+    text = model.vision.cut(picture(0), Preprocessing(AMPLE))[0].text
+    shipped, given = (
+        ChatTemplate(model, tokenizer, override).encode(chat, [text], ChatOptions())
+        for override in (None, tokenizer.transformers.chat_template)
+    )
+    assert given == shipped
+
+
 def expected_rows(oracle, image, options):
     inputs = oracle.inputs([image], **options)
     if oracle.family == "minicpmv":

@@ -7,6 +7,7 @@ import pytest
 from epd.errors import StartupError
 from epd.settings import DeviceSettings, ModelSettings
 from epd_cli.verification import Questions, _compare, agrees
+from tests.support import families
 from tests.support.checkpoints import edit_json
 from tests.support.requests import chat
 
@@ -22,6 +23,11 @@ def test_it_confirms_a_model_on_text_and_a_picture(folder_of):
     text, pictures, verdict = result.stdout.splitlines()
     assert text.startswith("text: the same") and pictures.startswith("pictures: the same")
     assert verdict == "epd in float32 agrees with transformers (tolerance 0.001)"
+
+
+def test_it_confirms_a_model_without_a_chat_template(tmp_path):
+    settings = ModelSettings(), DeviceSettings(device="cpu"), Questions("The fox", [], 4), None
+    assert agrees(str(families.opt(tmp_path, template=None)), *settings)
 
 
 def test_it_notices_other_logprobs_and_another_prompt(new_fleet, folder_of, oracle_of, tmp_path):

@@ -124,6 +124,12 @@ class Checkpoint:
                 raise StartupError(f"the image and video processors must have the same {key}")
         return video
 
+    @property
+    def has_chat_template(self) -> bool:
+        named = (self.read_json(name) for name in ("tokenizer_config.json", "chat_template.json"))
+        in_json = any(content.get("chat_template") for content in named)
+        return in_json or (self.folder / "chat_template.jinja").is_file()
+
     @cached_property
     def config_digest(self) -> str:
         configs = [self.read_json("config.json"), self.image_processor]

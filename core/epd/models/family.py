@@ -61,9 +61,9 @@ class Vision(ABC):
     @abstractmethod
     def load_tower(self, load: "Loader") -> Tower: ...
 
-    def chat_template(self, shipped: str | None) -> str | None:
-        """The template to use, for a family whose processor does not always use the shipped one."""
-        return shipped
+    def chat_template(self, source: str, *, shipped: bool) -> str:
+        """The template to use, for a family whose processor does more than to render `source`."""
+        return source
 
     def assemble(self, span: Span, units: "list[Tensor]") -> "Tensor":
         """A span's input rows, [span.length, width], from its units' embeddings on the host."""

@@ -94,11 +94,9 @@ class ResampledVision(SlicedVision):
         self.placeholders = {"image": _IMAGE, "video": _VIDEO}
         self.width = checkpoint.config["hidden_size"]
 
-    def chat_template(self, shipped: str | None) -> str | None:
-        if not shipped:
-            return None
+    def chat_template(self, source: str, *, shipped: bool) -> str:
         numbered = [_IMAGE] if self._checkpoint.image_processor.get("use_image_id") else []
-        return _PARTS_AS_LINES + numbering(shipped, numbered)
+        return _PARTS_AS_LINES + numbering(source, numbered)
 
     def _step(self, options: Preprocessing) -> int:
         return self._patch

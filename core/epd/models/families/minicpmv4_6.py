@@ -54,10 +54,10 @@ class MergedVision(SlicedVision):
         self.width = config["text_config"]["hidden_size"]
         self.resolution = {**self.resolution, "downsample_mode": mode}
 
-    def chat_template(self, shipped: str | None) -> str | None:
-        if shipped and self._checkpoint.image_processor.get("use_image_id", True):
-            return numbering(shipped, [_IMAGE, _VIDEO])
-        return shipped
+    def chat_template(self, source: str, *, shipped: bool) -> str:
+        if self._checkpoint.image_processor.get("use_image_id", True):
+            return numbering(source, [_IMAGE, _VIDEO])
+        return source
 
     def _step(self, options: Preprocessing) -> int:
         mode = options.downsample_mode or self.resolution["downsample_mode"]

@@ -55,8 +55,8 @@ class SmolVlmVision(Idefics3Vision):
         size = processor.get("size") or sampling.get("video_size", {})
         self._frame_edge = size.get("longest_edge", self._tile)
 
-    def chat_template(self, shipped: str | None) -> str | None:
-        return _VIDEOS_AS_TEXT + shipped if shipped and _VIDEO not in shipped else shipped
+    def chat_template(self, source: str, *, shipped: bool) -> str:
+        return _VIDEOS_AS_TEXT + source if shipped and _VIDEO not in source else source
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         limit = options.frame_limit(self._max_frames, self._rows + _CAPTION_TOKENS)

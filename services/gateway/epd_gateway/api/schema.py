@@ -8,6 +8,7 @@ from pydantic import (
     Field,
     PlainValidator,
     ValidationError,
+    field_validator,
     model_validator,
 )
 from pydantic_core import from_json
@@ -99,6 +100,13 @@ class Part(Lenient):
     refusal: str | None = None
     image_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
     video_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _is_not_audio(cls, kind: Any) -> Any:
+        if kind in ("input_audio", "audio_url", "audio"):
+            raise ValueError("audio is not supported; send a transcript as text")
+        return kind
 
     @model_validator(mode="after")
     def _has_its_content(self) -> Self:

@@ -39,6 +39,8 @@ class ChatTemplate:
         self._vision = model.vision
         self._tokenizer = tokenizer
         self.source = _read(override) if override else _shipped(model, tokenizer)
+        if self.source and model.vision:
+            self.source = model.vision.chat_template(self.source, shipped=not override)
         if self.source:
             self.source = _on_day(self.source, day)
         self._check_syntax()
@@ -153,7 +155,7 @@ def _shipped(model: Model, tokenizer: Tokenizer) -> str | None:
     source = processors or tokenizer.transformers.chat_template
     if isinstance(source, dict):
         source = source.get("default")
-    return model.vision.chat_template(source) if model.vision else source
+    return str(source) if source else None
 
 
 def _read(template: str) -> str:
