@@ -1,4 +1,4 @@
-"""Times the Triton kernels at 7B shapes, beside PyTorch and the card's memory bandwidth.
+"""Times the Triton kernels at published shapes, beside PyTorch and the card's memory bandwidth.
 
     python benchmarks/triton_kernels.py          # on a GPU
     python benchmarks/triton_kernels.py --tiny   # the same code in Triton's interpreter
@@ -13,7 +13,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -21,7 +21,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd_kernels import backends
-from epd_kernels.ops import Kernels, PagedBatch, SamplingBatch
+from epd_kernels.ops import (
+    DeltaGates,
+    Fp8Weight,
+    Int4Weight,
+    Kernels,
+    PagedBatch,
+    SamplingBatch,
+    StateBatch,
+    Weight,
+)
+from epd_kernels.quantization import widen
+from epd_kernels.reference import ReferenceKernels
 
 DECODE_TARGET = 0.8  # of memory bandwidth
 PREFILL_TARGET = 0.9  # of the speed of PyTorch's fused attention
@@ -38,11 +49,16 @@ class Shapes:
     decode: Sequence[tuple[int, int]]  # (sequences, context)
     prefill: Sequence[tuple[int, int]]  # (queries, context)
     vision: Sequence[tuple[int, int, int, int]]  # (segments, length, heads, dim)
+    wide_heads: Sequence[tuple[int, int, int, int]]  # (heads, KV heads, dim, window or 0)
+    experts: tuple[int, int, int, int]  # (experts, chosen, hidden, inner)
+    delta: tuple[int, int, int]  # (key heads, heads, dim)
+    recurrences: Sequence[tuple[int, int]]  # (sequences, tokens of each)
     rows: Sequence[int]
     cold_bytes: int  # many times the L2 cache
 
 
-QWEN_7B = Shapes(
+# Qwen2.5-VL-7B, with Qwen3.5's and Gemma 4's wide heads, and Qwen3.5's experts and delta rule.
+PUBLISHED = Shapes(
     heads=28,
     kv_heads=4,
     dim=128,
@@ -51,6 +67,10 @@ QWEN_7B = Shapes(
     decode=[(1, 131072), (16, 8192), (64, 2048), (256, 1024)],
     prefill=[(2048, 2048), (8192, 8192), (2048, 16384)],
     vision=[(8, 729, 16, 72), (1, 4096, 16, 80), (64, 64, 16, 80)],
+    wide_heads=[(16, 2, 256, 0), (32, 16, 256, 1024), (32, 4, 512, 0)],
+    experts=(256, 8, 2048, 512),
+    delta=(16, 32, 128),
+    recurrences=[(1, 1), (64, 1), (1, 2048)],
     rows=[1, 16, 64, 256, 4096],
     cold_bytes=1 << 30,
 )
@@ -63,6 +83,10 @@ TINY = Shapes(
     decode=[(2, 32)],
     prefill=[(16, 32)],
     vision=[(2, 9, 1, 72)],
+    wide_heads=[(1, 1, 256, 16)],
+    experts=(2, 1, 32, 16),
+    delta=(1, 1, 16),
+    recurrences=[(1, 2)],
     rows=[2],
     cold_bytes=1 << 10,
 )
@@ -82,6 +106,10 @@ class Row:
 class Bench:
     kernels: Kernels
     shapes: Shapes
+
+    @property
+    def oracle(self) -> Kernels:
+        return ReferenceKernels(self.kernels.device, self.kernels.dtype)
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.kernels.device, dtype=self.kernels.dtype)
@@ -116,10 +144,7 @@ class Bench:
     def compare(
         self, ours: Sequence[Callable[[], Tensor]], theirs: Sequence[Callable[[], Tensor]]
     ) -> tuple[float, float]:
-        expected = theirs[0]().float()
-        error = (ours[0]().float().view(expected.shape) - expected).norm() / expected.norm()
-        if not error < 0.02:
-            raise SystemExit(f"a kernel disagrees with PyTorch: relative error {error:.3g}")
+        check(ours[0](), theirs[0]())
         return self.seconds(ours), self.seconds(theirs)
 
     def bandwidth(self) -> float:
@@ -128,7 +153,9 @@ class Bench:
         copy = partial(torch.empty_like(source).copy_, source)
         return source.nbytes / min(self.seconds([source.sum]), self.seconds([copy]) / 2)
 
-    def paged_attention(self, sequences: int, queries: int, context: int) -> tuple[float, float]:
+    def paged_attention(
+        self, sequences: int, queries: int, context: int, window: int = 0
+    ) -> tuple[float, float]:
         """Ours reads shuffled pages. PyTorch gets the same keys and values, contiguous."""
         # This imports Triton, which must wait until `main` has chosen the interpreter or not.
         from torch.nn.attention.bias import causal_lower_right
@@ -140,7 +167,16 @@ class Bench:
         k, v = pool[tables].permute(2, 0, 3, 1, 4, 5).flatten(3, 4).contiguous()
         starts = self.ints(range(0, sequences * queries + 1, queries))
         batch = PagedBatch(starts, self.ints([context] * sequences), tables.int(), queries, context)
-        ours = partial(self.kernels.paged_attention, q.flatten(0, 1), pool, batch, dim**-0.5)
+        ours = partial(
+            self.kernels.paged_attention,
+            q.flatten(0, 1),
+            pool,
+            batch,
+            dim**-0.5,
+            window=window or None,
+        )
+        if window:  # for decode, where it leaves one run of keys
+            k, v = (x[:, :, -window:].contiguous() for x in (k, v))
 
         def theirs() -> Tensor:
             if queries == 1:  # a group's heads as the rows of one, which shares their loads
@@ -168,6 +204,21 @@ class Bench:
         for segments, length, heads, dim in self.shapes.vision:
             times = self.varlen_attention(segments, length, heads, dim)
             yield Row(f"vision attention, {segments} x {length}, heads of {dim}", *times)
+
+    def wide_attention_rows(self) -> Iterator[Row]:
+        (sequences, context), (queries, prompt) = self.shapes.decode[-1], self.shapes.prefill[0]
+        for heads, kv_heads, dim, window in self.shapes.wide_heads:
+            shapes = replace(self.shapes, heads=heads, kv_heads=kv_heads, dim=dim)
+            bench, name = replace(self, shapes=shapes), f"heads of {dim}"
+            seen = window or context
+            yield Row(
+                f"decode attention, {name}, {sequences} x {seen}{' (window)' * bool(window)}",
+                *bench.paged_attention(sequences, 1, context + window, window),
+                bytes_read=sequences * seen * 2 * kv_heads * dim * self.kernels.dtype.itemsize,
+            )
+            if not window:
+                times = bench.paged_attention(1, queries, prompt)
+                yield Row(f"prefill attention, {name}, {queries}", *times)
 
     def varlen_attention(
         self, segments: int, length: int, heads: int, dim: int
@@ -201,6 +252,81 @@ class Bench:
                 )
                 yield Row(f"matmul, {name}, {rows} rows", *times, weight.nbytes * (rows <= 64))
 
+    def narrow_weights(self, outputs: int, inputs: int) -> dict[str, tuple[Weight, int]]:
+        """In groups of 128, each with its bytes."""
+        scales = (self.normal(outputs, -(-inputs // 128)).abs().float() + 1) * inputs**-0.5 / 8
+        values = self.normal(outputs, inputs).to(torch.float8_e4m3fn)
+        nibbles = torch.randint(256, (outputs, inputs // 2), device=scales.device).byte()
+        zeros = torch.full_like(scales, 8, dtype=torch.uint8)
+        return {
+            "fp8": (Fp8Weight(values, scales, 128), values.nbytes + scales.nbytes),
+            "int4": (Int4Weight(nibbles, zeros, scales, 128), nibbles.nbytes + scales.nbytes),
+        }
+
+    def narrow_matmul_rows(self) -> Iterator[Row]:
+        """PyTorch gets the same weights, already widened."""
+        outputs, inputs = self.shapes.mlp, self.shapes.heads * self.shapes.dim
+        for name, (weight, size_bytes) in self.narrow_weights(outputs, inputs).items():
+            layers = [self.kernels.linear(weight) for _ in self.copies(size_bytes)]
+            dense = [
+                widen(weight).to(self.kernels.dtype) for _ in self.copies(2 * outputs * inputs)
+            ]
+            for rows in self.shapes.rows:
+                x = self.normal(rows, inputs)
+                times = self.compare(
+                    [partial(layer, x) for layer in layers],
+                    [partial(F.linear, x, w) for w in dense],
+                )
+                yield Row(f"matmul, {name}, {rows} rows", *times, size_bytes * (rows <= 64))
+
+    def expert_rows(self) -> Iterator[Row]:
+        """From the router's logits to the sum. PyTorch runs a dense MLP of the active size."""
+        count, k, hidden, inner = self.shapes.experts
+        ups = self.normal(count, 2 * inner, hidden) * hidden**-0.5
+        downs = self.normal(count, hidden, inner) * inner**-0.5
+        ours, oracle = (experts(kernels, ups, downs, k) for kernels in (self.kernels, self.oracle))
+        up, down = ups[:k].flatten(0, 1), downs[:k].transpose(0, 1).flatten(1)
+        for rows in self.shapes.rows:
+            x = self.normal(rows, hidden)
+            turns = self.copies(k * (ups[0].nbytes + downs[0].nbytes))
+            logits = [self.normal(rows, count).float() for _ in turns]
+            check(ours(x, logits[0]), oracle(x, logits[0]))
+            used = len(logits[0].topk(k).indices.unique())
+            yield Row(
+                f"experts, {rows} rows (PyTorch: a dense MLP)",
+                self.seconds([partial(ours, x, each) for each in logits]),
+                self.seconds([partial(dense_mlp, x, up, down)]),
+                used * (ups[0].nbytes + downs[0].nbytes) * (rows <= 64),
+            )
+
+    def recurrence_rows(self) -> Iterator[Row]:
+        """PyTorch has neither operation, so it only copies each sequence's state."""
+        key_heads, heads, dim = self.shapes.delta
+        channels = (2 * key_heads + heads) * dim
+        for sequences, length in self.shapes.recurrences:
+            tokens = sequences * length
+            starts, targets = self.ints(range(0, tokens + 1, length)), self.ints([-1] * tokens)
+            targets[length - 1 :: length] = self.ints(range(sequences, 2 * sequences))
+            batch = StateBatch(starts, self.ints(range(sequences)), targets)
+            x, taps = self.normal(tokens, channels), self.normal(4, channels).float()
+            qkv = x.view(tokens, -1, dim).split([key_heads, key_heads, heads], dim=1)
+            rates, bias = self.normal(2, heads).float().abs()
+            gates = DeltaGates(self.normal(tokens, heads), self.normal(tokens, heads), rates, bias)
+            for name, inputs, shape in [
+                ("causal_conv", (x, taps), (3, channels)),
+                ("delta_rule", (*qkv, gates), (heads, dim, dim)),
+            ]:
+                # Zeros, because the order within a state is each backend's own.
+                states = taps.new_zeros((2 * sequences, *shape))
+                ours = partial(getattr(self.kernels, name), *inputs, states, batch)
+                check(ours(), getattr(self.oracle, name)(*inputs, states, batch))
+                yield Row(
+                    f"{name}, {sequences} x {length} (PyTorch: a copy)",
+                    self.seconds([ours]),
+                    self.seconds([partial(states[sequences:].copy_, states[:sequences])]),
+                    states.nbytes * (length == 1),
+                )
+
     def sampling_rows(self) -> Iterator[Row]:
         for rows, (name, temperature, top_p) in itertools.product(
             self.shapes.rows[:3], [("greedy", 0.0, 1.0), ("top_p 0.9", 1.0, 0.9)]
@@ -214,6 +340,30 @@ class Bench:
             theirs = partial(torch.sort if temperature else torch.argmax, logits, dim=1)
             case = f"sample, {name}, {rows} rows (PyTorch: {'sort' if temperature else 'argmax'})"
             yield Row(case, self.seconds([ours]), self.seconds([theirs]))
+
+
+def check(actual: Tensor, expected: Tensor) -> None:
+    expected = expected.float()
+    error = (actual.float().view(expected.shape) - expected).norm() / expected.norm()
+    if not error < 0.02:
+        raise SystemExit(f"a kernel disagrees with PyTorch: relative error {error:.3g}")
+
+
+def experts(
+    kernels: Kernels, ups: Tensor, downs: Tensor, k: int
+) -> Callable[[Tensor, Tensor], Tensor]:
+    up, down = kernels.grouped_linear(ups.unbind(), "silu"), kernels.grouped_linear(downs.unbind())
+
+    def run(x: Tensor, logits: Tensor) -> Tensor:
+        routing = kernels.route(logits, k, renormalise=True)
+        inner = up(x[:, None].expand(-1, k, -1), routing.experts)
+        return kernels.combine(down(inner, routing.experts), routing.weights)
+
+    return run
+
+
+def dense_mlp(x: Tensor, up: Tensor, down: Tensor) -> Tensor:
+    return F.linear(gated_linear(x, up), down)
 
 
 def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -231,7 +381,7 @@ def line(row: Row, bandwidth: float, *, judge: bool) -> str:
         target = f"{row.bandwidth_target or row.pytorch_target:.0%} of {measure}: {verdict}"
     share = f"{of_bandwidth:.0%}" if row.bytes_read else ""
     times = f"{row.ours_s * 1e6:>10.1f}{row.pytorch_s * 1e6:>12.1f}"
-    return f"{row.case:<48}{times}{of_pytorch:>12.0%}{share:>14}  {target}".rstrip()
+    return f"{row.case:<56}{times}{of_pytorch:>12.0%}{share:>14}  {target}".rstrip()
 
 
 def main() -> None:
@@ -244,7 +394,7 @@ def main() -> None:
     device, dtype = ("cpu", torch.float32) if tiny else ("cuda", torch.bfloat16)
     torch.manual_seed(0)
     kernels = backends.load("triton", torch.device(device), dtype, exact=True, threads=1)
-    bench = Bench(kernels, TINY if tiny else QWEN_7B)
+    bench = Bench(kernels, TINY if tiny else PUBLISHED)
     bandwidth = bench.bandwidth()
     if tiny:
         print("Tiny shapes in Triton's interpreter: these numbers say nothing about speed.")
@@ -252,9 +402,17 @@ def main() -> None:
         print(f"{torch.cuda.get_device_name()}, {kernels.device_class}, torch {torch.__version__}")
     print(f"Measured memory bandwidth: {bandwidth / 1e9:.0f} GB/s\n")
     print(
-        f"{'':<48}{'ours, us':>10}{'PyTorch, us':>12}{'of PyTorch':>12}{'of bandwidth':>14}  target"
+        f"{'':<56}{'ours, us':>10}{'PyTorch, us':>12}{'of PyTorch':>12}{'of bandwidth':>14}  target"
     )
-    for row in itertools.chain(bench.attention_rows(), bench.matmul_rows(), bench.sampling_rows()):
+    for row in itertools.chain(
+        bench.attention_rows(),
+        bench.wide_attention_rows(),
+        bench.matmul_rows(),
+        bench.narrow_matmul_rows(),
+        bench.expert_rows(),
+        bench.recurrence_rows(),
+        bench.sampling_rows(),
+    ):
         print(line(row, bandwidth, judge=not tiny), flush=True)
 
 

@@ -2,6 +2,7 @@
 
 It runs the kernel tests and timings, and then serves random weights of a 7B model's shape through
 the real services. `--tiny` runs the same steps on a CPU, in Triton's interpreter.
+Last it serves tiny models with experts, recurrent layers and windows, which `--tiny` leaves out.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support import checkpoints
+from tests.support import checkpoints, families, gemma4
 from tests.support.requests import chat, image_part, letters, picture
 from tests.support.stack import Served
 
@@ -129,6 +130,18 @@ def check_serving(model, tiny):
     return all(run == alone for run in runs.values())
 
 
+def check_family(model, tiny=False):
+    """Returns whether replies have the same bits alone, and batched in short chunks."""
+    flags = ["--kernels", "triton", "--device", "cpu" if tiny else "cuda", "--topology", "epd"]
+    flags += ["--max-num-seqs", 2 if tiny else 8, "--max-model-len", 64 if tiny else 1024]
+    count, text, tokens = (2, 3, 2) if tiny else (8, 100, 32)
+    bodies = [chat(letters(n, 1 + text * n), max_tokens=tokens, seed=n) for n in range(count)]
+    with Served(model, *flags, "--no-enforce-eager") as stack:
+        alone = [stack.cold(body).bits for body in bodies]
+    with Served(model, *flags, "--enforce-eager", "--max-num-batched-tokens", 29) as stack:
+        return [reply.bits for reply in stack.ask_together(bodies)] == alone
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tiny", action="store_true", help="a tiny model, on a CPU")
@@ -156,6 +169,9 @@ def main():
         model = random_checkpoint(Path(folder), tiny)
         torch.cuda.empty_cache()
         passed["serving"] = check_serving(model, tiny)
+    for make in () if tiny else (families.qwen3_5_moe, gemma4.gemma4, gemma4.gemma4_moe):
+        with tempfile.TemporaryDirectory() as folder:
+            passed[make.__name__] = check_family(make(Path(folder)))
     for name, ok in passed.items():
         print(f"{name}: {'passed' if ok else 'FAILED'}")
     sys.exit(not all(passed.values()))

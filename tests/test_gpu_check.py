@@ -14,3 +14,6 @@ def test_the_tiny_form_runs_every_step():
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count("the same bits as alone") == 3
     assert result.stdout.count(": passed") == 3
+    timed = ("decode attention", "prefill attention", "matmul, int4", "experts", "delta_rule")
+    for expected in ("say nothing about speed", *timed):
+        assert expected in result.stdout

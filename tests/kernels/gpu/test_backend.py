@@ -77,10 +77,3 @@ def test_a_captured_decode_step_follows_its_inputs_with_the_bits_of_an_eager_one
         x.copy_(random.normal(2, 512))
         graph.replay()
         assert all(map(torch.equal, captured, step(max(contexts))))
-
-
-def test_the_benchmark_runs_in_its_tiny_form():
-    result = run_python("benchmarks/triton_kernels.py", "--tiny")
-    assert result.returncode == 0, result.stderr
-    for expected in ("say nothing about speed", "decode attention", "prefill attention", "matmul"):
-        assert expected in result.stdout
