@@ -130,12 +130,11 @@ def check_serving(model, tiny):
     return all(run == alone for run in runs.values())
 
 
-def check_family(model, tiny=False):
+def check_family(model):
     """Returns whether replies have the same bits alone, and batched in short chunks."""
-    flags = ["--kernels", "triton", "--device", "cpu" if tiny else "cuda", "--topology", "epd"]
-    flags += ["--max-num-seqs", 2 if tiny else 8, "--max-model-len", 64 if tiny else 1024]
-    count, text, tokens = (2, 3, 2) if tiny else (8, 100, 32)
-    bodies = [chat(letters(n, 1 + text * n), max_tokens=tokens, seed=n) for n in range(count)]
+    flags = ["--kernels", "triton", "--device", "cuda", "--topology", "epd"]
+    flags += ["--max-num-seqs", 8, "--max-model-len", 1024]
+    bodies = [chat(letters(n, 1 + 100 * n), max_tokens=32, seed=n) for n in range(8)]
     with Served(model, *flags, "--no-enforce-eager") as stack:
         alone = [stack.cold(body).bits for body in bodies]
     with Served(model, *flags, "--enforce-eager", "--max-num-batched-tokens", 29) as stack:

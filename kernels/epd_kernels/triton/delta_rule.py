@@ -160,7 +160,7 @@ def delta_rule_kernel(
     keys = tl.broadcast_to(runs * _RUN + in_run, (KEYS // _RUN, STRIP, _RUN))
     in_head = keys < KEY_DIM
     states += strip * (KEY_DIM * STRIP) + ((runs * STRIP + columns) * _RUN + in_run)
-    source = tl.load(sources + sequence)
+    source = tl.load(sources + sequence).to(tl.int64)
     stored = keys < tl.where(source < 0, 0, KEY_DIM)
     state = tl.load(states + source * slot_stride, mask=stored, other=0.0)
 
@@ -192,7 +192,7 @@ def delta_rule_kernel(
         tl.store(out + columns, output * q_scale)
         out += HEADS * DIM
         if target >= 0:
-            tl.store(states + target * slot_stride, state, mask=in_head)
+            tl.store(states + target.to(tl.int64) * slot_stride, state, mask=in_head)
 
 
 def delta_rule(

@@ -200,7 +200,7 @@ def paged_attention_kernel(
     query_starts: tl.tensor,
     context_lens: tl.tensor,
     block_tables: tl.tensor,
-    last_visible: tl.tensor,  # read if `looks_ahead`
+    last_visible: tl.tensor,  # or None; read if `looks_ahead`
     job_starts: tl.tensor,
     slots: tl.tensor,
     sums: tl.tensor,  # scratch, float32 [slots, heads * SLICES, DIM]
@@ -250,22 +250,24 @@ def paged_attention_kernel(
         token, head = rows // GROUP, kv_head * GROUP + rows % GROUP
         present = token < query_len
 
-        given = query_len * looks_ahead
-        lasts = tl.load(last_visible + first_query + token, mask=token < given, other=0)
-        last = tl.load(last_visible + first_query + last_token, mask=last_token < given, other=0)
-        begin = _window_start(cached + first_token, WINDOW)
-        end = tl.maximum(last, cached + last_token) + 1
-        piece = job // tiles
+        lasts, last = cached + token, cached + last_token
+        if last_visible is not None:
+            given, limits = query_len * looks_ahead, last_visible + first_query
+            lasts = tl.maximum(lasts, tl.load(limits + token, mask=token < given, other=0))
+            last = tl.maximum(last, tl.load(limits + last_token, mask=last_token < given, other=0))
+        piece = job // tiles  # 0 unless the sequence is spread
+        begin, end = (_pieces(context_len, query_len, WINDOW)[0] + piece) * PIECE, last + 1
         if slot >= 0:
-            piece_start = (_pieces(context_len, query_len, WINDOW)[0] + piece) * PIECE
-            begin, end = tl.maximum(begin, piece_start), tl.minimum(end, piece_start + PIECE)
+            end = tl.minimum(end, begin + PIECE)
+        if WINDOW:
+            begin = tl.maximum(begin, _window_start(cached + first_token, WINDOW))
 
         q_token = (first_query + token).to(tl.int64)
         q_heads = q + (q_token * q_token_stride + head.to(tl.int64) * q_head_stride) * GRAIN
         state = _walk(
             _load_slices(q_heads, present, SLICES, DIM, BODY, TAIL),
             cached + token,
-            tl.maximum(lasts, cached + token),
+            lasts,
             cached + first_token,
             pool + kv_head * PAGE,
             KV_HEADS * PAGE + part * DIM,
@@ -385,6 +387,11 @@ def paged_attention(
     # many more for pieces as keep the card full.
     tile_programs = ((tokens * group - sequences) // tile.rows + sequences) * kv_heads * slices
     full_card = _PROGRAMS_PER_MULTIPROCESSOR * launch.multiprocessors
+    looks_ahead = last_visible is not None
+    if window and not looks_ahead:
+        # A sliding layer may get `last_visible` in some steps only, and must keep its binary.
+        # Other layers have no registers to spare for that.
+        last_visible = slots
     out = q.new_empty(q.shape)
     q, q_strides = aligned(q)
     launch(
@@ -394,7 +401,7 @@ def paged_attention(
         pool,
         *lengths,
         batch.block_tables,
-        slots if last_visible is None else last_visible,
+        last_visible,
         job_starts,
         slots,
         sums,
@@ -402,7 +409,7 @@ def paged_attention(
         out,
         scale * LOG2_E,
         sequences,
-        int(last_visible is not None),
+        int(looks_ahead),
         pool.stride(0),
         batch.block_tables.stride(0),
         *q_strides,

@@ -88,7 +88,7 @@ def _to_words(steps: Tensor, *, nibbles: bool) -> Tensor:
     A thread gives two neighbours out of every eight inputs. They take the same place in the two
     halves of a word, so that one 32-bit operation widens both.
     """
-    codes = steps.unflatten(-1, (-1, 4 if nibbles else 2, _THREADS.value, 2))
+    codes: Tensor = steps.unflatten(-1, (-1, 4 if nibbles else 2, _THREADS.value, 2))
     codes = codes.movedim((-2, -3), (-4, -1))  # [..., threads, words, halves, pairs]
     if nibbles:
         codes = codes[..., 0::2] | codes[..., 1::2] << 4

@@ -170,7 +170,7 @@ class WideAttention:
         pool, angles = empty(9, 2, self.kv_heads, 16, self.dim), singles(tokens, self.pairs)
         q = kernels.rope_write_kv(q, kv, kv, angles, angles, pool, integers(tokens, skip=skip))
         batch = paged_batch(sequences, query_len, context_len, skip)
-        lasts = integers(tokens, skip=skip) if skip % 2 else None  # which warm-up never passes
+        lasts = integers(tokens, skip=skip) if skip % 2 and self.window else None
         kernels.paged_attention(q, pool, batch, 1.0, window=self.window, last_visible=lasts)
 
 
