@@ -20,6 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from epd.models.registry import open_model
+from epd.pool_size import PoolNeeds
 from tests.support import families
 from tests.support.client import eventually
 from tests.support.hooks import Slow
@@ -29,12 +31,13 @@ from tests.support.stack import Fleet
 CLIENTS = 16
 FLAGS = {
     "max_model_len": 640,
-    "kv_cache_memory_bytes": 1600 * 512,  # tokens, so that decode preempts and caches turn over
     "embedding_cache_bytes": 40 * 9 * 72 * 4,  # units
     "max_num_batched_tokens": 48,
     "max_batched_patches": 72,
     "drain_timeout_s": 0.1,
 }
+POOL_TOKENS = 1600
+"""So few that decode preempts and caches turn over."""
 FAULTS = {"kill": 5, "drain": 2, "pause": 2, "freeze": 1}
 """With their weights. A pause is too short to be noticed, and a freeze is not."""
 
@@ -108,15 +111,24 @@ def inflict(fleet, rng, outcome, done, faults):
                 fleet.admit(victim)
 
 
+def pool_bytes(model):
+    language, step_tokens = open_model(str(model)).language, FLAGS["max_num_batched_tokens"]
+    needs = PoolNeeds.of(language, 4, 16, max_model_len=POOL_TOKENS, step_tokens=step_tokens)
+    return needs.least_bytes
+
+
 def run(model, requests, seed, distinct=300, faults=FAULTS, broken=False):
     rng, outcome, done = random.Random(seed), Outcome(), threading.Event()
     bodies = [random_request(rng) for _ in range(distinct)]
-    with Fleet(model).with_workers("epd", enable_prefix_caching=False) as reference:
+    with Fleet(model).with_workers(
+        "epd", enable_prefix_caching=False, max_model_len=FLAGS["max_model_len"]
+    ) as reference:
         references = [reference.cold(body).bits for body in bodies]
     jobs = [(rng.randrange(distinct), rng.random() < 0.1, rng.random()) for _ in range(requests)]
 
     hooks = {**dict.fromkeys("epd", Slow(0.002)), "gateway": break_recovery if broken else None}
-    with Fleet(model).with_workers("e/e/p/p/d/d", hooks, **FLAGS) as fleet:
+    flags = FLAGS | {"kv_cache_memory_bytes": pool_bytes(model)}
+    with Fleet(model).with_workers("e/e/p/p/d/d", hooks, **flags) as fleet:
 
         def send(job):
             index, cancels, delay_s = job
