@@ -62,7 +62,7 @@ class PrefixKeys:
         self._tokens = tokens
         self.block_size = block_size
         self._chain = [digest("root", plan.fingerprint, plan.cache_salt)]
-        self._span_digests = {span.start: _span_digest(span, plan) for span in plan.spans}
+        self._span_digests = {span.start: _span_digest(span) for span in plan.spans}
 
     def at(self, length: int) -> bytes:
         full, rest = divmod(length, self.block_size)
@@ -78,7 +78,7 @@ class PrefixKeys:
     def _block_key(self, block: int, rows: int) -> bytes:
         start = block * self.block_size
         end = start + rows
-        positions = _positions(self._plan, start, end)
+        positions = self._plan.positions_of(start, end).astype(np.dtype("<i4")).tobytes()
         media = (
             _integers([span.start - start]) + self._span_digests[span.start]
             for span in self._plan.spans_within(start, end)
@@ -87,16 +87,9 @@ class PrefixKeys:
         return digest("block", self._chain[block], tokens, positions, *media)
 
 
-def _span_digest(span: Span, plan: Plan) -> bytes:
-    """It is in the key of every block of the span, whose first rows may have seen its last."""
-    tokens = _integers(plan.tokens[span.start : span.end])
-    positions = _positions(plan, span.start, span.end)
+def _span_digest(span: Span) -> bytes:
     units = (unit.key for unit in span.units)
-    return digest("span", _integers([span.length, *span.recipe]), tokens, positions, *units)
-
-
-def _positions(plan: Plan, start: int, end: int) -> bytes:
-    return plan.positions_of(start, end).astype(np.dtype("<i4")).tobytes()
+    return digest("span", _integers([span.length, *span.recipe]), *units)
 
 
 def is_indexed(blocks: int) -> bool:

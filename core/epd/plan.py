@@ -72,6 +72,17 @@ class Plan:
         tokens = (*self.tokens, *generated)
         return replace(self, tokens=tokens, positions=self.positions_of(0, len(tokens)))
 
+    def check_two_way_spans(self, longest: int) -> None:
+        """A span's first rows see its last, so its first block's key must settle all of them."""
+        for span in self.spans:
+            if span.length > longest:
+                raise InvalidRequest(f"a span of this model has at most {longest} tokens")
+            steps = np.diff(self.positions[span.start : span.end], axis=0)
+            if len(set(self.tokens[span.start : span.end])) > 1 or (steps != 1).any():
+                raise InvalidRequest(
+                    "a span of this model repeats one token, at positions in a row"
+                )
+
     def spans_within(self, start: int, end: int) -> Iterator[Span]:
         """The spans that overlap the tokens `start` to `end`."""
         index = bisect.bisect_right(self.spans, start, key=lambda span: span.end)

@@ -79,8 +79,9 @@ def build_engine(
     for_blocks = BlockPool(size.blocks, on_evicted), block_size, caching, stores.kv.copy, on_indexed
     cache, tails = PrefixCache(*for_blocks), BlockPool(size.tail_blocks)
     if stores.window:
-        window = model.language.window
-        cache = WindowCache(*for_blocks, tails, window, needs.least_tail_blocks, stores.window.copy)
+        step_tokens = limits.max_num_batched_tokens + model.language.longest_two_way_span
+        sizes = model.language.window, step_tokens // block_size + 1
+        cache = WindowCache(*for_blocks, tails, *sizes, stores.window.copy)
     elif stores.states:
         cache = SnapshotCache(*for_blocks, tails)
     return Engine(

@@ -135,8 +135,7 @@ class Engine:
             raise InvalidRequest(f"positions must be from 0 to {most - 1}")
         if plan.spans and self.model.vision is None:
             raise InvalidRequest("this model takes no media")
-        longest = self.model.language.longest_two_way_span or max_len
-        if any(span.length > longest for span in plan.spans):
-            raise InvalidRequest(f"a span of this model has at most {longest} tokens")
+        if longest := self.model.language.longest_two_way_span:
+            plan.check_two_way_spans(longest)
         if sampling and generated >= min(sampling.max_tokens, len(plan.tokens)):
             raise InvalidRequest("generated_tokens must be below max_tokens and the plan's length")

@@ -24,13 +24,15 @@ class PrefixCache:
 
     def reserve(self, sequence: Sequence, headroom: int) -> bool:
         """Give `sequence` all of its blocks or none, leaving `headroom` blocks free."""
-        if not self._may_fit(sequence, self.pool.free - headroom):
+        spare = self.pool.free - headroom
+        if not self._may_fit(sequence, spare):
             return False
         length, found = self._longest_prefix(sequence)
         shared = found[: length // self.block_size]
         fresh = self.blocks_for(sequence.target) - len(shared)
         revived = sum(not self.pool.is_pinned(block) for block in shared)
-        if fresh + revived + headroom > self.pool.free:
+        if fresh + revived > spare:
+            sequence.too_few_blocks = spare
             return False
 
         partial = found[len(shared) :]
@@ -97,6 +99,8 @@ class PrefixCache:
         if shared_len <= 0:
             return True
         if not self.enabled or shared_len > sequence.prefill_len:
+            return False
+        if spare <= sequence.too_few_blocks:
             return False
         block = self.pool.find(sequence.keys.at(shared_len))
         return block is not None and self.pool.is_pinned(block)

@@ -34,6 +34,7 @@ class Runner:
         self.stores = stores
         self.sampler = sampler
         self.limits = limits
+        self.most_tokens = limits.max_num_batched_tokens + decoder.config.longest_two_way_span
         self._decoder = decoder
         self._vision = vision
         self._device = device

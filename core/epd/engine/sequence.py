@@ -1,5 +1,6 @@
 """One sequence in an engine. Only the event loop touches it."""
 
+import math
 from array import array
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -48,6 +49,7 @@ class Sequence:
         self.constraint: Constraint | None = None
 
         self.admitted = False
+        self.too_few_blocks = -math.inf  # the most spare blocks with which it was found not to fit
         self.block_table = array("i")  # which a step copies in one piece
         self.window_table = array("i")  # the same for sliding layers, mostly NO_BLOCK
         self.state = NO_STATE  # the slot of its recurrent state after `computed` tokens

@@ -18,7 +18,7 @@ def run_smallest_step(runner: Runner) -> None:
 def run_every_size(runner: Runner) -> None:
     """This compiles every kernel, and takes the most memory that any step will."""
     limits = runner.limits
-    longest, most = limits.max_model_len - 1, limits.max_num_batched_tokens
+    longest, most = limits.max_model_len - 1, runner.most_tokens
     for tokens in sorted({most, *(2**i for i in range(most.bit_length()))}):
         sequences, piece = min(tokens, limits.max_num_seqs), min(tokens, longest)
         _run(runner, [(1, longest)] + [(1, 1)] * (sequences - 1))

@@ -7,7 +7,7 @@ it is allocated again, and a prefix is a hit for as long as the whole window bef
 import contextlib
 from array import array
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from epd.engine.sequence import Sequence
 from epd.engine.step import NO_BLOCK
@@ -20,19 +20,24 @@ class WindowCache(TailCache):
     """A prompt gets its last window when it is admitted, and the blocks before that as it runs."""
 
     window: int
-    most_blocks: int
-    """The most that one sequence holds at once: that window, its present one and a chunk."""
+    chunk_blocks: int
+    """The most that the prompts in one step write."""
     copy_tail_block: Callable[[int, int], None]
+    _prompts: set[Sequence] = field(default_factory=set)
+    """Admitted sequences that may not have reached their last window."""
 
     def reserve(self, sequence: Sequence, headroom: int) -> bool:
         blocks = self.blocks_for(sequence.target)
-        if min(blocks + 1, self.most_blocks) + headroom > self.tails.free:
+        last_window = range(self._first_read(sequence.prefill_len), blocks)
+        # One more, since a half-filled block is held while it is copied.
+        if len(last_window) + 1 + self._room_to_run(sequence) + headroom > self.tails.free:
             return False
         if not super().reserve(sequence, headroom):
             return False
         sequence.window_table = array("i", [NO_BLOCK] * blocks)
         self._take_cached_window(sequence)
-        self._allocate(sequence, range(self._first_read(sequence.prefill_len), blocks))
+        self._allocate(sequence, last_window)
+        self._prompts.add(sequence)
         return True
 
     def grow(self, sequence: Sequence, length: int) -> bool:
@@ -55,6 +60,7 @@ class WindowCache(TailCache):
         super().release(sequence)
         self._let_go(sequence, range(len(sequence.window_table))[::-1])
         del sequence.window_table[:]
+        self._prompts.discard(sequence)
 
     def tail_keys(self, sequence: Sequence, length: int) -> list[bytes]:
         return sequence.keys.blocks(self._lacking(sequence, length).start, length)
@@ -79,6 +85,17 @@ class WindowCache(TailCache):
         finally:
             self._let_go(sequence, new)
             self.tails.release(reversed(blocks), keep=self.enabled)
+
+    def _room_to_run(self, newcomer: Sequence) -> int:
+        """Kept free, so that prompts preempt nobody: a window for each, and one step's chunks."""
+        self._prompts.difference_update([s for s in self._prompts if self._gap(s) <= 0])
+        gaps = [max(self._gap(sequence), 0) for sequence in (*self._prompts, newcomer)]
+        windows = sum(min(gap, self.window // self.block_size + 2) for gap in gaps)
+        return min(sum(gaps), windows + self.chunk_blocks)
+
+    def _gap(self, sequence: Sequence) -> int:
+        """The blocks that it has yet to compute before its last window."""
+        return self._first_read(sequence.prefill_len) - sequence.computed // self.block_size
 
     def _first_read(self, length: int) -> int:
         """The first block that the token after `length` others reads."""

@@ -12,6 +12,7 @@ from epd.errors import InvalidRequest, Miss, RequestError
 from epd.plan import Unit
 from epd.telemetry.counters import Counters, microseconds_since
 from epd.transfer.buffers import join_into, tensor_bytes
+from epd.transfer.source import SourceFailed
 from epd.transfer.transport import Piece, PullRequest, Transport
 from epd.v1.transfer_pb2 import PullBlocksRequest, PullEmbeddingRequest
 
@@ -35,7 +36,7 @@ class _Pull:
         except StopAsyncIteration:
             raise Miss(f"{self._address} does not hold what was pulled") from None
         except RequestError as error:
-            raise Miss(f"a pull from {self._address} failed: {error}") from None
+            raise SourceFailed(f"a pull from {self._address} failed: {error}") from None
 
     async def take(self, size: int) -> list[memoryview]:
         parts = []

@@ -5,6 +5,12 @@ from typing import Protocol
 
 from torch import Tensor
 
+from epd.errors import Miss
+
+
+class SourceFailed(Miss):
+    """It did not just lack the key, so another key is not worth asking for."""
+
 
 class BlockSource(Protocol):
     def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:

@@ -11,7 +11,7 @@ from epd.engine.tail_cache import TailCache, likely_ends
 from epd.errors import Miss
 from epd.tasks import in_thread
 from epd.transfer.pool import Importer, PoolSource, check_idle, check_length
-from epd.transfer.source import BlockSource
+from epd.transfer.source import BlockSource, SourceFailed
 
 _MOST_GUESSES = 8
 
@@ -49,9 +49,13 @@ class TailImporter:
         reach = length + self._cache.block_size  # the index knows of whole blocks only
         guesses = {length, *(end for end in likely_ends(sequence.plan) if end < reach)}
         for end in sorted(guesses, reverse=True)[:_MOST_GUESSES]:
-            with contextlib.suppress(Miss):
+            try:
                 await self._import(reservation, source, end)
-                return
+            except SourceFailed:
+                raise
+            except Miss:
+                continue
+            return
 
     async def _import(self, reservation: Reservation, source: Sources, length: int) -> None:
         """The tail is asked for first, since it is the likelier to be missing."""

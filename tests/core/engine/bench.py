@@ -49,7 +49,7 @@ class Bench:
                 BlockPool(len(self.window_rows)),
                 partial(self.copy, rows=self.window_rows),
             )
-            cache = WindowCache(*for_blocks, tails, window, least, copy)
+            cache = WindowCache(*for_blocks, tails, window, step_tokens // BLOCK + 1, copy)
         self.window = window
         self.scheduler = Scheduler(cache, Limits(max_len, step_tokens, max_num_seqs, queue))
         self._arrivals = itertools.count()

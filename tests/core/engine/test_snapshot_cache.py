@@ -1,5 +1,7 @@
 """Where a model with recurrent layers keeps snapshots, and so which prefixes are hits."""
 
+from unittest.mock import Mock
+
 import pytest
 
 from epd.engine import tail_cache
@@ -66,6 +68,18 @@ def test_a_sequence_waits_until_there_are_two_slots_for_it():
     assert [s.admitted for s in sequences] == [True, True, False]
     bench.finish()
     assert [s.output_len for s in sequences] == [2, 3, 4]
+
+
+def test_a_waiting_prompt_whose_prefix_has_no_snapshot_is_not_looked_up_at_every_step(monkeypatch):
+    bench = Bench(blocks=120, step_tokens=1000, max_len=450, states=16)
+    bench.add(range(400), max_tokens=20)
+    bench.step()
+    waiting = bench.add([*range(390), 999], max_tokens=1)
+    monkeypatch.setattr(bench.pool, "find", find := Mock(wraps=bench.pool.find))
+    bench.step()
+    assert not waiting.admitted and find.call_count < 5
+    bench.finish()
+    assert waiting.output_len == 1
 
 
 def test_a_slot_that_is_being_imported_outlives_its_sequence():

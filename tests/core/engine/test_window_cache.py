@@ -36,6 +36,15 @@ def test_a_prefix_is_a_hit_only_while_the_window_before_its_end_is_cached(window
     assert bench.add([*range(41), 999]).computed == early_hit
 
 
+def test_short_prompts_leave_a_long_one_its_room_and_nobody_is_preempted():
+    bench = Bench(blocks=256, step_tokens=8, max_num_seqs=32, max_len=1000, window=6)
+    sequences = [bench.add(range(200), max_tokens=1)]
+    sequences += [bench.add([n] * 3, max_tokens=1) for n in range(20)]
+    bench.finish()
+    assert [s.output_len for s in sequences] == [1] * 21
+    assert bench.scheduler.preemptions == 0
+
+
 def test_an_imported_window_does_not_pass_off_a_half_filled_block_as_whole():
     bench = new_bench(100)
     bench.add(range(6), max_tokens=1)
