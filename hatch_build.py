@@ -39,6 +39,8 @@ VECTOR_SOURCES = (
 )
 
 FLAGS = ("-std=gnu11", "-O3", "-Wall", "-fPIC", "-fvisibility=hidden", "-pthread")
+# Or an edit anywhere in a file can slow its inner loops by several percent.
+TUNING_FLAGS = ("-falign-loops=32",)
 # These follow CFLAGS, because the bits depend on them.
 EXACT_FLAGS = ("-fno-fast-math", "-ffp-contract=off", "-fno-math-errno")
 
@@ -61,6 +63,7 @@ def build(library: Path) -> None:
     compiler = [
         *shlex.split(os.environ.get("CC") or _default_compiler()),
         *FLAGS,
+        *TUNING_FLAGS,
         *shlex.split(os.environ.get("CFLAGS", "")),
     ]
     if sys.platform == "darwin":

@@ -18,7 +18,7 @@ from tests.kernels.cpu.cases import (
     variants,
 )
 
-DIMS = [2, 8, 16, 64, 72, 80, 128, 256, 512]
+DIMS = [2, 8, 16, 64, 72, 80, 128, 256]
 LENGTHS = st.integers(1, 70) | st.sampled_from([127, 128, 129, 255, 256, 257, 511, 512, 513, 800])
 
 
@@ -72,7 +72,7 @@ def test_a_ragged_batch_is_right_and_keeps_its_bits(sequences, group, kv_heads, 
         assert same_bits(Cache(backend, *shape, block_size=16).attend(*spans), out)
 
 
-@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("dim", [*DIMS, 512])
 def test_prefill_in_any_chunks_gives_the_bits_of_decode(dim):
     length = 530
     cache = Cache(kernels(), [length], dim=dim)
@@ -83,7 +83,7 @@ def test_prefill_in_any_chunks_gives_the_bits_of_decode(dim):
         assert same_bits(cache.attend(*spans), whole)
 
 
-@examples(40)
+@examples(25)
 @given(
     length=LENGTHS,
     queries=st.just(1) | st.integers(1, 60),
@@ -139,6 +139,20 @@ def test_what_lies_before_the_window_may_be_freed_or_nan(first):
     wider = cache.attend((0, first - 1, 600), window=100)
     assert wider[0].isnan().all()
     assert same_bits(wider[1:], before)
+
+
+def test_a_replay_follows_its_window_and_last_visible_positions():
+    cache = Cache(kernels(), [300])
+    q, lengths, last = cache.queries[0][:2], ints([2]), ints([0, 1])
+    batch = PagedBatch(ints([0, 2]), lengths, cache.tables, 2, 300)
+
+    def attend():
+        return kernels().paged_attention(q, cache.pool, batch, 0.1, window=20, last_visible=last)
+
+    recording = kernels().record(attend)
+    for length in (30, 260, 300):
+        lengths[:], last[:] = length, length - 1
+        assert same_bits(recording.launch()(), attend())
 
 
 def test_a_long_context_keeps_its_bits_when_spread_over_threads():

@@ -133,7 +133,7 @@ INLINE void weigh_tile(int rows, int vecs, bool cold, const piece *p, int64_t ro
     float *sums = values + row * stride + index * LANES;
     tile t;
     vec b[TILE_VECS];
-    tile_begin(&t, rows, vecs, sums, stride, true);
+    tile_begin(&t, rows, vecs, sums, stride, from > 0);
     for (int64_t i = from; i < to;) {
         const float *value = p->runs[i / LANES] + column + i % LANES * dim;
         uintptr_t ahead = cold ? (uintptr_t)(p->after_values[i / LANES] + index * LANES) : 0;
@@ -170,9 +170,12 @@ static __attribute__((noinline)) void weigh_rows(int64_t rows, const piece *p, i
 
 // Each stretch of positions is added to just those rows of a tile that see it, `low` to `high`.
 static void weigh(const piece *p, float *values) {
-    memset(values, 0, (size_t)(p->rows * round_up(p->dim, LANES)) * sizeof(float));
+    const int64_t stride = round_up(p->dim, LANES);
     for (int64_t first = 0, end; first < p->rows; first = end) {
         end = first + tile_rows(p->rows - first);
+        if (p->from[end - 1] > 0 || p->to[first] == 0) {  // only position 0 starts a sum afresh
+            memset(values + first * stride, 0, (size_t)((end - first) * stride) * sizeof(float));
+        }
         int64_t low = first, high = first;
         for (int from = p->from[first], to; from < p->to[end - 1]; from = to) {
             while (high < end && p->from[high] <= from) high++;

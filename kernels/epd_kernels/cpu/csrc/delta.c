@@ -57,26 +57,29 @@ static void prepare_task(const void *context, int64_t task, void *scratch) {
 
 #define EACH_CHAIN UNROLL for (int c = 0; c < 2; c++)
 
-// key @ strip. The next strip follows in memory, and is prefetched.
+// key @ strip
 INLINE vec recall(const float *strip, const float *key, int64_t key_dim) {
     vec sums[2] = {vec_splat(0), vec_splat(0)};
     for (int64_t i = 0; i < key_dim; i += 2) {
         EACH_CHAIN {
-            const float *row = strip + (i + c) * LANES;
-            prefetch((uintptr_t)row + (size_t)key_dim * sizeof(vec));
-            sums[c] = vec_fma(vec_splat(key[i + c]), vec_load(row), sums[c]);
+            sums[c] = vec_fma(vec_splat(key[i + c]), vec_load(strip + (i + c) * LANES), sums[c]);
         }
     }
     return vec_add(sums[0], sums[1]);
 }
 
 // Writes `keep * from + outer(key, correction)` to `to`, and returns query @ that. The same pass
-// does the next token's `recall`, in the same order.
-INLINE vec update(const float *from, float *to, const float *key, const float *next_key,
+// does the next token's `recall`, in the same order. Where it is `cold` it reads or writes a slot,
+// and prefetches the strip that follows there.
+INLINE vec update(bool cold, const float *from, float *to, const float *key, const float *next_key,
                   int64_t key_dim, vec keep, vec correction, vec *recalled) {
     const float *query = key + key_dim;
     vec outputs[2] = {vec_splat(0), vec_splat(0)}, next[2] = {vec_splat(0), vec_splat(0)};
     for (int64_t i = 0; i < key_dim; i += 2) {
+        if (cold) EACH_CHAIN {
+            prefetch((uintptr_t)from + (key_dim + i + c) * sizeof(vec));
+            prefetch((uintptr_t)to + (key_dim + i + c) * sizeof(vec));
+        }
         EACH_CHAIN {
             vec row = vec_load(from + (i + c) * LANES);
             row = vec_fma(row, keep, vec_scale(correction, key[i + c]));
@@ -109,12 +112,15 @@ static void run_strip(const delta_args *a, int64_t sequence, int64_t head, int64
         const vec keep = vec_splat(gates[head]);
         const vec error = vec_sub(vec_load(value), vec_mul(recalled, keep));
         const vec correction = vec_scale(error, gates[a->heads + head]);
-        const float *next_key = token + 1 < end ? key + 2 * key_dim : key;
+        const float *next = token + 1 < end ? key + 2 * key_dim : key;
         float *target = state_at(states, states->targets[token], offset);
         if (!target) target = spare;
-        vec_store(out, update(strip, target, key, next_key, key_dim, keep, correction, &recalled));
+        vec y = strip == target
+                    ? update(false, strip, target, key, next, key_dim, keep, correction, &recalled)
+                    : update(true, strip, target, key, next, key_dim, keep, correction, &recalled);
+        vec_store(out, y);
         strip = target;
-        key = next_key;
+        key = next;
     }
 }
 

@@ -7,6 +7,14 @@
 #define LONG_SLICE 768       // the most inputs that are widened at once
 #define ONE_PASS_AHEAD 4096  // bytes to prefetch ahead, where one tile takes a whole slice
 
+// Whether a tile can widen weights in its registers. In portable code that would save no time, and
+// double the time to compile.
+#ifdef ISA_PORTABLE
+#define TILES_WIDEN false
+#else
+#define TILES_WIDEN true
+#endif
+
 typedef struct {
     float sums[BLOCK_ROWS][GROUP_COLUMNS];  // the result
     float widened[LONG_SLICE / 2][GROUP_PANELS][2][LANES];

@@ -61,7 +61,8 @@ INLINE void multiply_tile(int rows, int format, slice *s, int panel, matrix x, f
 INLINE void multiply_tiles(int rows, slice *s, matrix x, float *sums) {
     for (int panel = 0; panel < GROUP_PANELS; panel += tile_vecs(rows)) {
         float *c = sums + panel * LANES;
-        if (s->format == BF16) multiply_tile(rows, BF16, s, panel, x, c);
+        if (!TILES_WIDEN) multiply_tile(rows, F32, s, panel, x, c);
+        else if (s->format == BF16) multiply_tile(rows, BF16, s, panel, x, c);
         else if (s->format == F16) multiply_tile(rows, F16, s, panel, x, c);
         else if (s->format == I8) multiply_tile(rows, I8, s, panel, x, c);
         else multiply_tile(rows, F32, s, panel, x, c);
@@ -102,7 +103,7 @@ void PER_ISA(multiply_dense)(const packed_weight *w, int64_t group, matrix x, in
             .ahead_step = ceil_div(bytes, tiles),
         };
         data += slice_bytes;
-        if (rows >= WIDEN_FROM_ROWS && w->format != F32) widen(&s, scratch);
+        if ((!TILES_WIDEN || rows >= WIDEN_FROM_ROWS) && w->format != F32) widen(&s, scratch);
         for (int64_t row = 0, height; row < rows; row += height) {
             height = tile_rows(rows - row);
             matrix a = {x.data + row * x.stride + k, x.stride};

@@ -4,13 +4,7 @@
 // more fused multiply-add scales it and adds it to the spans before.
 #include "product.h"
 
-// Up to this many tiles, each widens the values in its registers. More share a float32 copy.
-#ifdef ISA_PORTABLE
-#define WIDENING_TILES 0  // it gains nothing there, and compiles slowly
-#else
-#define WIDENING_TILES 2
-#endif
-
+#define WIDENING_TILES 2  // with more, a span is widened to float32 once for all tiles
 #define NIBBLE_PLACES 4  // in half a word
 #define LINE_BYTES 64
 
@@ -117,9 +111,9 @@ INLINE void multiply_tiles(int rows, int format, span *s, matrix x, float *sums)
 }
 
 static __attribute__((noinline)) void multiply_rows(int rows, span *s, matrix x, float *sums) {
-    if (WIDENING_TILES && s->format == I4) {
+    if (TILES_WIDEN && s->format == I4) {
         WITH_CONSTANT_ROWS(rows, multiply_tiles(ROWS, I4, s, x, sums));
-    } else if (WIDENING_TILES && s->format == FP8) {
+    } else if (TILES_WIDEN && s->format == FP8) {
         WITH_CONSTANT_ROWS(rows, multiply_tiles(ROWS, FP8, s, x, sums));
     } else {
         WITH_CONSTANT_ROWS(rows, multiply_tiles(ROWS, F32, s, x, sums));
@@ -171,7 +165,7 @@ void PER_ISA(multiply_spans)(const packed_weight *w, int64_t group, matrix x, in
         s.ahead = (uintptr_t)s.values + distance;
         for (int64_t i = 0; i < header; i += LINE_BYTES) prefetch((uintptr_t)data + distance + i);
         if (w->format == I4) read_zeros(&s);
-        if (tiles > WIDENING_TILES) {
+        if (!TILES_WIDEN || tiles > WIDENING_TILES) {
             if (w->format == I4) widen(I4, &s, scratch);
             else widen(FP8, &s, scratch);
         }
