@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 
 @pytest.fixture(scope="module", autouse=True)
 def quicker_interpreter():
-    """Halves the interpreter's time, by leaving out work that has no effect."""
+    """Nearly halves the interpreter's time, by leaving out work that has no effect."""
     import triton.language as tl
     from triton.runtime import interpreter
 
