@@ -42,9 +42,15 @@ SLOW = (
 
 # These files start first, so that none is left to run alone at the end.
 LONGEST = (
-    *("test_smolvlm.py", "test_compile.py", "test_recovery.py", "test_overload.py"),
+    *(
+        "test_families.py",
+        "test_smolvlm.py",
+        "test_compile.py",
+        "test_recovery.py",
+        "test_overload.py",
+    ),
     *("test_installed.py", "test_gpu_check.py", "test_chaos.py", "test_serve.py"),
-    *("test_exactness.py", "test_media_requests.py", "test_families.py", "test_smolvlm2.py"),
+    *("test_exactness.py", "test_media_requests.py", "test_smolvlm2.py"),
     *("test_nixl.py", "test_fan_out.py", "test_membership.py", "test_reuse.py"),
 )
 

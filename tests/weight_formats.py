@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 import psutil
+import transformers
 
 from epd import host
 from tests.support import families, quantised
@@ -78,11 +79,12 @@ def main():
     parser.add_argument("--tiny", action="store_true", help="only check that the script works")
     tiny = parser.parse_args().tiny
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+        transformers.logging.disable_progress_bar()
         os.environ["XDG_CONFIG_HOME"] = folder
         os.environ["EPD_KV_CACHE_MEMORY_BYTES"] = str(16 << 20)
         os.environ["EPD_MAX_MODEL_LEN"] = "128"
         models = write_checkpoints(Path(folder), scale=16 if tiny else 1)
-        results = measure(models, rounds=1 if tiny else 7, tokens=4 if tiny else 64)
+        results = measure(models, rounds=1 if tiny else 7, tokens=4 if tiny else 32)
     empty, _ = results.pop("none")
     for name, (size, ms) in results.items():
         line = f"{name:10} {(size - empty) / 1e6:6.0f} MB {ms:7.2f} ms a token"

@@ -54,3 +54,9 @@ def return_large_buffers() -> None:
     """
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed between blocks that are still in use, until it is asked."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

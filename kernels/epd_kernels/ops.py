@@ -298,6 +298,7 @@ class Kernels(Protocol):
 
         A query at position p sees from `p - window + 1` to its `last_visible`, which is at least p,
         is within the context, and never falls along a sequence. The defaults are 0 and p.
+        A layer passes `last_visible` always or never, so that warm-up compiles all that it runs.
         Slots past a sequence's context may hold anything, NaN included.
         """
 

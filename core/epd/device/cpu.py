@@ -62,10 +62,10 @@ class CpuDevice(Device):
         return record
 
     def forget_peak_memory(self) -> None:
-        """A step's memory is estimated on a host, and not measured."""
+        host.return_freed_memory()
 
     def reserve_peak_memory(self) -> None:
-        """As above."""
+        """A step's memory is estimated on a host, and not measured."""
 
     def memory(self) -> Memory:
         return Memory(

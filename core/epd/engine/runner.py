@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -91,16 +90,7 @@ class Runner:
         )
         samples = any(chunk.next_token for chunk in chunks)
         inputs = replace(inputs, media=list(self._media(chunks)), samples=samples)
-        if inputs.media and self._decoder.config.longest_two_way_span:
-            inputs = replace(inputs, span_ends=self._span_ends(chunks))
         return self._decoder.forward(inputs)
-
-    def _span_ends(self, chunks: tuple[Chunk, ...]) -> Tensor:
-        ends = [np.arange(chunk.start, chunk.end) for chunk in chunks]
-        for chunk, of_chunk in zip(chunks, ends, strict=True):
-            for span, _ in chunk.media:
-                of_chunk[max(span.start - chunk.start, 0) : span.end - chunk.start] = span.end - 1
-        return self._device.upload_array(np.concatenate(ends), np.int32)
 
     def _media(self, chunks: tuple[Chunk, ...]) -> Iterator[tuple[int, Tensor]]:
         """For each span in the step, its first row there and the input rows from that one on."""

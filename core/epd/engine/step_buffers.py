@@ -39,15 +39,15 @@ class StepBuffers:
         tokens = limits.max_num_batched_tokens + config.longest_two_way_span
         sequences, pools = limits.max_num_seqs, len(self._paged)
         table_width = -(-limits.max_model_len // stores.kv.block_size)
-        shapes = [(tokens,), (tokens, config.position_axes), (pools, tokens), (tokens,)]
+        shapes = [(tokens,), (tokens, config.position_axes), (pools, tokens), (tokens,), (tokens,)]
         shapes += [(sequences,), (sequences + 1,), (sequences,), (sequences, pools, table_width)]
         sizes = [-(-math.prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in shapes]
         self._tables_start, self._tables_stride = sum(sizes[:-1]), pools * table_width
         self._host = device.host_buffer(sum(sizes), dtype=torch.int32).zero_()
         self._device = torch.zeros(sum(sizes), dtype=torch.int32, device=device.torch)
         sections = list(map(_Section, self._host.split(sizes), self._device.split(sizes), shapes))
-        self._tokens, self._positions, self._slots, self._targets = sections[:4]
-        self._sources, self._starts, self._lengths, self._tables = sections[4:]
+        self._tokens, self._positions, self._slots, self._targets, self._span_ends = sections[:5]
+        self._sources, self._starts, self._lengths, self._tables = sections[5:]
 
     def fill(self, chunks: Sequence[Chunk], padding: int = 0) -> None:
         """Describe `chunks`, and after them `padding` one-token sequences in the scratch block."""
@@ -70,6 +70,10 @@ class StepBuffers:
             self._fill_pages(1, chunks, tables, padding)
         if self._stores.states:
             self._fill_states(chunks, ends, padding)
+        if self._config.longest_two_way_span:
+            self._span_ends.host[: row + padding] = np.concatenate(
+                [*map(_span_ends, chunks), np.zeros(padding, np.int32)]
+            )
 
         used = self._tables_start + count * self._tables_stride
         self._device[:used].copy_(self._host[:used], non_blocking=True)
@@ -90,6 +94,9 @@ class StepBuffers:
             [next(by_pool[bool(cache.window)]) for cache in self._config.caches],
             StateBatch(starts, self._sources.device[:sequences], self._targets.device[:tokens]),
             self._stores.states.layers if self._stores.states else (),
+            span_ends=self._span_ends.device[:tokens]
+            if self._config.longest_two_way_span
+            else None,
         )
 
     def _fill_pages(
@@ -115,8 +122,15 @@ class StepBuffers:
                 self._targets.host[end - 1 - (chunk.end - length)] = slot
 
 
+def _span_ends(chunk: Chunk) -> NDArray[np.int32]:
+    ends = np.arange(chunk.start, chunk.end, dtype=np.int32)
+    for span, _ in chunk.media:
+        ends[max(span.start - chunk.start, 0) : span.end - chunk.start] = span.end - 1
+    return ends
+
+
 def _readable(chunk: Chunk, scratch: int) -> NDArray[np.int32]:
-    """A kernel may load what lies just before a window, though it never uses it."""
+    """The reference kernels load what lies before a window, though they never use it."""
     if chunk.window_table is None:
         return np.full_like(chunk.block_table, scratch)
     return np.where(chunk.window_table == NO_BLOCK, scratch, chunk.window_table)
