@@ -6,7 +6,7 @@ import pytest
 from tests.gpu_check import ROOT
 
 
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 def test_the_tiny_form_runs_every_step():
     pytest.importorskip("triton")
     command = [sys.executable, "-m", "tests.gpu_check", "--tiny"]

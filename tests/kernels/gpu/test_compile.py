@@ -16,6 +16,8 @@ MULTIPLIERS = (
     "varlen_attention_kernel",
 )
 
+# The first test of a card compiles for it: five minutes on a slow core that other tests share.
+pytestmark = pytest.mark.timeout(1200)
 each_card = pytest.mark.parametrize("card", SHARED_KIB, ids="sm_{}".format)
 
 
