@@ -22,9 +22,8 @@ from tests.support.video_processors import metadata
 
 WITH_VIDEO = [make.__name__ for make in families.WITH_VIDEO]
 WITH_PICTURES = ["idefics3", *WITH_VIDEO]
-# test_slices_and_soft_tokens.py compares the others with their processors, and the later Qwen
-# families are cut by Qwen3-VL's code.
-COMPARED = ["smolvlm", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "llava_onevision"]
+# test_slices_and_soft_tokens.py compares the others with their processors.
+COMPARED = ["smolvlm", "llava_onevision", *(name for name in WITH_VIDEO if name.startswith("qwen"))]
 AMPLE = Preprocessing(context_tokens=2**20)
 MEAN, STD = (np.array(families.CLIP[name]) for name in ("image_mean", "image_std"))
 
@@ -41,7 +40,7 @@ def vision_of(folder_of):
 def as_frames(name, values, grid=None):
     """The processor's normalised output as 8-bit [frames, height, width, 3]."""
     if name.startswith("qwen"):
-        (groups, rows, columns), patch = grid[0].tolist(), 16 if name == "qwen3_vl" else 14
+        (groups, rows, columns), patch = grid[0].tolist(), 16 if name.startswith("qwen3") else 14
         values = values.view(groups, rows // 2, columns // 2, 2, 2, 3, 2, patch, patch)
         values = values.permute(0, 6, 5, 1, 3, 7, 2, 4, 8).reshape(
             -1, 3, rows * patch, columns * patch
