@@ -39,6 +39,30 @@ def _changed(config, **parts):
 
 _HALVES = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 
+# Qwen/Qwen2.5-VL-7B-Instruct, whose config is flat.
+QWEN2_5_VL = Published(
+    {"model_type": "qwen2_5_vl", "vocab_size": 152064, "tie_word_embeddings": False}
+    | {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+    | {"num_attention_heads": 28, "num_key_value_heads": 4, "hidden_act": "silu"}
+    | {"rms_norm_eps": 1e-6, "max_position_embeddings": 128000, "rope_theta": 1e6}
+    | {"rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+    | {"sliding_window": 32768, "use_sliding_window": False}
+    | {
+        "vision_config": {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420}
+        | {"num_heads": 16, "out_hidden_size": 3584, "hidden_act": "silu", "in_chans": 3}
+        | {"patch_size": 14, "temporal_patch_size": 2, "spatial_merge_size": 2}
+        | {"window_size": 112, "fullatt_block_indexes": [7, 15, 23, 31], "tokens_per_second": 2}
+    },
+    8_292_166_656,
+    {
+        "preprocessor_config.json": {"min_pixels": 3136, "max_pixels": 12845056, "patch_size": 14}
+        | {"temporal_patch_size": 2, "merge_size": 2}
+        | {"image_mean": [0.48145466, 0.4578275, 0.40821073]}
+        | {"image_std": [0.26862954, 0.26130258, 0.27577711]}
+    },
+    photo_tokens=999,
+)
+
 _QWEN_PATCHES = {"patch_size": 16, "temporal_patch_size": 2, "merge_size": 2, **_HALVES}
 _QWEN_PROCESSORS = {
     "preprocessor_config.json": _QWEN_PATCHES
@@ -294,6 +318,7 @@ W4A16 = replace(
 )
 
 MODELS = {
+    "Qwen2.5-VL-7B": QWEN2_5_VL,
     "Qwen3.5-4B": QWEN3_5,
     "Qwen3.5-35B-A3B": QWEN3_5_MOE,
     "Qwen3-30B-A3B": QWEN3_MOE,

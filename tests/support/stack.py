@@ -241,10 +241,18 @@ class Fleet(Client):
 
 
 class Served(Client):
-    """`epd serve`, as a user runs it."""
+    """`epd serve`, as a user runs it. Its log is printed at the end, or kept at `log_path`."""
 
-    def __init__(self, *arguments, env=None, command=(sys.executable, "-m", "epd_cli"), cwd=None):
-        self._log = tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
+    def __init__(
+        self,
+        *arguments,
+        env=None,
+        command=(sys.executable, "-m", "epd_cli"),
+        cwd=None,
+        log_path=None,
+    ):
+        self._keeps_log = log_path is not None
+        self._log = log_path.open("w") if log_path else tempfile.NamedTemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [*command, "serve", "--port", "0", *map(str, arguments)],
             env={**os.environ, **(env or {})},
@@ -273,7 +281,8 @@ class Served(Client):
         self.process.kill()
         self.process.wait()
         eventually(lambda: all_gone(children))
-        print(self.log()[-6000:])
+        if not self._keeps_log:
+            print(self.log()[-6000:])
 
     def __enter__(self):
         try:
