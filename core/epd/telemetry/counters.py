@@ -78,6 +78,8 @@ class Counters:
     nixl_bytes: int = _counter(_LANGUAGE)
     nixl_fallback_bytes: int = _counter(_LANGUAGE)
     nixl_retired_buffers: int = _counter(_ENCODER | _LANGUAGE)
+    ipc_bytes: int = _counter(_LANGUAGE)
+    ipc_fallback_bytes: int = _counter(_LANGUAGE)
 
     def of(self, roles: Roles) -> Iterator[tuple[str, Declaration, int]]:
         """The name, declaration and value of each counter that a worker with `roles` has."""
