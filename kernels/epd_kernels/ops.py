@@ -9,9 +9,9 @@ the others may be strided, as the slices of a fused projection are. Results are 
 tensors. No operation reads a device tensor on the host, so a step can be captured in a graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import torch
 from torch import Tensor
@@ -61,13 +61,15 @@ Activations keep their type with all of them, and are never rounded to the weigh
 """
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PagedBatch:
     """Where the sequences of a ragged batch are, among the query rows and in the KV pool.
 
     A sequence's queries are its last tokens: query `i` of `n` attends to the positions up to and
-    including `context_len - n + i`. Each sequence has at least one query. The two bounds may be
-    larger than the batch needs, and never change a result.
+    including `context_len - n + i`. Every row belongs to a sequence.
+
+    So that one graph serves many batches, the two bounds may be larger than the batch needs, and
+    it may end in empty sequences, with no query and a context of 0. Neither changes a result.
     """
 
     query_starts: Tensor  # int32 [sequences + 1], each sequence's first query row
@@ -77,13 +79,22 @@ class PagedBatch:
     max_context_len: int
 
 
+Plans = dict[Hashable, Any]
+"""Where a backend keeps what the layers of one forward pass can share, such as attention's jobs.
+
+Each pass starts with an empty one, a pass that is captured in a graph too: a plan holds what its
+batch's tensors said when it was made, and scratch memory that is freed with it.
+"""
+
+
 @dataclass(frozen=True)
 class StateBatch:
     """Where the sequences of a ragged batch find a recurrent layer's state, and where it goes.
 
     States are float32, so a sequence may stop after any token and go on with the same bits. No
     slot is the target of two tokens, or both a source and a target. A pool of states has one
-    contiguous state in each slot, and the stride between slots is arbitrary.
+    contiguous state in each slot, and the stride between slots is arbitrary. Like a
+    `PagedBatch`, it may end in empty sequences, whose source is -1.
     """
 
     query_starts: Tensor  # int32 [sequences + 1], each sequence's first row
@@ -293,6 +304,7 @@ class Kernels(Protocol):
         *,
         window: int | None = None,
         last_visible: Tensor | None = None,  # int32 [tokens]
+        plans: Plans | None = None,
     ) -> Tensor:
         """Causal attention of `q` over the pool, for prefill and decode.
 

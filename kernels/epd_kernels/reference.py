@@ -20,6 +20,7 @@ from epd_kernels.ops import (
     Norm,
     PagedBatch,
     PenaltyBatch,
+    Plans,
     Routing,
     SamplingBatch,
     StateBatch,
@@ -156,6 +157,7 @@ class ReferenceKernels:
         *,
         window: int | None = None,
         last_visible: Tensor | None = None,
+        plans: Plans | None = None,
     ) -> Tensor:
         block_size = pool.shape[3]
         out = q.new_empty(q.shape)
@@ -163,6 +165,8 @@ class ReferenceKernels:
         for (start, end), length, table in zip(
             rows, batch.context_lens.tolist(), batch.block_tables, strict=True
         ):
+            if start == end:
+                continue
             positions = torch.arange(length, device=q.device)
             kv = pool[table[positions // block_size].long(), :, :, positions % block_size]
             own = positions[length - (end - start) :]

@@ -16,6 +16,7 @@ from epd_kernels.ops import (
     Logprobs,
     PagedBatch,
     PenaltyBatch,
+    Plans,
     Routing,
     SamplingBatch,
     StateBatch,
@@ -161,6 +162,7 @@ class CpuKernels:
         *,
         window: int | None = None,
         last_visible: Tensor | None = None,
+        plans: Plans | None = None,
     ) -> Tensor:
         tokens, heads, dim = checks.sizes("q", q, 3)
         if window is not None and window < 1:

@@ -15,6 +15,7 @@ from epd_kernels.ops import (
     Norm,
     PagedBatch,
     PenaltyBatch,
+    Plans,
     Routing,
     SamplingBatch,
     StateBatch,
@@ -145,8 +146,10 @@ class TritonKernels:
         *,
         window: int | None = None,
         last_visible: Tensor | None = None,
+        plans: Plans | None = None,
     ) -> Tensor:
-        return paged_attention(self._launch, q, pool, batch, scale, window, last_visible)
+        plans = {} if plans is None else plans
+        return paged_attention(self._launch, q, pool, batch, scale, window, last_visible, plans)
 
     def varlen_attention(
         self, q: Tensor, k: Tensor, v: Tensor, starts: Tensor, max_len: int, scale: float

@@ -24,6 +24,7 @@ STRIP = tl.constexpr(8)
 _RUN = tl.constexpr(4)  # float32 elements in a thread's widest load
 _GRAIN = tl.constexpr(8)  # of a head, whose size is a multiple of 16
 _FACTOR_ROWS = 16
+_PROGRAMS_PER_MULTIPROCESSOR = 64  # at least twice what one holds at a time
 
 
 @triton.jit
@@ -113,46 +114,33 @@ def _load_token(
     )
 
 
-@triton.jit(
-    do_not_specialize=[
-        "query_starts",
-        "sources",
-        "targets",
-        "q_token_stride",
-        "q_head_stride",
-        "k_token_stride",
-        "k_head_stride",
-        "v_token_stride",
-        "v_head_stride",
-    ]
-)
-def delta_rule_kernel(
+@triton.jit
+def _run_strip(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     factors: tl.tensor,
     states: tl.tensor,
-    query_starts: tl.tensor,
-    sources: tl.tensor,
+    source: tl.tensor,
     targets: tl.tensor,
     out: tl.tensor,
-    slot_stride: tl.int64,
-    q_token_stride: tl.int32,
-    q_head_stride: tl.int32,
-    k_token_stride: tl.int32,
-    k_head_stride: tl.int32,
-    v_token_stride: tl.int32,
-    v_head_stride: tl.int32,
+    first: tl.tensor,
+    end: tl.tensor,
+    slot_stride: tl.tensor,
+    q_strides: tl.tuple,
+    k_strides: tl.tuple,
+    v_strides: tl.tuple,
     HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     KEY_DIM: tl.constexpr,
     DIM: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    strip, sequence = tl.program_id(0), tl.program_id(1)
-    first, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
-    if first >= end:
-        return
+    """Take this program's strip through one sequence's rows, from `first` to `end`."""
+    q_token_stride, q_head_stride = q_strides
+    k_token_stride, k_head_stride = k_strides
+    v_token_stride, v_head_stride = v_strides
+    strip = tl.program_id(0)
     head = strip // (DIM // STRIP)
     columns = tl.arange(0, STRIP)[None, :, None]
     runs, in_run = tl.arange(0, KEYS // _RUN)[:, None, None], tl.arange(0, _RUN)[None, None, :]
@@ -160,7 +148,6 @@ def delta_rule_kernel(
     keys = tl.broadcast_to(runs * _RUN + in_run, (KEYS // _RUN, STRIP, _RUN))
     in_head = keys < KEY_DIM
     states += strip * (KEY_DIM * STRIP) + ((runs * STRIP + columns) * _RUN + in_run)
-    source = tl.load(sources + sequence).to(tl.int64)
     stored = keys < tl.where(source < 0, 0, KEY_DIM)
     state = tl.load(states + source * slot_stride, mask=stored, other=0.0)
 
@@ -193,6 +180,72 @@ def delta_rule_kernel(
         out += HEADS * DIM
         if target >= 0:
             tl.store(states + target.to(tl.int64) * slot_stride, state, mask=in_head)
+
+
+@triton.jit(
+    do_not_specialize=[
+        "query_starts",
+        "sources",
+        "targets",
+        "sequences",
+        "q_token_stride",
+        "q_head_stride",
+        "k_token_stride",
+        "k_head_stride",
+        "v_token_stride",
+        "v_head_stride",
+    ]
+)
+def delta_rule_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    factors: tl.tensor,
+    states: tl.tensor,
+    query_starts: tl.tensor,
+    sources: tl.tensor,
+    targets: tl.tensor,
+    out: tl.tensor,
+    sequences: tl.int32,
+    slot_stride: tl.int64,
+    q_token_stride: tl.int32,
+    q_head_stride: tl.int32,
+    k_token_stride: tl.int32,
+    k_head_stride: tl.int32,
+    v_token_stride: tl.int32,
+    v_head_stride: tl.int32,
+    HEADS: tl.constexpr,
+    SHARING: tl.constexpr,
+    KEY_DIM: tl.constexpr,
+    DIM: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    q_strides, k_strides = (q_token_stride, q_head_stride), (k_token_stride, k_head_stride)
+    for sequence in range(tl.program_id(1), sequences, tl.num_programs(1)):
+        first, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
+        source = tl.load(sources + sequence).to(tl.int64)
+        if first < end:
+            _run_strip(
+                q,
+                k,
+                v,
+                factors,
+                states,
+                source,
+                targets,
+                out,
+                first,
+                end,
+                slot_stride,
+                q_strides,
+                k_strides,
+                (v_token_stride, v_head_stride),
+                HEADS,
+                SHARING,
+                KEY_DIM,
+                DIM,
+                KEYS,
+            )
 
 
 def delta_rule(
@@ -229,9 +282,13 @@ def delta_rule(
         **shape,
         ROWS=_FACTOR_ROWS,
     )
+    # Programs stride over the sequences. With one for each, a graph's empty sequences would start
+    # a hundred thousand in every layer.
+    strips, sequences = heads * dim // STRIP.value, len(batch.sources)
+    side_by_side = ceil_div(_PROGRAMS_PER_MULTIPROCESSOR * launch.multiprocessors, strips)
     launch(
         delta_rule_kernel,
-        (heads * dim // STRIP.value, len(batch.sources)),
+        (strips, min(sequences, side_by_side)),
         q,
         k,
         v,
@@ -241,6 +298,7 @@ def delta_rule(
         batch.sources,
         batch.targets,
         out,
+        sequences,
         states.stride(0),
         *q_strides,
         *k_strides,

@@ -68,6 +68,7 @@ def test_a_ragged_batch_is_right_and_keeps_its_bits(sequences, group, kv_heads, 
     assert_close(cache.queries, oracle.queries)
     assert_close(out, oracle.attend(*spans))
     assert same_bits(torch.cat([cache.attend(span) for span in spans]), out)
+    assert same_bits(cache.attend(*spans, (0, 0, 0), (0, 0, 0)), out)  # with empty sequences
     for backend in variants():
         assert same_bits(Cache(backend, *shape, block_size=16).attend(*spans), out)
 

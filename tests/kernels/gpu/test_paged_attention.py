@@ -1,4 +1,5 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ from tests.kernels.gpu.rig import (
     wide,
 )
 
-attention = pytest.importorskip("epd_kernels.triton.paged_attention")
+attention = pytest.importorskip("epd_kernels.triton.attention_plan")
 PIECE, SPREAD_QUERIES = attention.PIECE.value, attention.SPREAD_QUERIES.value
 
 # (heads, KV heads, head size, block size)
@@ -32,6 +33,7 @@ if ON_CARD:
     SHAPES += [(28, 4, 128, 16), (32, 8, 128, 16), (71, 1, 32, 16)]
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 UNUSED = 2**30  # a block that would fault if it were read
+EMPTY = (0, 0, 0)
 
 
 class Sequences:
@@ -55,7 +57,7 @@ class Sequences:
             self.pool[ints(table)[at // self.block_size], :, :, at % self.block_size] = kv
 
     def inputs(self, chunks, max_query_len=None, max_context_len=None):
-        """A chunk is (sequence, first position, end)."""
+        """A chunk is (sequence, first position, end), and `EMPTY` is one."""
         counts = [end - first for _, first, end in chunks]
         tables = [self.tables[s][: -(-end // self.block_size)] for s, _, end in chunks]
         width = max(map(len, tables)) + 1
@@ -169,27 +171,50 @@ def test_bounds_and_the_room_in_scratch_never_change_a_result(dtype, monkeypatch
     assert torch.equal(sequences.attend(*chunks), tight)
 
 
-def test_the_plan_spreads_long_sequences_until_scratch_is_full():
-    # More sequences than the plan reads at once. Each of the last five has 3 pieces.
-    queries = [1] * 255 + [SPREAD_QUERIES + 1, 1, 2, 1, 1]
-    contexts = [PIECE] * 254 + [PIECE + 1] + [3 * PIECE] * 5
-    job_starts, slots = ints([-9] * 261), ints([-9] * 260)
+@pytest.mark.parametrize("window", [None, 40])
+def test_empty_sequences_at_the_end_change_no_result(window):
+    sequences = Sequences(2, torch.float16, (3, 1, 32, 16), [PIECE + 9, 20], window=window)
+    chunks = [(0, PIECE + 6, PIECE + 9), (1, 2, 20)]
+    tight = sequences.attend(*chunks)
+
+    chunks += [EMPTY] * 30  # more sequences than tokens
+    assert torch.equal(sequences.check(*chunks), tight)
+    assert torch.equal(sequences.attend(*chunks, max_query_len=21, max_context_len=1 << 17), tight)
+
+
+def planned(queries, contexts, window=0):
+    """For four heads that share a KV head of 16 elements."""
     lengths = ints([0, *itertools.accumulate(queries)]), ints(contexts)
-    attention.Launcher.open(DEVICE)(
-        attention.plan_kernel,
-        (1,),
-        *lengths,
-        job_starts,
-        slots,
-        260,
-        15,
-        WINDOW=0,
-        GROUP=4,
-        ROWS=64,
-    )
-    assert slots.tolist() == [-1] * 254 + [0, -1, 2, 5, 11, -1]
-    assert job_starts[0] == 0
-    assert job_starts.diff().tolist() == [1] * 254 + [2, 5, 3, 3, 3, 1]
+    batch = PagedBatch(*lengths, ints([[]]), max(queries), max(contexts))
+    layer = attention.LayerShape(sum(queries), 4, 16, 1, 16, window, torch.float16)
+    return attention.plan_attention(attention.Launcher.open(DEVICE), batch, layer)
+
+
+def test_the_plan_spreads_long_sequences_until_scratch_is_full(monkeypatch):
+    monkeypatch.setattr(attention, "SCRATCH_BYTES", 15 * 4 * 4 * (16 + 2))  # 15 slots
+    # More sequences than the plan reads at once. Five have 3 pieces, and the last is empty.
+    queries = [1] * 255 + [SPREAD_QUERIES + 1, 1, 2, 1, 1, 0]
+    plan = planned(queries, [PIECE] * 254 + [PIECE + 1] + [3 * PIECE] * 5 + [0])
+    assert plan.slots.tolist() == [-1] * 254 + [0, -1, 2, 5, 11, -1, -1]
+    assert plan.job_starts[0] == plan.merge_starts[0] == 0
+    assert plan.job_starts.diff().tolist() == [1] * 254 + [2, 3, 3, 3, 3, 1, 0]
+    assert plan.merge_starts.diff().tolist() == [0] * 254 + [1, 0, 1, 2, 1, 0, 0]
+
+
+def test_layers_of_one_shape_share_a_plan_and_the_next_pass_makes_its_own():
+    sequences = Sequences(2, torch.float16, (2, 1, 32, 16), [PIECE + 9, 5])
+    q, batch, _ = sequences.inputs([(0, PIECE + 8, PIECE + 9), (1, 3, 5)])
+    layers = [(q, None), (-q, None), (q, 4), (q[:, :1], None), (-q, 4)]
+
+    def forward(plans):
+        attend = partial(sequences.kernels.paged_attention, plans=plans)
+        return [attend(x, sequences.pool, batch, 0.2, window=window) for x, window in layers]
+
+    for lengths in ([PIECE + 9, 5], [7, 4]):  # new contents at the same addresses
+        batch.context_lens.copy_(ints(lengths))
+        plans = {}
+        assert all(map(torch.equal, forward(plans), forward(None)))
+        assert len(plans) == 3
 
 
 def test_finds_a_job_among_more_sequences_than_it_reads_at_once(monkeypatch):
@@ -261,19 +286,6 @@ def test_a_span_that_attends_both_ways_has_the_same_bits_in_any_chunk(dtype, win
 
 
 def test_the_plan_gives_no_job_to_the_pieces_before_a_window():
-    lengths = ints([0, 1, 2, 4]), ints([9 * PIECE, 9 * PIECE + 1, 9 * PIECE + 100])
-    job_starts, slots = ints([-9] * 4), ints([-9] * 3)
-    attention.Launcher.open(DEVICE)(
-        attention.plan_kernel,
-        (1,),
-        *lengths,
-        job_starts,
-        slots,
-        3,
-        99,
-        WINDOW=100,
-        GROUP=4,
-        ROWS=64,
-    )
-    assert job_starts.diff().tolist() == [1, 2, 2]
-    assert slots.tolist() == [-1, 0, 2]
+    plan = planned([1, 1, 2], [9 * PIECE, 9 * PIECE + 1, 9 * PIECE + 100], window=100)
+    assert plan.job_starts.diff().tolist() == [1, 2, 2]
+    assert plan.slots.tolist() == [-1, 0, 2]

@@ -42,7 +42,8 @@ def check_recurrence(run, expected, state_shape, dtype):
 
     # From a snapshot in mid-chunk, from zeros again, and from a state younger than the taps.
     chunks = (range(4, TOKENS), 1, {last: 3}), (range(1), -1, {}), (range(1, 2), 0, {1: 4})
-    assert torch.equal(step(*chunks), whole[[*range(4, TOKENS), 0, 1]])
+    empty = [(range(0), -1, {})] * 20  # as a graph's batch ends
+    assert torch.equal(step(*chunks, *empty), whole[[*range(4, TOKENS), 0, 1]])
     assert torch.equal(states[3], states[2])
     assert torch.equal(step((range(2, 3), 4, {})), whole[2:3])
     assert pool[:, 0].isnan().all()
@@ -81,8 +82,10 @@ if ON_CARD:
 
 @pytest.mark.parametrize(("dtype", "key_heads", "heads", "key_dim", "dim"), DELTA_SHAPES, ids=str)
 def test_the_delta_rule_is_right_and_has_the_same_bits_in_any_chunk(
-    dtype, key_heads, heads, key_dim, dim
+    dtype, key_heads, heads, key_dim, dim, monkeypatch
 ):
+    if not ON_CARD:  # so that a program takes several sequences here too
+        monkeypatch.setattr("epd_kernels.triton.delta_rule._PROGRAMS_PER_MULTIPROCESSOR", 8)
     kernels, random = backend(dtype), Random(0, dtype)
     qk, v = (
         random.normal(TOKENS, 2 * key_heads, key_dim),

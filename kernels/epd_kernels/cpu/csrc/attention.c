@@ -213,7 +213,7 @@ static status check_sequence(const paged_args *a, int64_t sequence) {
 }
 
 status PER_ISA(paged_attention)(thread_pool *pool, const paged_args *a) {
-    if (!starts_are_valid(a->starts, a->sequences, a->tokens, 1)) return BAD_STARTS;
+    if (!starts_are_valid(a->starts, a->sequences, a->tokens)) return BAD_STARTS;
     for (int64_t sequence = 0; sequence < a->sequences; sequence++) {
         status result = check_sequence(a, sequence);
         if (result != OK) return result;
@@ -242,7 +242,7 @@ static void page_task(const void *context, int64_t task, void *scratch) {
 }
 
 status PER_ISA(varlen_attention)(thread_pool *pool, const varlen_args *a) {
-    if (!starts_are_valid(a->starts, a->segments, a->tokens, 0)) return BAD_STARTS;
+    if (!starts_are_valid(a->starts, a->segments, a->tokens)) return BAD_STARTS;
     if (a->tokens == 0) return OK;
     int64_t width = 0;
     for (int64_t i = 0; i < a->segments; i++) {

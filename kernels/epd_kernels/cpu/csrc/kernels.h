@@ -36,10 +36,9 @@ static inline const float *head_row(head_rows x, int64_t token, int64_t head) {
 }
 
 // Whether the parts, of at least `shortest` rows each, cover every row.
-static inline bool starts_are_valid(const int32_t *starts, int64_t parts, int64_t rows,
-                                    int shortest) {
+static inline bool starts_are_valid(const int32_t *starts, int64_t parts, int64_t rows) {
     for (int64_t i = 0; i < parts; i++) {
-        if ((int64_t)starts[i + 1] - starts[i] < shortest) return false;
+        if (starts[i + 1] < starts[i]) return false;
     }
     return starts[0] == 0 && starts[parts] == rows;
 }

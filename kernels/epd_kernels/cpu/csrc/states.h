@@ -12,7 +12,7 @@ static inline float *state_at(const state_batch *batch, int64_t slot, int64_t of
 
 // Tasks run in any order, so a slot that is written may have no other use.
 static inline status check_states(const state_batch *batch) {
-    if (!starts_are_valid(batch->starts, batch->sequences, batch->tokens, 0)) return BAD_STARTS;
+    if (!starts_are_valid(batch->starts, batch->sequences, batch->tokens)) return BAD_STARTS;
     bool *used = calloc((size_t)batch->slots + 1, sizeof *used);
     if (!used) return NO_MEMORY;
     status result = OK;
