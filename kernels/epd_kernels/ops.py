@@ -66,7 +66,8 @@ class PagedBatch:
     """Where the sequences of a ragged batch are, among the query rows and in the KV pool.
 
     A sequence's queries are its last tokens: query `i` of `n` attends to the positions up to and
-    including `context_len - n + i`. Every row belongs to a sequence.
+    including `context_len - n + i`. Every row belongs to a sequence. A table's entries past
+    the context, or wholly before the first query's window, are never read.
 
     So that one graph serves many batches, the two bounds may be larger than the batch needs, and
     it may end in empty sequences, with no query and a context of 0. Neither changes a result.
@@ -74,7 +75,7 @@ class PagedBatch:
 
     query_starts: Tensor  # int32 [sequences + 1], each sequence's first query row
     context_lens: Tensor  # int32 [sequences], tokens in the pool, this step's included
-    block_tables: Tensor  # int32 [sequences, blocks]; entries past the context are never read
+    block_tables: Tensor  # int32 [sequences, blocks]
     max_query_len: int
     max_context_len: int
 

@@ -167,9 +167,10 @@ class ReferenceKernels:
         ):
             if start == end:
                 continue
-            positions = torch.arange(length, device=q.device)
+            first = max(0, length - (end - start) + 1 - window) if window else 0
+            positions = torch.arange(first, length, device=q.device)
             kv = pool[table[positions // block_size].long(), :, :, positions % block_size]
-            own = positions[length - (end - start) :]
+            own = positions[start - end :]
             last = own if last_visible is None else last_visible[start:end]
             visible = (positions <= last[:, None]) & (positions > own[:, None] - (window or length))
             out[start:end] = _attend(q[start:end], kv[:, 0], kv[:, 1], visible, scale)

@@ -68,6 +68,9 @@ class Sequences:
             max_query_len or max(counts),
             max_context_len or max(end for _, _, end in chunks),
         )
+        for table, (_, first, _) in zip(batch.block_tables, chunks, strict=True):
+            if self.window:  # the blocks before it may have been freed
+                table[: max(0, first + 1 - self.window) // self.block_size] = UNUSED
         q = torch.cat([self.queries[s][first:end] for s, first, end in chunks])
         ends = {at: span[-1] for span in self.spans for at in span}
         lasts = [ends.get(at, at) for _, first, end in chunks for at in range(first, end)]
@@ -75,9 +78,6 @@ class Sequences:
 
     def attend(self, *chunks, **bounds):
         q, batch, lasts = self.inputs(chunks, **bounds)
-        for table, (_, first, _) in zip(batch.block_tables, chunks, strict=True):
-            if self.window:  # the blocks before it may have been freed
-                table[: max(0, first + 1 - self.window) // self.block_size] = UNUSED
         return self.kernels.paged_attention(
             q, self.pool, batch, self.scale, window=self.window, last_visible=lasts
         )
