@@ -109,8 +109,13 @@ class EngineSettings:
     )
     enforce_eager: bool | None = option(
         None,
-        "Run decode steps without graphs or their padding. "
-        "Default: a GPU has graphs for every batch, and a CPU for up to 8 sequences.",
+        "Run steps without graphs or their padding. Default: a GPU has graphs for decode steps "
+        "and mixed steps, and a CPU for decode steps of up to 8 sequences.",
+    )
+    async_scheduling: bool | None = option(
+        None,
+        "Launch a step before the last one has answered, so that the device never waits. "
+        "Default: on for a GPU, off for a CPU.",
     )
 
 

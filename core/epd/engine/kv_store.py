@@ -1,6 +1,8 @@
 """The memory of a worker's pools."""
 
 import math
+import threading
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,7 +20,8 @@ RUN_BYTES = 4 << 20
 class Store:
     """Blocks of one size. Each is contiguous over all layers, so that it moves in one copy.
 
-    Any thread may `read`, `write` and `copy`, also beside a step on other rows. They block.
+    Any thread may `read` and `write`, also beside a step on other rows. They block. Whoever uses
+    the memory in another way, as a step does, calls `settle` first.
     """
 
     def __init__(
@@ -31,6 +34,8 @@ class Store:
         self.layers = [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
         self._bytes = pool.view(torch.uint8)
         self.block_bytes = self._bytes.shape[1]
+        self._noted: deque[tuple[int, int]] = deque()
+        self._settling = threading.Lock()
 
     def run_buffer(self, blocks: int) -> Tensor:
         """Host memory, uint8 [rows, block_bytes], for a run of at most `blocks` blocks."""
@@ -38,11 +43,13 @@ class Store:
         return self._device.host_buffer(rows, self.block_bytes, dtype=torch.uint8)
 
     def read(self, blocks: Sequence[int], run: Tensor) -> None:
+        self.settle()
         with self._device.copying():
             for row, block in enumerate(blocks):
                 run[row].copy_(self._bytes[block], non_blocking=True)
 
     def write(self, blocks: Sequence[int], run: Tensor) -> None:
+        self.settle()
         with self._device.copying():
             for row, block in enumerate(blocks):
                 self._bytes[block].copy_(run[row], non_blocking=True)
@@ -50,6 +57,26 @@ class Store:
     def copy(self, source: int, target: int) -> None:
         with self._device.copying():
             self._bytes[target].copy_(self._bytes[source], non_blocking=True)
+
+    def copy_later(self, source: int, target: int) -> None:
+        """Returns at once, so the event loop may call it. The next `settle` makes the copy."""
+        self._noted.append((source, target))
+
+    @property
+    def settled(self) -> bool:
+        return not self._noted
+
+    def settle(self) -> None:
+        """Make the copies that were noted, in their order, and wait until they have landed."""
+        if self.settled:
+            return
+        with self._settling:
+            copies = self._noted.copy()
+            with self._device.copying():
+                for source, target in copies:
+                    self._bytes[target].copy_(self._bytes[source], non_blocking=True)
+            for _ in copies:  # only now, or another thread would take them for landed
+                self._noted.popleft()
 
     def touch(self, block: int) -> None:
         """Make the system back an unused block with memory."""
@@ -89,3 +116,8 @@ class Stores:
     @property
     def tail(self) -> Store | None:
         return self.window or self.states
+
+    def settle(self) -> None:
+        self.kv.settle()
+        if self.window:
+            self.window.settle()

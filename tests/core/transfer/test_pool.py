@@ -99,3 +99,18 @@ async def test_blocks_that_are_being_written_go_to_nobody_else(sides, cancelled)
     with pytest.raises(asyncio.CancelledError if cancelled else Preempted):
         await pulling
     assert newcomer.admitted
+
+
+def test_noted_copies_are_made_in_order_and_before_a_read_or_a_write(cpu):
+    store = KvStore([CacheSpec(1, 2)], 4, BLOCK, cpu)
+    (blocks,), run = store.layers, store.run_buffer(1)
+    for block in range(4):
+        blocks[block] = block
+    store.copy_later(0, 1)
+    store.copy_later(1, 2)
+    assert blocks[2].unique().item() == 2
+    store.read([2], run)
+    store.copy_later(3, 0)
+    store.write([3], run)
+    assert [block.unique().item() for block in blocks[:4]] == [3, 0, 0, 0]
+    assert store.settled
