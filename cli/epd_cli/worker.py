@@ -10,7 +10,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from epd import wire
+from epd.device.base import Device
 from epd.device.choose import open_device
+from epd.device.cuda_ipc import CudaIpc, IpcError, open_ipc
 from epd.device.executor import Executor
 from epd.device.fingerprint import vision_fingerprint
 from epd.device.watchdog import watch
@@ -34,12 +36,14 @@ from epd.telemetry.exposition import serve_metrics
 from epd.telemetry.settings import TelemetrySettings
 from epd.telemetry.worker_metrics import worker_metrics
 from epd.transfer import servicer as transfer
+from epd.transfer.ipc_lender import Lender
+from epd.transfer.ipc_mapper import Mapper
 from epd.transfer.nixl_agent import Agent
 from epd.transfer.nixl_transport import NixlTransport
 from epd.transfer.pool import PoolSource
-from epd.transfer.puller import puller_for
+from epd.transfer.puller import Links, puller_for
 from epd.transfer.tails import tail_source
-from epd.transfer.transport import GrpcTransport, Transport
+from epd.transfer.transport import GrpcTransport
 from epd.v1 import worker_pb2
 from epd_cli import process
 from epd_cli.settings import ListenSettings
@@ -56,9 +60,15 @@ class _RoleLoader:
     """Loads each role's part of the model, and has the worker offer its service."""
 
     def __init__(
-        self, worker: Worker, model: Model, compute: Compute, held: HeldKeys, counters: Counters
+        self,
+        worker: Worker,
+        model: Model,
+        compute: Compute,
+        device: Device,
+        held: HeldKeys,
+        counters: Counters,
     ) -> None:
-        self.device = open_device(compute.device)
+        self.device = device
         self.executors: list[Executor[Any, Any]] = []
         self._worker = worker
         self._model = model
@@ -84,7 +94,7 @@ class _RoleLoader:
         self.executors.append(encoder.executor)
         return encoder
 
-    def load_engine(self, transport: Transport) -> Engine:
+    def load_engine(self, links: Links) -> Engine:
         worker, settings = self._worker, self._compute.engine
         engine = build_engine(
             self._model,
@@ -96,7 +106,7 @@ class _RoleLoader:
             on_indexed=self._held.add,
             on_evicted=self._held.remove,
         )
-        puller = puller_for(engine, transport, settings.link_bytes_per_second)
+        puller = puller_for(engine, links)
         if Roles.PREFILL in worker.roles:
             prefilling = prefill.PrefillServicer(engine, puller, self._embeddings)
             worker.offer(Roles.PREFILL, prefill.SERVICE, prefilling)
@@ -123,7 +133,7 @@ async def serve_worker(
     directory = Directory(fleet.redis, served_name) if fleet.redis else None
     server = Server(cluster_token(fleet))
     port = server.bind(listen.host, listen.port, server_tls(fleet))
-    model = open_model(name, naming.revision)
+    model, device = open_model(name, naming.revision), open_device(compute.device)
     identity = worker_pb2.Worker(
         id=f"{roles.label}-{secrets.token_hex(4)}",
         roles=wire.roles_to_proto(roles),
@@ -135,17 +145,21 @@ async def serve_worker(
     held, counters = HeldKeys(announced=directory is not None), Counters()
     worker = Worker(identity, server, counters)
     nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
-    loader = _RoleLoader(worker, model, compute, held, counters)
+    transport = NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
+    ipc = mapper = None
+    if roles & Roles.LANGUAGE and fleet.cuda_ipc and (ipc := _open_ipc(device)):
+        largest = _largest_block_bytes(model, compute.engine.block_size, device)
+        mapper = Mapper(ipc, device, largest, channels, counters)
+    loader = _RoleLoader(worker, model, compute, device, held, counters)
     find_embedding = blocks = tails = None
     if Roles.ENCODER in roles:  # first, so that the KV pool is sized from the memory that is left
         find_embedding = loader.load_encoder().cache.find
     if roles & Roles.LANGUAGE:
-        engine = loader.load_engine(
-            NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
-        )
+        engine = loader.load_engine(Links(transport, compute.engine.link_bytes_per_second, mapper))
         blocks = PoolSource(engine.scheduler.cache.pool, engine.store)
         tails = tail_source(engine)
-    serving = transfer.TransferServicer(blocks, tails, find_embedding, counters, nixl)
+    lender = Lender(ipc, blocks, tails, counters)
+    serving = transfer.TransferServicer(blocks, tails, find_embedding, counters, nixl, lender)
     server.add(transfer.SERVICE, serving)
 
     if port := telemetry.metrics_port or 0:
@@ -169,6 +183,20 @@ def _open_nixl(
             log.warning("TLS does not cover NIXL: embeddings and KV travel unencrypted")
     log.info("Transport for embeddings and KV: %s", agent or "gRPC")
     return agent
+
+
+def _open_ipc(device: Device) -> CudaIpc | None:
+    try:
+        return open_ipc(device)
+    except IpcError as error:
+        log.warning("No CUDA IPC in this worker (%s). KV goes through the host", error)
+        return None
+
+
+def _largest_block_bytes(model: Model, block_size: int, device: Device) -> int:
+    language = model.language
+    values = max(language.kv_values_per_token, language.window_values_per_token) * block_size
+    return max(values * device.kernels.dtype.itemsize, 4 * language.state_values)
 
 
 def _is_loopback(host: str) -> bool:

@@ -38,6 +38,21 @@ def memory_bytes(cgroup: Path = _CGROUP) -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
+def boot_id() -> str:
+    """The same in all of a machine's containers. Empty where the system has none."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""
+
+
+def pid_namespace() -> str:
+    try:
+        return str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return ""
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "epd"
 

@@ -46,6 +46,9 @@ class FleetSettings:
     transport: Literal["grpc", "nixl"] = option(
         "grpc", "How workers move embeddings and KV. nixl needs the `nixl` extra."
     )
+    cuda_ipc: bool = option(
+        True, "Move KV from card to card within a machine, and by --transport where that fails."
+    )
     drain_timeout_s: float = option(
         20.0, "How long running requests may go on after SIGTERM.", min=0
     )

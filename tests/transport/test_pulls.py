@@ -11,11 +11,12 @@ from epd.v1.plan_pb2 import PrefixSource
 from tests.support import stubs
 from tests.support.client import eventually
 from tests.support.requests import chat, letters, picture
-from tests.transport.rig import SHARED_MEMORY, TCP, Rig, needs_nixl
+from tests.transport.rig import SHARED_MEMORY, TCP, Rig, needs_linux, needs_nixl
 
 # A tiny block is 8192 bytes and an embedding 2592, so that both are cut into pieces of 2000.
 TRANSPORTS = [
     pytest.param(("grpc", TCP, {}), id="grpc"),
+    pytest.param(("ipc", TCP, {}), id="cuda ipc", marks=needs_linux),
     pytest.param(("nixl", SHARED_MEMORY, {}), id="nixl, shared memory", marks=needs_nixl),
     pytest.param(("nixl", TCP, {"BUFFER_BYTES": 2000}), id="nixl, tcp", marks=needs_nixl),
 ]
@@ -51,7 +52,9 @@ def test_the_chosen_transport_carries_every_byte_and_is_logged(fleet, references
     pulled = moved["pulled_unit_bytes"] + moved["pulled_block_bytes"]
     uses_nixl = fleet.flags["transport"] == "nixl"
     assert moved["nixl_bytes"] == (pulled if uses_nixl else 0)
-    assert moved["nixl_retired_buffers"] == 0
+    assert moved["ipc_bytes"] == (moved["pulled_block_bytes"] if fleet.transport == "ipc" else 0)
+    assert moved["served_blocks"] == moved["pulled_blocks"]
+    assert moved["nixl_retired_buffers"] == moved["ipc_fallback_bytes"] == 0
     for kind in "epd":
         assert f"embeddings and KV: {'NIXL' if uses_nixl else 'gRPC'}" in fleet.one(kind).log()
 

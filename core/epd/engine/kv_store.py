@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,13 @@ from epd.models.layers import CacheSpec, Shape
 
 RUN_BYTES = 4 << 20
 """Blocks move in runs of about this size: enough to pay for a thread's turn and a device's wait."""
+
+SIGNATURE_BYTES = 16
+"""They follow the last block. By them a peer that maps the pool knows that it reads this one."""
+
+
+def _allocate(size: int, device: Device) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, device=device.torch)
 
 
 class Store:
@@ -29,18 +37,22 @@ class Store:
     ) -> None:
         self._device = device
         sizes = [math.prod(shape) for shape in shapes]
-        pool = torch.empty(blocks, sum(sizes), dtype=dtype, device=device.torch)
+        self.blocks, self.block_bytes = blocks, sum(sizes) * dtype.itemsize
+        self.memory = _allocate(blocks * self.block_bytes + SIGNATURE_BYTES, device)
+        pool = self.memory[:-SIGNATURE_BYTES].view(dtype).view(blocks, sum(sizes))
         parts = pool.split_with_sizes(sizes, 1)
         self.layers = [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
         self._bytes = pool.view(torch.uint8)
-        self.block_bytes = self._bytes.shape[1]
         self._noted: deque[tuple[int, int]] = deque()
         self._settling = threading.Lock()
 
-    def run_buffer(self, blocks: int) -> Tensor:
-        """Host memory, uint8 [rows, block_bytes], for a run of at most `blocks` blocks."""
-        rows = min(blocks, max(RUN_BYTES // self.block_bytes, 1))
-        return self._device.host_buffer(rows, self.block_bytes, dtype=torch.uint8)
+    def run_buffer(self, blocks: int | None = None) -> Tensor:
+        """Host memory, uint8 [rows, block_bytes], for a run, or for one of at most `blocks`."""
+        rows = max(RUN_BYTES // self.block_bytes, 1)
+        with self._device.copying():  # which tells a new thread which card is ours
+            return self._device.host_buffer(
+                min(rows, blocks or rows), self.block_bytes, dtype=torch.uint8
+            )
 
     def read(self, blocks: Sequence[int], run: Tensor) -> None:
         self.settle()
@@ -49,8 +61,14 @@ class Store:
                 run[row].copy_(self._bytes[block], non_blocking=True)
 
     def write(self, blocks: Sequence[int], run: Tensor) -> None:
+        """`run` lies in the host's memory or in the device's."""
         self.settle()
         with self._device.copying():
+            if run.device == self._bytes.device and not self.block_bytes % 8:
+                # In one call, since after each the thread waits for the GIL.
+                index = self._device.upload_array(blocks, np.int64)
+                self._bytes.view(torch.int64).index_copy_(0, index, run.view(torch.int64))
+                return
             for row, block in enumerate(blocks):
                 self._bytes[block].copy_(run[row], non_blocking=True)
 

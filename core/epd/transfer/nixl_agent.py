@@ -12,6 +12,8 @@ import logging
 import mmap
 import os
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,10 +52,15 @@ class ReadFailed(Exception):
 
 
 class _Library:
-    """NIXL's bindings. Its Python wrapper has the progress thread spin on a core for good."""
+    """NIXL's bindings. Its Python wrapper has the progress thread spin on a core for good.
+
+    One thread makes every call: the agent has no lock, and over shared memory or TCP the call that
+    starts or polls a read is the one that copies.
+    """
 
     def __init__(self, name: str) -> None:
         self._api: Any = importlib.import_module("nixl._bindings")
+        self._thread = ThreadPoolExecutor(1, "nixl")
         config = self._api.nixlAgentConfig()
         config.useProgThread, config.useListenThread = True, False
         config.pthrDelay = _PROGRESS_WAKE_US
@@ -61,37 +68,50 @@ class _Library:
         self._backends = [self._agent.createBackend("UCX", {})]
 
     def register(self, address: int) -> bytes:
-        """Returns what a peer must `load` to read that buffer."""
-        self._agent.registerMem(self._region(address), self._backends)
-        return bytes(self._agent.getLocalPartialMD(self._region(address), True, self._backends))
+        """Returns what a peer must `load` to read that buffer. It waits, but is seldom called."""
+
+        def register() -> bytes:
+            region = self._region(address)
+            self._agent.registerMem(region, self._backends)
+            return bytes(self._agent.getLocalPartialMD(region, True, self._backends))
+
+        return self._thread.submit(register).result()
 
     def deregister(self, address: int) -> None:
-        self._agent.deregisterMem(self._region(address), self._backends)
+        self._thread.submit(self._agent.deregisterMem, self._region(address), self._backends)
 
-    def load(self, metadata: bytes) -> None:
-        self._agent.loadRemoteMD(metadata)
+    async def load(self, metadata: bytes) -> None:
+        await self._call(self._agent.loadRemoteMD, metadata)
 
     def forget(self, peer: str) -> None:
-        try:
-            self._agent.invalidateRemoteMD(peer)
-        except self._api.nixlNotFoundError:
-            log.debug("NIXL has already forgotten %s", peer)
+        def forget() -> None:
+            try:
+                self._agent.invalidateRemoteMD(peer)
+            except self._api.nixlNotFoundError:
+                log.debug("NIXL has already forgotten %s", peer)
+
+        self._thread.submit(forget)
 
     async def read(self, peer: str, source: int, target: int, size: int) -> None:
         """Ends when NIXL says that the read has, however long that takes."""
-        api, started = self._api, time.monotonic()
+        api, agent, started = self._api, self._agent, time.monotonic()
         regions = (api.nixlXferDList(api.DRAM_SEG, [(at, size, 0)]) for at in (target, source))
-        handle = self._agent.createXferReq(api.NIXL_READ, *regions, peer, "", self._backends)
+        handle = await self._call(
+            agent.createXferReq, api.NIXL_READ, *regions, peer, "", self._backends
+        )
         try:
-            status = self._agent.postXferReq(handle, "")
+            status = await self._call(agent.postXferReq, handle, "")
             while status == api.NIXL_IN_PROG:
                 age_s = time.monotonic() - started
                 await asyncio.sleep(0 if age_s < _SPIN_S else min(max(age_s / 10, 0.001), 0.1))
-                status = self._agent.getXferStatus(handle)
+                status = await self._call(agent.getXferStatus, handle)
         finally:
-            self._agent.releaseXferReq(handle)
+            self._thread.submit(agent.releaseXferReq, handle)
         if status != api.NIXL_SUCCESS:
             raise ReadFailed(status.name)
+
+    async def _call(self, function: Callable[..., Any], *arguments: object) -> Any:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, function, *arguments)
 
     def _region(self, address: int) -> Any:
         return self._api.nixlRegDList(self._api.DRAM_SEG, [(address, BUFFER_BYTES, 0, "")])
@@ -204,7 +224,7 @@ class Agent:
         try:
             # A worker with several roles pulls from itself, and NIXL knows its own buffers.
             if offer.agent != self.name and offer.address not in peer.loaded:
-                self._library.load(offer.metadata)
+                await self._library.load(offer.metadata)
                 peer.loaded.add(offer.address)
             await self._library.read(offer.agent, offer.address, buffer.address, offer.size)
         except Exception as error:

@@ -9,6 +9,7 @@ from epd.fleet.channels import Channels, StreamCall
 from epd.fleet.server import expect
 from epd.transfer.buffers import join_into
 from epd.transfer.nixl_agent import BUFFER_BYTES, Agent, Declined, ReadFailed
+from epd.transfer.pacing import Receiving, Sending
 from epd.transfer.transport import Piece, PullRequest
 from epd.v1.transfer_pb2 import (
     RECEIPT_ABANDONED,
@@ -19,13 +20,13 @@ from epd.v1.transfer_pb2 import (
     PullBlocksRequest,
 )
 from epd.v1.transfer_pb2_grpc import TransferServiceStub
-from epd.wire import chunks
 
 
 class NixlTransport:
     def __init__(self, agent: Agent, channels: Channels) -> None:
         self._agent = agent
         self._channels = channels
+        self._receiving = Receiving()
 
     async def pull(self, address: str, request: PullRequest) -> AsyncGenerator[Piece, None]:
         if isinstance(request, PullBlocksRequest):
@@ -35,7 +36,8 @@ class NixlTransport:
         counters, method = self._agent.counters, TransferServiceStub(self._channels.to(address))
         with contextlib.closing(StreamCall(address, method.Borrow, self._channels, start)) as call:
             while True:
-                response = await call.receive()
+                async with self._receiving.turn(address):
+                    response = await call.receive()
                 if not response.HasField("loan"):
                     data = memoryview(response.data)
                     counters.nixl_fallback_bytes += len(data)
@@ -57,6 +59,7 @@ class NixlTransport:
 
 async def serve_reads(
     agent: Agent | None,
+    sending: Sending,
     data: memoryview,
     dtype: str,
     requests: AsyncIterator[BorrowRequest],
@@ -68,7 +71,7 @@ async def serve_reads(
         if agent and await _offer(agent, piece, requests, context):
             await context.write(BorrowResponse(intact=True, dtype=dtype))
             continue
-        for chunk in chunks(piece):
+        async for chunk in sending.chunks(piece):
             await context.write(BorrowResponse(data=chunk, dtype=dtype))
 
 

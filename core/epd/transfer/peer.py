@@ -7,12 +7,12 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 import torch
 from torch import Tensor
 
-from epd.engine.kv_store import Store
+from epd.engine.kv_store import RUN_BYTES
 from epd.errors import InvalidRequest, Miss, RequestError
 from epd.plan import Unit
 from epd.telemetry.counters import Counters, microseconds_since
-from epd.transfer.buffers import join_into, tensor_bytes
-from epd.transfer.source import SourceFailed
+from epd.transfer.buffers import RunBuffers, join_into, tensor_bytes
+from epd.transfer.source import SourceFailed, count_pulled
 from epd.transfer.transport import Piece, PullRequest, Transport
 from epd.v1.transfer_pb2 import PullBlocksRequest, PullEmbeddingRequest
 
@@ -25,6 +25,7 @@ class _Pull:
     def __init__(self, address: str, pieces: AsyncIterator[Piece]) -> None:
         self.dtype = ""
         self.unread = memoryview(b"")
+        self.filled = 0  # how far the last `fill` got, also if it missed
         self._address = address
         self._pieces = pieces
 
@@ -38,52 +39,54 @@ class _Pull:
         except RequestError as error:
             raise SourceFailed(f"a pull from {self._address} failed: {error}") from None
 
-    async def take(self, size: int) -> list[memoryview]:
-        parts = []
-        while size:
-            await self.wait()
-            part, self.unread = self.unread[:size], self.unread[size:]
-            parts.append(part)
-            size -= len(part)
-        return parts
+    async def fill(self, target: memoryview) -> None:
+        """A run's worth at a time, so that the loop never has much memory to free at once."""
+        parts: list[memoryview] = []
+        joined, self.filled = 0, 0
+        try:
+            while self.filled < len(target):
+                await self.wait()
+                size = min(len(self.unread), len(target) - self.filled)
+                parts.append(self.unread[:size])
+                self.unread, self.filled = self.unread[size:], self.filled + size
+                if self.filled - joined >= RUN_BYTES or self.filled == len(target):
+                    await join_into(target[joined:], parts)
+                    parts, joined = [], self.filled
+        except Miss:
+            if parts:
+                await join_into(target[joined:], parts)
+            raise
 
 
 class Peer:
-    """A `BlockSource` of KV blocks, or of `tails`. `store` is where they are to go."""
+    """A `BlockSource` of KV blocks, or of `tails`."""
 
     def __init__(
         self,
         address: str,
         transport: Transport,
-        store: Store,
+        buffers: RunBuffers,
         counters: Counters,
         tails: bool = False,
     ) -> None:
         self._address = address
         self._transport = transport
-        self._store = store
+        self._buffers = buffers
         self._counters = counters
         self._tails = tails
 
     async def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:
-        buffer, miss = self._store.run_buffer(len(keys)), None
-        async with self._pull(PullBlocksRequest(keys=keys, tails=self._tails)) as pull:
+        request, size = PullBlocksRequest(keys=keys, tails=self._tails), self._buffers.block_bytes
+        async with self._buffers.lend() as buffer, self._pull(request) as pull:
             for first in range(0, len(keys), len(buffer)):
-                started_s, blocks = time.perf_counter(), []
+                started_s, miss = time.perf_counter(), None
                 try:
-                    for _ in keys[first : first + len(buffer)]:
-                        blocks.append(await pull.take(self._store.block_bytes))
+                    await pull.fill(tensor_bytes(buffer[: len(keys) - first]))
                 except Miss as error:
                     miss = error
-                if blocks:
-                    await join_into(tensor_bytes(buffer), [part for b in blocks for part in b])
-                    if self._tails:
-                        self._counters.pulled_tail_blocks += len(blocks)
-                    else:
-                        self._counters.pulled_blocks += len(blocks)
-                    self._counters.pulled_block_bytes += len(blocks) * self._store.block_bytes
-                    self._counters.block_pull_us += microseconds_since(started_s)
-                    yield buffer[: len(blocks)]
+                if blocks := pull.filled // size:
+                    count_pulled(self._counters, blocks, size, self._tails, started_s)
+                    yield buffer[:blocks]
                 if miss:
                     raise miss
 
@@ -91,12 +94,10 @@ class Peer:
         started_s = time.perf_counter()
         async with self._pull(PullEmbeddingRequest(key=unit.key)) as pull:
             await pull.wait()
-            dtype = _DTYPES[pull.dtype]
-            parts = await pull.take(unit.rows * width * dtype.itemsize)
+            embedding = torch.empty(unit.rows, width, dtype=_DTYPES[pull.dtype])
+            await pull.fill(tensor_bytes(embedding))
         if pull.unread:
             raise InvalidRequest(f"the unit's embedding does not have {unit.rows} rows")
-        embedding = torch.empty(unit.rows, width, dtype=dtype)
-        await join_into(tensor_bytes(embedding), parts)
         self._counters.pulled_units += 1
         self._counters.pulled_unit_bytes += embedding.nbytes
         self._counters.unit_pull_us += microseconds_since(started_s)

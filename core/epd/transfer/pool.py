@@ -13,36 +13,44 @@ from epd.engine.scheduler import Scheduler
 from epd.engine.sequence import Sequence
 from epd.errors import InvalidRequest, Miss
 from epd.tasks import in_thread
+from epd.transfer.buffers import RunBuffers
 from epd.transfer.source import BlockSource
+
+
+class Lease:
+    """Where the first of some keys' blocks lie. It pins nothing, so it may not hold for long."""
+
+    def __init__(self, pool: BlockPool, keys: abc.Sequence[bytes]) -> None:
+        self._pool = pool
+        self.blocks: list[int] = []
+        for key in keys:
+            if (block := pool.find(key)) is None:
+                break
+            self.blocks.append(block)
+        self._allocations = [pool.allocations[block] for block in self.blocks]
+
+    def intact(self) -> int:
+        """Up to the first that has been allocated anew, and so may be half overwritten."""
+        before = zip(self.blocks, self._allocations, strict=True)
+        return sum(itertools.takewhile(bool, (self._pool.allocations[b] == n for b, n in before)))
 
 
 class PoolSource:
     """A `BlockSource`. It pins nothing, so a reader never takes a block from a sequence."""
 
     def __init__(self, pool: BlockPool, store: Store) -> None:
-        self._pool = pool
-        self._store = store
+        self.pool = pool
+        self.store = store
+        self._buffers = RunBuffers(store)
 
     async def runs(self, keys: abc.Sequence[bytes]) -> abc.AsyncGenerator[Tensor, None]:
-        buffer, sent = self._store.run_buffer(len(keys)), 0
-        while blocks := self._find(keys[sent : sent + len(buffer)]):
-            before = [self._pool.allocations[block] for block in blocks]
-            await in_thread(self._store.read, blocks, buffer)
-            # A block that was allocated anew meanwhile may have been half overwritten.
-            unchanged = (
-                self._pool.allocations[b] == n for b, n in zip(blocks, before, strict=True)
-            )
-            if intact := sum(itertools.takewhile(bool, unchanged)):
-                yield buffer[:intact]
-                sent += intact
-
-    def _find(self, keys: abc.Sequence[bytes]) -> list[int]:
-        blocks = []
-        for key in keys:
-            if (block := self._pool.find(key)) is None:
-                break
-            blocks.append(block)
-        return blocks
+        async with self._buffers.lend() as buffer:
+            sent = 0
+            while (lease := Lease(self.pool, keys[sent : sent + len(buffer)])).blocks:
+                await in_thread(self.store.read, lease.blocks, buffer)
+                if intact := lease.intact():
+                    yield buffer[:intact]
+                    sent += intact
 
 
 class Importer:

@@ -1,6 +1,7 @@
 """What prefill and decode take from their peers, and whether it is worth taking."""
 
 import contextlib
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -9,19 +10,43 @@ from epd.engine.loop import Engine
 from epd.engine.reservation import Reservation
 from epd.errors import Miss
 from epd.plan import Unit
+from epd.telemetry.counters import Counters
+from epd.transfer.buffers import RunBuffers
+from epd.transfer.ipc_mapper import Mapper
+from epd.transfer.ipc_source import IpcSource
 from epd.transfer.peer import Peer
 from epd.transfer.pool import Importer
+from epd.transfer.source import BlockSource
 from epd.transfer.tails import Sources, TailImporter
 from epd.transfer.transport import Transport
 from epd.v1.plan_pb2 import PrefixSource
 
 
+@dataclass(frozen=True)
+class Links:
+    """A worker's ways to its peers. KV goes by `ipc` where it can, and the rest by `transport`."""
+
+    transport: Transport
+    bytes_per_second: float  # of the transport
+    ipc: Mapper | None = None
+
+    def source(
+        self, address: str, buffers: RunBuffers, counters: Counters, tails: bool
+    ) -> BlockSource:
+        peer = Peer(address, self.transport, buffers, counters, tails)
+        return IpcSource(self.ipc, address, buffers.block_bytes, tails, peer) if self.ipc else peer
+
+    def pull_s(self, address: str, size: int) -> float:
+        """Beside computing it, a copy from card to card takes no time."""
+        return 0 if self.ipc and self.ipc.has_mapped(address) else size / self.bytes_per_second
+
+
 class Puller:
-    def __init__(self, engine: Engine, transport: Transport, link_bytes_per_second: float) -> None:
+    def __init__(self, engine: Engine, links: Links) -> None:
         self._engine = engine
-        self._transport = transport
+        self._links = links
+        self._buffers = RunBuffers(engine.store)
         self._importer = Importer(engine.scheduler, engine.store)
-        self._link_bytes_per_second = link_bytes_per_second
 
     async def prefix(self, reservation: Reservation, source: PrefixSource) -> None:
         """Bring the sequence's KV up to `source.tokens`, or raise `Miss`."""
@@ -34,7 +59,7 @@ class Puller:
             return
         saves_encoding = any(sequence.plan.spans_within(sequence.computed, source.tokens))
         tokens, token_s = source.tokens - sequence.computed, self._engine.seconds_per_token
-        pull_s = self._bytes(tokens) / self._link_bytes_per_second
+        pull_s = self._links.pull_s(source.address, self._bytes(tokens))
         if saves_encoding or token_s is None or pull_s < tokens * token_s:
             held = sequence.computed
             with contextlib.suppress(Miss):
@@ -44,7 +69,8 @@ class Puller:
     async def embedding(self, address: str, unit: Unit) -> Tensor:
         vision = self._engine.model.vision
         assert vision is not None
-        return await self._peer(address).embedding(unit, vision.width)
+        peer = Peer(address, self._links.transport, self._buffers, self._engine.counters)
+        return await peer.embedding(unit, vision.width)
 
     async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
         await self.prefix(reservation, source)
@@ -52,18 +78,16 @@ class Puller:
     def _bytes(self, tokens: int) -> int:
         return tokens * self._engine.store.block_bytes // self._engine.store.block_size
 
-    def _peer(self, address: str) -> Peer:
-        return Peer(address, self._transport, self._engine.store, self._engine.counters)
+    def _peer(self, address: str) -> BlockSource:
+        return self._links.source(address, self._buffers, self._engine.counters, tails=False)
 
 
 class TailPuller(Puller):
     """For a model whose blocks are of no use without the tail at their end."""
 
-    def __init__(
-        self, engine: Engine, transport: Transport, link_bytes_per_second: float, store: Store
-    ) -> None:
-        super().__init__(engine, transport, link_bytes_per_second)
-        self._tail_store = store
+    def __init__(self, engine: Engine, links: Links, store: Store) -> None:
+        super().__init__(engine, links)
+        self._tail_buffers = RunBuffers(store)
         self._tails = TailImporter(engine.scheduler, engine.store, store)
 
     async def prefix(self, reservation: Reservation, source: PrefixSource) -> None:
@@ -75,14 +99,14 @@ class TailPuller(Puller):
     def _bytes(self, tokens: int) -> int:
         window = min(tokens, self._engine.model.language.window)
         tail_blocks = window // self._engine.store.block_size + 1
-        return super()._bytes(tokens) + tail_blocks * self._tail_store.block_bytes
+        return super()._bytes(tokens) + tail_blocks * self._tail_buffers.block_bytes
 
     def _sources(self, address: str) -> Sources:
-        tails = Peer(address, self._transport, self._tail_store, self._engine.counters, tails=True)
+        tails = self._links.source(address, self._tail_buffers, self._engine.counters, tails=True)
         return Sources(self._peer(address), tails)
 
 
-def puller_for(engine: Engine, transport: Transport, link_bytes_per_second: float) -> Puller:
+def puller_for(engine: Engine, links: Links) -> Puller:
     if engine.tail_store is None:
-        return Puller(engine, transport, link_bytes_per_second)
-    return TailPuller(engine, transport, link_bytes_per_second, engine.tail_store)
+        return Puller(engine, links)
+    return TailPuller(engine, links, engine.tail_store)

@@ -21,7 +21,7 @@ class Sources(NamedTuple):
     tails: BlockSource
 
 
-def tail_source(engine: Engine) -> BlockSource | None:
+def tail_source(engine: Engine) -> PoolSource | None:
     cache, store = engine.scheduler.cache, engine.tail_store
     return PoolSource(cache.tails, store) if store and isinstance(cache, TailCache) else None
 

@@ -4,6 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple, Protocol
 
 from epd.fleet.channels import Channels, attributed_to
+from epd.transfer.pacing import Receiving
 from epd.v1.transfer_pb2 import PullBlocksRequest, PullEmbeddingRequest
 from epd.v1.transfer_pb2_grpc import TransferServiceStub
 
@@ -25,6 +26,7 @@ class Transport(Protocol):
 class GrpcTransport:
     def __init__(self, channels: Channels) -> None:
         self._channels = channels
+        self._receiving = Receiving()
 
     async def pull(self, address: str, request: PullRequest) -> AsyncGenerator[Piece, None]:
         stub: Any = TransferServiceStub(self._channels.to(address))
@@ -32,7 +34,10 @@ class GrpcTransport:
         call = method(request, metadata=self._channels.metadata)
         try:
             with attributed_to(address):
-                while message := await call.read():
+                while True:
+                    async with self._receiving.turn(address):
+                        if not (message := await call.read()):
+                            return
                     yield Piece(memoryview(message.data), getattr(message, "dtype", ""))
         finally:
             call.cancel()

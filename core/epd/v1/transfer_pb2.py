@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65pd/v1/transfer.proto\x12\x06\x65pd.v1\"0\n\x11PullBlocksRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\r\n\x05tails\x18\x02 \x01(\x08\"\"\n\x12PullBlocksResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"#\n\x14PullEmbeddingRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\"4\n\x15PullEmbeddingResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x64type\x18\x02 \x01(\t\"\x9b\x01\n\rBorrowRequest\x12+\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x19.epd.v1.PullBlocksRequestH\x00\x12\x31\n\tembedding\x18\x02 \x01(\x0b\x32\x1c.epd.v1.PullEmbeddingRequestH\x00\x12\"\n\x07receipt\x18\x03 \x01(\x0e\x32\x0f.epd.v1.ReceiptH\x00\x42\x06\n\x04step\"\xbe\x01\n\x0e\x42orrowResponse\x12+\n\x04loan\x18\x01 \x01(\x0b\x32\x1b.epd.v1.BorrowResponse.LoanH\x00\x12\x10\n\x06intact\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\r\n\x05\x64type\x18\x04 \x01(\t\x1a\x46\n\x04Loan\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\rB\x06\n\x04step*a\n\x07Receipt\x12\x17\n\x13RECEIPT_UNSPECIFIED\x10\x00\x12\x10\n\x0cRECEIPT_READ\x10\x01\x12\x14\n\x10RECEIPT_DECLINED\x10\x02\x12\x15\n\x11RECEIPT_ABANDONED\x10\x03\x32\xe5\x01\n\x0fTransferService\x12\x45\n\nPullBlocks\x12\x19.epd.v1.PullBlocksRequest\x1a\x1a.epd.v1.PullBlocksResponse0\x01\x12N\n\rPullEmbedding\x12\x1c.epd.v1.PullEmbeddingRequest\x1a\x1d.epd.v1.PullEmbeddingResponse0\x01\x12;\n\x06\x42orrow\x12\x15.epd.v1.BorrowRequest\x1a\x16.epd.v1.BorrowResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15\x65pd/v1/transfer.proto\x12\x06\x65pd.v1\"0\n\x11PullBlocksRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\x12\r\n\x05tails\x18\x02 \x01(\x08\"\"\n\x12PullBlocksResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"#\n\x14PullEmbeddingRequest\x12\x0b\n\x03key\x18\x01 \x01(\x0c\"4\n\x15PullEmbeddingResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\r\n\x05\x64type\x18\x02 \x01(\t\"\x9b\x01\n\rBorrowRequest\x12+\n\x06\x62locks\x18\x01 \x01(\x0b\x32\x19.epd.v1.PullBlocksRequestH\x00\x12\x31\n\tembedding\x18\x02 \x01(\x0b\x32\x1c.epd.v1.PullEmbeddingRequestH\x00\x12\"\n\x07receipt\x18\x03 \x01(\x0e\x32\x0f.epd.v1.ReceiptH\x00\x42\x06\n\x04step\"\xbe\x01\n\x0e\x42orrowResponse\x12+\n\x04loan\x18\x01 \x01(\x0b\x32\x1b.epd.v1.BorrowResponse.LoanH\x00\x12\x10\n\x06intact\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\r\n\x05\x64type\x18\x04 \x01(\t\x1a\x46\n\x04Loan\x12\r\n\x05\x61gent\x18\x01 \x01(\t\x12\x10\n\x08metadata\x18\x02 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\rB\x06\n\x04step\"\x0e\n\x0cShareRequest\"\x8d\x02\n\rShareResponse\x12\x0f\n\x07refusal\x18\x01 \x01(\t\x12\x0f\n\x07machine\x18\x02 \x01(\t\x12\x15\n\rpid_namespace\x18\x03 \x01(\t\x12\x0c\n\x04\x63\x61rd\x18\x04 \x01(\t\x12*\n\x06\x62locks\x18\x05 \x01(\x0b\x32\x1a.epd.v1.ShareResponse.Pool\x12)\n\x05tails\x18\x06 \x01(\x0b\x32\x1a.epd.v1.ShareResponse.Pool\x1a^\n\x04Pool\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x0e\n\x06\x62locks\x18\x03 \x01(\r\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x11\n\tsignature\x18\x05 \x01(\x0c\"\xb1\x01\n\rLocateRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.epd.v1.LocateRequest.StartH\x00\x12\x10\n\x06\x63opied\x18\x02 \x01(\x08H\x00\x1aX\n\x05Start\x12\'\n\x04pull\x18\x01 \x01(\x0b\x32\x19.epd.v1.PullBlocksRequest\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\x13\n\x0bmost_blocks\x18\x03 \x01(\rB\x06\n\x04step\"0\n\x0eLocateResponse\x12\x0e\n\x06intact\x18\x01 \x01(\r\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r*a\n\x07Receipt\x12\x17\n\x13RECEIPT_UNSPECIFIED\x10\x00\x12\x10\n\x0cRECEIPT_READ\x10\x01\x12\x14\n\x10RECEIPT_DECLINED\x10\x02\x12\x15\n\x11RECEIPT_ABANDONED\x10\x03\x32\xda\x02\n\x0fTransferService\x12\x45\n\nPullBlocks\x12\x19.epd.v1.PullBlocksRequest\x1a\x1a.epd.v1.PullBlocksResponse0\x01\x12N\n\rPullEmbedding\x12\x1c.epd.v1.PullEmbeddingRequest\x1a\x1d.epd.v1.PullEmbeddingResponse0\x01\x12;\n\x06\x42orrow\x12\x15.epd.v1.BorrowRequest\x1a\x16.epd.v1.BorrowResponse(\x01\x30\x01\x12\x36\n\x05Share\x12\x14.epd.v1.ShareRequest\x1a\x15.epd.v1.ShareResponse0\x01\x12;\n\x06Locate\x12\x15.epd.v1.LocateRequest\x1a\x16.epd.v1.LocateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'epd.v1.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_RECEIPT']._serialized_start=561
-  _globals['_RECEIPT']._serialized_end=658
+  _globals['_RECEIPT']._serialized_start=1079
+  _globals['_RECEIPT']._serialized_end=1176
   _globals['_PULLBLOCKSREQUEST']._serialized_start=33
   _globals['_PULLBLOCKSREQUEST']._serialized_end=81
   _globals['_PULLBLOCKSRESPONSE']._serialized_start=83
@@ -47,6 +47,18 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BORROWRESPONSE']._serialized_end=559
   _globals['_BORROWRESPONSE_LOAN']._serialized_start=481
   _globals['_BORROWRESPONSE_LOAN']._serialized_end=551
-  _globals['_TRANSFERSERVICE']._serialized_start=661
-  _globals['_TRANSFERSERVICE']._serialized_end=890
+  _globals['_SHAREREQUEST']._serialized_start=561
+  _globals['_SHAREREQUEST']._serialized_end=575
+  _globals['_SHARERESPONSE']._serialized_start=578
+  _globals['_SHARERESPONSE']._serialized_end=847
+  _globals['_SHARERESPONSE_POOL']._serialized_start=753
+  _globals['_SHARERESPONSE_POOL']._serialized_end=847
+  _globals['_LOCATEREQUEST']._serialized_start=850
+  _globals['_LOCATEREQUEST']._serialized_end=1027
+  _globals['_LOCATEREQUEST_START']._serialized_start=931
+  _globals['_LOCATEREQUEST_START']._serialized_end=1019
+  _globals['_LOCATERESPONSE']._serialized_start=1029
+  _globals['_LOCATERESPONSE']._serialized_end=1077
+  _globals['_TRANSFERSERVICE']._serialized_start=1179
+  _globals['_TRANSFERSERVICE']._serialized_end=1525
 # @@protoc_insertion_point(module_scope)

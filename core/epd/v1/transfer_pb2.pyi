@@ -235,3 +235,173 @@ class BorrowResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 
 Global___BorrowResponse: _TypeAlias = BorrowResponse  # noqa: Y015
+
+@_typing.final
+class ShareRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareRequest: _TypeAlias = ShareRequest  # noqa: Y015
+
+@_typing.final
+class ShareResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Pool(_message.Message):
+        """Blocks of one size, one after the other, and then the signature."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        HANDLE_FIELD_NUMBER: _builtins.int
+        OFFSET_FIELD_NUMBER: _builtins.int
+        BLOCKS_FIELD_NUMBER: _builtins.int
+        BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+        SIGNATURE_FIELD_NUMBER: _builtins.int
+        handle: _builtins.bytes
+        """The CUipcMemHandle of the allocation that the pool lies in."""
+        offset: _builtins.int
+        """From the start of that allocation, in bytes."""
+        blocks: _builtins.int
+        block_bytes: _builtins.int
+        signature: _builtins.bytes
+        """16 random bytes, new at every start. A mapping that does not show them is not to be used."""
+        def __init__(
+            self,
+            *,
+            handle: _builtins.bytes = ...,
+            offset: _builtins.int = ...,
+            blocks: _builtins.int = ...,
+            block_bytes: _builtins.int = ...,
+            signature: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "blocks", b"blocks", "handle", b"handle", "offset", b"offset", "signature", b"signature"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    MACHINE_FIELD_NUMBER: _builtins.int
+    PID_NAMESPACE_FIELD_NUMBER: _builtins.int
+    CARD_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    TAILS_FIELD_NUMBER: _builtins.int
+    refusal: _builtins.str
+    """Why the worker shares nothing. If it is set, no other field is."""
+    machine: _builtins.str
+    """The kernel's boot id."""
+    pid_namespace: _builtins.str
+    """These two only help to explain why a handle does not open. `card` is a UUID, in hexadecimal."""
+    card: _builtins.str
+    @_builtins.property
+    def blocks(self) -> Global___ShareResponse.Pool: ...
+    @_builtins.property
+    def tails(self) -> Global___ShareResponse.Pool:
+        """Set if the model has tails."""
+
+    def __init__(
+        self,
+        *,
+        refusal: _builtins.str = ...,
+        machine: _builtins.str = ...,
+        pid_namespace: _builtins.str = ...,
+        card: _builtins.str = ...,
+        blocks: Global___ShareResponse.Pool | None = ...,
+        tails: Global___ShareResponse.Pool | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "tails", b"tails"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "card", b"card", "machine", b"machine", "pid_namespace", b"pid_namespace", "refusal", b"refusal", "tails", b"tails"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShareResponse: _TypeAlias = ShareResponse  # noqa: Y015
+
+@_typing.final
+class LocateRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Start(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PULL_FIELD_NUMBER: _builtins.int
+        SIGNATURE_FIELD_NUMBER: _builtins.int
+        MOST_BLOCKS_FIELD_NUMBER: _builtins.int
+        signature: _builtins.bytes
+        """Of the pool that the caller has mapped."""
+        most_blocks: _builtins.int
+        """The most blocks to name at a time."""
+        @_builtins.property
+        def pull(self) -> Global___PullBlocksRequest: ...
+        def __init__(
+            self,
+            *,
+            pull: Global___PullBlocksRequest | None = ...,
+            signature: _builtins.bytes = ...,
+            most_blocks: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["pull", b"pull"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["most_blocks", b"most_blocks", "pull", b"pull", "signature", b"signature"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    START_FIELD_NUMBER: _builtins.int
+    COPIED_FIELD_NUMBER: _builtins.int
+    copied: _builtins.bool
+    """The caller's copies of the blocks last named have landed."""
+    @_builtins.property
+    def start(self) -> Global___LocateRequest.Start: ...
+    def __init__(
+        self,
+        *,
+        start: Global___LocateRequest.Start | None = ...,
+        copied: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["copied", b"copied", "start", b"start", "step", b"step"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copied", b"copied", "start", b"start", "step", b"step"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["start", "copied"]  # noqa: Y015
+    _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
+
+Global___LocateRequest: _TypeAlias = LocateRequest  # noqa: Y015
+
+@_typing.final
+class LocateResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INTACT_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    intact: _builtins.int
+    """How many of the blocks last named, from the first on, stood unchanged until `copied`. The
+    copies of the others mean nothing.
+    """
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Where the blocks after those lie in the pool. With none, the pull is over."""
+
+    def __init__(
+        self,
+        *,
+        intact: _builtins.int = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "intact", b"intact"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LocateResponse: _TypeAlias = LocateResponse  # noqa: Y015

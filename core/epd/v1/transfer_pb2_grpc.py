@@ -51,6 +51,16 @@ class TransferServiceStub:
                 request_serializer=epd_dot_v1_dot_transfer__pb2.BorrowRequest.SerializeToString,
                 response_deserializer=epd_dot_v1_dot_transfer__pb2.BorrowResponse.FromString,
                 _registered_method=True)
+        self.Share = channel.unary_stream(
+                '/epd.v1.TransferService/Share',
+                request_serializer=epd_dot_v1_dot_transfer__pb2.ShareRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_transfer__pb2.ShareResponse.FromString,
+                _registered_method=True)
+        self.Locate = channel.stream_stream(
+                '/epd.v1.TransferService/Locate',
+                request_serializer=epd_dot_v1_dot_transfer__pb2.LocateRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_transfer__pb2.LocateResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServiceServicer:
@@ -83,6 +93,24 @@ class TransferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Share(self, request, context):
+        """Says, in one message, how a process on the worker's machine can map its pools with CUDA IPC.
+        The call then stays open for as long as the worker lives. When it ends the caller must unmap
+        them, or their memory would never be freed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Locate(self, request_iterator, context):
+        """PullBlocks, for a caller that has mapped the pool. The worker names the next blocks, the
+        caller copies them, and the worker says how many of them were not given away meanwhile. It
+        ends with FAILED_PRECONDITION if the signature is not the pool's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -100,6 +128,16 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Borrow,
                     request_deserializer=epd_dot_v1_dot_transfer__pb2.BorrowRequest.FromString,
                     response_serializer=epd_dot_v1_dot_transfer__pb2.BorrowResponse.SerializeToString,
+            ),
+            'Share': grpc.unary_stream_rpc_method_handler(
+                    servicer.Share,
+                    request_deserializer=epd_dot_v1_dot_transfer__pb2.ShareRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_transfer__pb2.ShareResponse.SerializeToString,
+            ),
+            'Locate': grpc.stream_stream_rpc_method_handler(
+                    servicer.Locate,
+                    request_deserializer=epd_dot_v1_dot_transfer__pb2.LocateRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_transfer__pb2.LocateResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -185,6 +223,60 @@ class TransferService:
             '/epd.v1.TransferService/Borrow',
             epd_dot_v1_dot_transfer__pb2.BorrowRequest.SerializeToString,
             epd_dot_v1_dot_transfer__pb2.BorrowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Share(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/epd.v1.TransferService/Share',
+            epd_dot_v1_dot_transfer__pb2.ShareRequest.SerializeToString,
+            epd_dot_v1_dot_transfer__pb2.ShareResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Locate(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/epd.v1.TransferService/Locate',
+            epd_dot_v1_dot_transfer__pb2.LocateRequest.SerializeToString,
+            epd_dot_v1_dot_transfer__pb2.LocateResponse.FromString,
             options,
             channel_credentials,
             insecure,

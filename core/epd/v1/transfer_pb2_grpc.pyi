@@ -47,6 +47,16 @@ class TransferServiceStub:
     pieces that ignore block boundaries, each as a loan or, where the worker has no NIXL or no
     free buffer, as data. The caller answers every loan with a receipt.
     """
+    Share: _grpc.UnaryStreamMultiCallable[_transfer_pb2.ShareRequest, _transfer_pb2.ShareResponse]
+    """Says, in one message, how a process on the worker's machine can map its pools with CUDA IPC.
+    The call then stays open for as long as the worker lives. When it ends the caller must unmap
+    them, or their memory would never be freed.
+    """
+    Locate: _grpc.StreamStreamMultiCallable[_transfer_pb2.LocateRequest, _transfer_pb2.LocateResponse]
+    """PullBlocks, for a caller that has mapped the pool. The worker names the next blocks, the
+    caller copies them, and the worker says how many of them were not given away meanwhile. It
+    ends with FAILED_PRECONDITION if the signature is not the pool's.
+    """
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
@@ -66,6 +76,16 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """Either pull, for a caller that can read the worker's memory with NIXL. The same bytes come in
     pieces that ignore block boundaries, each as a loan or, where the worker has no NIXL or no
     free buffer, as data. The caller answers every loan with a receipt.
+    """
+    Share: _aio.UnaryStreamMultiCallable[_transfer_pb2.ShareRequest, _transfer_pb2.ShareResponse]  # type: ignore[assignment]
+    """Says, in one message, how a process on the worker's machine can map its pools with CUDA IPC.
+    The call then stays open for as long as the worker lives. When it ends the caller must unmap
+    them, or their memory would never be freed.
+    """
+    Locate: _aio.StreamStreamMultiCallable[_transfer_pb2.LocateRequest, _transfer_pb2.LocateResponse]  # type: ignore[assignment]
+    """PullBlocks, for a caller that has mapped the pool. The worker names the next blocks, the
+    caller copies them, and the worker says how many of them were not given away meanwhile. It
+    ends with FAILED_PRECONDITION if the signature is not the pool's.
     """
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -101,6 +121,28 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         """Either pull, for a caller that can read the worker's memory with NIXL. The same bytes come in
         pieces that ignore block boundaries, each as a loan or, where the worker has no NIXL or no
         free buffer, as data. The caller answers every loan with a receipt.
+        """
+
+    @_abc_1.abstractmethod
+    def Share(
+        self,
+        request: _transfer_pb2.ShareRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.ShareResponse], _abc.AsyncIterator[_transfer_pb2.ShareResponse]]:
+        """Says, in one message, how a process on the worker's machine can map its pools with CUDA IPC.
+        The call then stays open for as long as the worker lives. When it ends the caller must unmap
+        them, or their memory would never be freed.
+        """
+
+    @_abc_1.abstractmethod
+    def Locate(
+        self,
+        request_iterator: _MaybeAsyncIterator[_transfer_pb2.LocateRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.LocateResponse], _abc.AsyncIterator[_transfer_pb2.LocateResponse]]:
+        """PullBlocks, for a caller that has mapped the pool. The worker names the next blocks, the
+        caller copies them, and the worker says how many of them were not given away meanwhile. It
+        ends with FAILED_PRECONDITION if the signature is not the pool's.
         """
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
