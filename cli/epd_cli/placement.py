@@ -11,6 +11,11 @@ from epd_cli.settings import ServeSettings, Topology
 _FALLBACKS: tuple[Topology, ...] = ("e/p/d", "e/pd", "epd")
 _SHORTEST_FALLBACK_LEN = 4096
 
+_ONE_CARD = (
+    "One GPU: using --topology epd, in which all roles share a process and run side by side. "
+    "Separate processes would take turns on the card, and hold the language model twice"
+)
+
 _SPARE_WEIGHTS = {Roles.PREFILL: 1, Roles.DECODE: 3}
 """How spare memory is divided. Decode holds a sequence for far longer than prefill does."""
 
@@ -35,7 +40,7 @@ class Assignment:
 class Placement:
     workers: list[Assignment]
     max_len: int  # of the workers
-    note: str | None  # why this is not what the user might expect
+    notes: tuple[str, ...]  # why this is not what the user might expect
 
 
 def place(
@@ -46,15 +51,16 @@ def place(
     *,
     may_shorten: bool,
 ) -> Placement:
-    topologies = (layout.topology,) if layout.topology else _FALLBACKS
+    topologies, reason = _candidates(layout, devices)
+    has_vision = footprint.vision_bytes > 0
 
     def arrange(topology: Topology, length: int) -> tuple[list[Assignment], bool]:
-        workers = _workers(topology, layout, has_vision=footprint.vision_bytes > 0)
+        workers = _workers(topology, layout, has_vision=has_vision)
         return _assign(
             [(roles, footprint.total_bytes(roles, length)) for roles in workers], devices
         )
 
-    wanted = _workers(topologies[0], layout, has_vision=footprint.vision_bytes > 0)
+    wanted = _workers(topologies[0], layout, has_vision=has_vision)
     needed_bytes = sum(footprint.total_bytes(roles, max_len) for roles in wanted)
     shortage = (
         f"{topologies[0]} needs about {gibibytes(needed_bytes)} "
@@ -66,16 +72,41 @@ def place(
             if fits:
                 flags = [f"--topology {topology}"] * (topology != topologies[0])
                 flags += [f"--max-model-len {length}"] * (length != max_len)
-                note = f"{shortage}: using {' '.join(flags)}" if flags else None
-                return Placement(workers, length, note)
+                change = [f"{shortage}: using {' '.join(flags)}"] if flags else []
+                return Placement(workers, length, (*reason, *change))
     if layout.topology:  # the figures are estimates, and the user has chosen
         return Placement(
-            arrange(layout.topology, max_len)[0], max_len, f"{shortage}: trying anyway"
+            arrange(layout.topology, max_len)[0], max_len, (f"{shortage}: trying anyway",)
+        )
+    if footprint.language_bytes > max(device.usable_bytes for device in devices):
+        raise StartupError(
+            f"{shortage}. The language model's weights alone take "
+            f"{gibibytes(footprint.language_bytes)} of one device: use a quantised checkpoint, "
+            "--quantization, or a device with more memory"
         )
     raise StartupError(
         f"{shortage}, nor does any other topology. Free memory, lower --max-model-len, or name a "
         "--topology to try it anyway"
     )
+
+
+def fitting_length(footprint: Footprint, roles: Roles, usable_bytes: int, max_len: int) -> int:
+    """The longest context with which one worker fits, or else the shortest that is worth trying."""
+    lengths = list(_lengths(max_len, may_shorten=True))
+    fitting = (each for each in lengths if footprint.total_bytes(roles, each) <= usable_bytes)
+    return next(fitting, lengths[-1])
+
+
+def _candidates(
+    layout: ServeSettings, devices: Sequence[DeviceMemory]
+) -> tuple[tuple[Topology, ...], tuple[str, ...]]:
+    """The topologies to try, in order, and what the user is told about the first."""
+    if layout.topology:
+        return (layout.topology,), ()
+    one_card = len(devices) == 1 and devices[0].device != "cpu"
+    if one_card and layout.encoders == layout.prefills == layout.decodes == 1:
+        return ("epd",), (_ONE_CARD,)
+    return _FALLBACKS, ()
 
 
 def _lengths(longest: int, may_shorten: bool) -> Iterator[int]:

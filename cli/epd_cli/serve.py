@@ -94,8 +94,8 @@ def _place(
     footprint = Footprint.estimate(model, compute, on_gpu=devices[0].device != "cpu")
     length = model.context_length(max_model_len)
     placement = place(layout, footprint, devices, length, may_shorten=max_model_len is None)
-    if placement.note:
-        console.say(placement.note)
+    for note in placement.notes:
+        console.say(note)
     if placement.max_len < length and model.vision:
         console.say(
             f"Pictures and video are still sized for {length} tokens, and those that then do not "

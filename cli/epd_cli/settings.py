@@ -24,7 +24,9 @@ class ServeSettings:
     """Workers"""
 
     topology: Topology | None = option(
-        None, "Which roles share a process. Default: e/p/d, or the next that fits in memory."
+        None,
+        "Which roles share a process. "
+        "Default: epd on one GPU, and otherwise e/p/d or the next that fits in memory.",
     )
     encoders: int = option(1, "Number of workers that encode.", min=1)
     prefills: int = option(1, "Number of workers that prefill.", min=1)

@@ -58,6 +58,10 @@ class Vision(ABC):
     def sample_shape(self) -> UnitShape:
         """The shape of a typical unit, for warming up."""
 
+    def largest_shape(self, context_tokens: int) -> UnitShape:
+        """Under the checkpoint's settings, no unit that fits the context has more patches."""
+        return self.sample_shape()
+
     @abstractmethod
     def load_tower(self, load: "Loader") -> Tower: ...
 

@@ -1,5 +1,7 @@
 """Puts an encoder together: loads the vision tower, sizes its cache and warms the kernels."""
 
+import math
+from collections.abc import Iterator
 from functools import partial
 
 import torch
@@ -11,7 +13,8 @@ from epd.device.executor import Executor
 from epd.errors import StartupError
 from epd.fleet.announcer import HeldKeys
 from epd.memory import EmbeddingBudget
-from epd.models.family import Model
+from epd.models.family import Model, Vision
+from epd.models.layout import UnitShape
 from epd.models.networks.loader import Loader
 from epd.models.networks.weights import Weights
 from epd.settings import EncoderSettings
@@ -28,6 +31,7 @@ def build_encoder(
     device: Device,
     held: HeldKeys,
     counters: Counters,
+    max_model_len: int | None = None,
 ) -> Encoder:
     vision = model.vision
     if vision is None:
@@ -42,10 +46,13 @@ def build_encoder(
 
     step_patches = settings.max_batched_patches or device.tuning.max_batched_patches
     sample = torch.zeros(vision.sample_shape(), dtype=torch.uint8)
+    largest_patches = math.inf
     if device.tuning.profiles_steps:
-        most = max(step_patches // vision.patches(vision.sample_shape()), 1)
-        for count in sorted({most, *(2**i for i in range(most.bit_length()))}):
-            encode(EncoderStep((sample,) * count))
+        largest = vision.largest_shape(model.context_length(max_model_len))
+        largest_patches = max(vision.patches(largest), step_patches)
+        device.forget_peak_memory()
+        for step in _warm_up_steps(vision, sample, largest, step_patches):
+            encode(step)
 
     path, probe = settings.cache_dir, partial(encode, EncoderStep((sample,)))
     return Encoder(
@@ -54,6 +61,23 @@ def build_encoder(
         budget,
         EmbeddingFolder(path, settings.cache_dir_bytes) if path else None,
         step_patches,
+        largest_patches,
         settings.max_queued_units,
         counters,
     )
+
+
+def _warm_up_steps(
+    vision: Vision, sample: Tensor, largest: UnitShape, step_patches: int
+) -> Iterator[EncoderStep]:
+    """These compile every kernel, and take the most memory that any step will.
+
+    The largest comes first, so that the others reuse its memory and do not add to the peak.
+    """
+    sample_patches, largest_patches = map(vision.patches, (vision.sample_shape(), largest))
+    count = max(step_patches // largest_patches, 1)
+    fillers = max(-(-(step_patches - count * largest_patches) // sample_patches), 0)
+    yield EncoderStep((torch.zeros(largest, dtype=torch.uint8),) * count + (sample,) * fillers)
+    most = max(step_patches // sample_patches, 1)
+    for count in sorted({most, *(2**i for i in range(most.bit_length()))}, reverse=True):
+        yield EncoderStep((sample,) * count)

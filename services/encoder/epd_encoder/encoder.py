@@ -11,7 +11,7 @@ from torch import Tensor
 
 from epd.budget import Budget
 from epd.device.executor import Executor
-from epd.errors import Overloaded
+from epd.errors import InvalidRequest, Overloaded
 from epd.memory import EmbeddingBudget
 from epd.plan import Ticket
 from epd.single_flight import SingleFlight
@@ -65,14 +65,17 @@ class Encoder:
         budget: EmbeddingBudget,
         folder: EmbeddingFolder | None,
         step_patches: int,
+        largest_patches: float,
         max_queued_units: int,
         counters: Counters,
     ) -> None:
+        """A unit past `step_patches` runs alone. Memory is kept for one of `largest_patches`."""
         self.executor = executor
         self.cache = cache
         self._budget = budget
         self._folder = folder
         self._step_patches = step_patches
+        self._largest_patches = largest_patches
         self._max_queued_units = max_queued_units
         self._counters = counters
         # Pixels are asked for only when they belong to this step or the next, so that a burst of
@@ -86,6 +89,11 @@ class Encoder:
     @contextlib.asynccontextmanager
     async def pinned(self, job: Job, receive_pixels: ReceivePixels) -> AsyncIterator[bool]:
         """Hold the job's embedding in the cache. Yields whether this call had it computed."""
+        if job.patches > self._largest_patches:
+            raise InvalidRequest(
+                f"a picture or frame has {job.patches} patches, and the encoder keeps memory for "
+                f"{self._largest_patches}: lower max_pixels, or raise --max-batched-patches"
+            )
         job = replace(job, embedding_bytes=self._budget.charge(job.embedding_bytes, "one image"))
         if self._calls >= self._max_queued_units and not job.ticket.resumed:
             raise Overloaded(f"{self._calls} units are waiting (--max-queued-units)")

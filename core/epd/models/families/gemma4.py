@@ -113,6 +113,11 @@ class Gemma4Vision(Vision):
         side = math.isqrt(self.resolution["max_soft_tokens"]) * self._step
         return 1, side, side, 3
 
+    def largest_shape(self, context_tokens: int) -> UnitShape:
+        longest = self._longest // self._step
+        rows, columns = min(28, longest), min(_MOST_TOKENS // 28, longest)
+        return 1, rows * self._step, columns * self._step, 3
+
     def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.gemma4_vision import Gemma4Tower
 

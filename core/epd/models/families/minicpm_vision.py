@@ -166,6 +166,12 @@ class SlicedVision(Vision):
         width, height = self._fit(1, 1, step)
         return height // step, step, width, 3
 
+    def largest_shape(self, context_tokens: int) -> UnitShape:
+        """A unit is largest when it is so thin that its short side is rounded up to one step."""
+        strips, step, width, _ = self.sample_shape()
+        thinnest = self._fit(_MAX_ASPECT_RATIO, 1, step)
+        return max(2 * strips, -(-math.prod(thinnest) // (step * width))), step, width, 3
+
 
 def most_slices(processor: Mapping[str, Any]) -> int:
     return processor.get("max_slice_nums", 9) if processor.get("slice_mode", True) else 1

@@ -39,6 +39,7 @@ class Qwen2Vision(QwenVision):
         super().__init__(checkpoint)
         self.placeholders = {"image": IMAGE, "video": VIDEO}
         self._frame_area = Area.read(self._video, Area(128 * 28 * 28, 768 * 28 * 28))
+        self._most_pixels = max(self._most_pixels, self._frame_area.most)
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         area = self._frame_area.changed(options.min_pixels, options.max_pixels)

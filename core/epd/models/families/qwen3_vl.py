@@ -52,6 +52,7 @@ class Qwen3Vision(QwenVision):
         self.width *= 1 + len(early_layers)
         self._early_layers = early_layers
         self._clip_area = Area.read(self._video, Area(128 * 32 * 32, 768 * 32 * 32))
+        self._most_pixels = max(self._most_pixels, self._clip_area.most // self._group)
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         wanted = int(options.frames_at_rate(clip, self._video.get("fps") or 2))

@@ -73,6 +73,7 @@ class QwenVision(Vision):
         self._group: int = vision["temporal_patch_size"]  # frames in a unit
         self._filter = Image.Resampling(processor.get("resample", Image.Resampling.BICUBIC))
         self._area = Area.read(processor, Area(56 * 56, 28 * 28 * 1280))
+        self._most_pixels = self._area.most  # of a picture or a frame
         self.resolution = {"min_pixels": self._area.least, "max_pixels": self._area.most}
         self.width = config["text_config"]["hidden_size"]
 
@@ -119,6 +120,14 @@ class QwenVision(Vision):
 
     def sample_shape(self) -> UnitShape:
         return 1, 16 * self._step, 16 * self._step, 3
+
+    def largest_shape(self, context_tokens: int) -> UnitShape:
+        tokens = -(-self._most_pixels // self._step**2)
+        # A picture that is scaled up to the most pixels has both of its sides rounded up.
+        tokens += math.isqrt(tokens * _MAX_ASPECT_RATIO) + math.isqrt(tokens) + 2
+        tokens = min(tokens, context_tokens)
+        rows = math.isqrt(tokens)
+        return self._group, rows * self._step, -(-tokens // rows) * self._step, 3
 
 
 def padded_size(size: tuple[int, int]) -> tuple[int, int]:
