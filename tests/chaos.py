@@ -128,7 +128,9 @@ def run(model, requests, seed, distinct=300, faults=FAULTS, broken=False):
 
     hooks = {**dict.fromkeys("epd", Slow(0.002)), "gateway": break_recovery if broken else None}
     flags = FLAGS | {"kv_cache_memory_bytes": pool_bytes(model)}
-    with Fleet(model).with_workers("e/e/p/p/d/d", hooks, **flags) as fleet:
+    with Fleet(model).with_workers("e/e/p/d", hooks, **flags) as fleet:
+        ahead = (fleet.start(kind, prepare=hooks[kind], async_scheduling=True) for kind in "pd")
+        fleet.admit(*ahead)
 
         def send(job):
             index, cancels, delay_s = job

@@ -9,12 +9,14 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 from blake3 import blake3
+from numpy.typing import NDArray
 
-from epd.plan import Plan, Span
+from epd.plan import Plan, Sampling, Span
 
 KEY_BYTES = 32
 
 _VERSION = b"epd/1/"
+_NOISE_MESSAGE = struct.Struct("<Q11s4Q")
 
 _RECENT_BLOCKS = 48
 """A chat's last turn ended within this many blocks of the new prompt's end, as a rule."""
@@ -45,10 +47,17 @@ def unit_key(
     return digest("unit", fingerprint, cache_salt, _integers(shape), pixels)
 
 
-def noise_key(seed: int, choice: int, output_position: int) -> int:
-    """The signed 64-bit key of one sampling step's random noise."""
-    key = digest("noise", struct.pack("<3Q", seed, choice, output_position))
-    return int.from_bytes(key[:8], "little", signed=True)
+def noise_keys(samplings: Sequence[Sampling], output_lens: Sequence[int]) -> NDArray[np.int64]:
+    """For each, the key of the random noise that picks the token after that much output.
+
+    It is the start of `digest("noise", seed + choice + output_len)`, spelt out for speed.
+    """
+    tag, pack = _VERSION + b"noise", _NOISE_MESSAGE.pack
+    keys = [
+        blake3(pack(len(tag), tag, 24, s.seed, s.choice, length)).digest(8)
+        for s, length in zip(samplings, output_lens, strict=True)
+    ]
+    return np.frombuffer(bytearray().join(keys), "<i8")
 
 
 class PrefixKeys:

@@ -12,7 +12,7 @@ from epd.engine.kv_store import Stores
 from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
-from epd.engine.step import NO_STATE, Chunk, NextToken, Step
+from epd.engine.step import NO_STATE, Chunk, FirstToken, Step
 from epd.models.networks.loader import Loader
 from epd.models.networks.weights import Weights
 from epd.models.registry import open_model
@@ -21,7 +21,7 @@ from epd.settings import DeviceSettings
 from tests.support import families, gemma4
 
 TOKENS = tuple(range(20, 90))
-NEXT = NextToken(Sampling(max_tokens=1, logprobs=5), 0)
+NEXT = FirstToken(Sampling(max_tokens=1, logprobs=5), 0)
 OPT_125M = {"word_embed_proj_dim": 120, "do_layer_norm_before": True}
 YARN = {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0}
 YARN |= {"original_max_position_embeddings": 32, "partial_rotary_factor": 0.25}
@@ -58,8 +58,8 @@ def variant(request, tmp_path_factory):
     return model, logits[0, -1].log_softmax(-1)
 
 
-def last_sample(model, kernels, cuts):
-    """The last chunk runs as a graph if it has one token."""
+def last_sample(model, kernels, cuts, mixed_graphs=()):
+    """A chunk of one token runs as a graph, as does one that fits `mixed_graphs`."""
     device, language = CpuDevice(DeviceSettings(kernels=kernels, threads=1)), model.language
     load = Loader(Weights(model.checkpoint.weight_files), device.kernels)
     runner = Runner(
@@ -70,7 +70,7 @@ def last_sample(model, kernels, cuts):
         Limits(128, 128, 2, 1),
         device,
     )
-    runner.capture_graphs([2])
+    runner.capture_graphs([2], list(mixed_graphs))
     positions = text_positions(len(TOKENS), language.position_axes)
     table, state = np.array([3, 1, 4, 0, 2], np.int32), NO_STATE
     for slot, (start, end) in enumerate(zip((0, *cuts), (*cuts, len(TOKENS)), strict=True)):
@@ -78,7 +78,7 @@ def last_sample(model, kernels, cuts):
         where = positions[start:end], table
         tail = state, ((end, slot),), table + 2
         chunk = Chunk(start, TOKENS[start:end], *where, (), next_token, *tail)
-        (sample,), state = runner.start(Step((chunk,)))(), slot
+        (sample,), state = runner.start(Step(chunks=(chunk,)))(), slot
     return sample
 
 
@@ -92,4 +92,6 @@ def test_logprobs_agree_with_transformers(variant, kernels):
 
 def test_chunks_and_a_graph_give_the_bits_of_one_step(variant):
     model, _ = variant
-    assert last_sample(model, "cpu", (1, 2, 19, 33, 69)) == last_sample(model, "cpu", ())
+    expected = last_sample(model, "cpu", ())
+    assert last_sample(model, "cpu", (1, 2, 19, 33, 69)) == expected
+    assert last_sample(model, "cpu", (2, 19, 35, 69), mixed_graphs=(16, 40)) == expected

@@ -75,6 +75,8 @@ def test_a_text_model_agrees_with_transformers(new_fleet, tiny_llama):
         ("e/p/d", {"max_local_prefill_tokens": 0, "enable_prefix_caching": False}),
         ("e/p/d", {"max_local_prefill_tokens": 2048}),
         ("e/p/d", {"enforce_eager": False}),
+        ("e/p/d", {"async_scheduling": True, "max_num_batched_tokens": 33}),
+        ("epd", {"async_scheduling": True, "max_num_seqs": 5}),
         ("e/pd", {}),
         ("ep/d", {}),
         ("epd", {}),

@@ -1,5 +1,7 @@
 """Hooks that run inside a service before it starts, to hold or break its steps on cue."""
 
+import functools
+import logging
 import os
 import secrets
 import signal
@@ -78,6 +80,38 @@ class Slow:
         before_each_step(lambda step: time.sleep(self.step_s))
 
 
+class AsOnGpu:
+    """A CPU gets graphs for mixed steps too, and answers later than it has launched.
+
+    The log says if a step was launched behind another, and if a step had no graph.
+    """
+
+    LOOKED_AHEAD = "A step was launched behind another"
+    EAGER = "A step had no graph"
+
+    def __call__(self):
+        from epd.device.cpu import CpuDevice
+        from epd.engine.graphs import Graphs
+        from epd.engine.scheduler import Scheduler
+
+        CpuDevice.mixed_graph_sizes = lambda _, most: [8, most]
+        CpuDevice.fence = lambda _: lambda: time.sleep(0.001)
+        say, schedule, find = functools.cache(logging.warning), Scheduler.schedule, Graphs.find
+
+        def noting_flight(scheduler):
+            if (scheduled := schedule(scheduler)) and scheduler._steps_in_flight > 1:
+                say(self.LOOKED_AHEAD)
+            return scheduled
+
+        def noting_misses(graphs, step):
+            # Only a span whose tokens see each other may pass the step's budget.
+            if not (found := find(graphs, step)) and not any(c.media for c in step.chunks):
+                say(self.EAGER)
+            return found
+
+        Scheduler.schedule, Graphs.find = noting_flight, noting_misses
+
+
 @dataclass
 class Poison:
     """Steps that hold a sequence with the salt "poison" do as `effect` says."""
@@ -109,7 +143,7 @@ class Poison:
             raise GeneratorExit
         if self.effect == "hang":
             time.sleep(600)
-        if self.effect == "compute for long" and step.chunks[0].next_token.position == 0:
+        if self.effect == "compute for long":
             until = time.monotonic() + 5
             while time.monotonic() < until:
                 pass

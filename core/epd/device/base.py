@@ -31,6 +31,8 @@ class Tuning:
     max_batched_patches: int
     prefault_tokens: int
     """How much of the unused KV pool an idle decode worker has the system back with memory."""
+    async_scheduling: bool
+    """The default of that flag."""
     profiles_steps: bool
     """Whether start-up runs steps of every size, to compile kernels and find the peak memory."""
     computes_on_host: bool
@@ -65,11 +67,16 @@ class Device(ABC):
         """Wait for all that this thread has launched."""
 
     @abstractmethod
+    def fence(self) -> Callable[[], None] | None:
+        """A wait, from any thread, for all that this one has launched. None if it has all ended."""
+
+    @abstractmethod
     def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """Uninitialised memory that the device can copy to and from without the host waiting."""
 
     @abstractmethod
-    def upload(self, tensor: Tensor) -> Tensor: ...
+    def upload(self, tensor: Tensor) -> Tensor:
+        """Never waits. What is launched next sees the values that `tensor` had at the call."""
 
     def upload_array(self, values: ArrayLike, dtype: type[np.generic]) -> Tensor:
         return self.upload(torch.from_numpy(np.asarray(values, dtype=dtype)))
@@ -86,7 +93,11 @@ class Device(ABC):
 
     @abstractmethod
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
-        """The batch sizes that get a graph by default, in ascending order."""
+        """The sizes of decode steps that get a graph by default, in ascending order."""
+
+    @abstractmethod
+    def mixed_graph_sizes(self, max_tokens: int) -> list[int]:
+        """The same for the tokens in any other step."""
 
     @abstractmethod
     def graph_recorder(self) -> Callable[[Computation], Graph]:

@@ -26,6 +26,7 @@ class CpuDevice(Device):
         max_num_batched_tokens=HOST_STEP_TOKENS,
         max_batched_patches=1024,  # a batch of tiles gains nothing, and the first would be later
         prefault_tokens=1536,  # a virtual machine can take 4 ms to back one MB
+        async_scheduling=False,  # the host's work would only take a core from the step
         profiles_steps=False,
         computes_on_host=True,
     )
@@ -38,6 +39,9 @@ class CpuDevice(Device):
 
     def synchronize(self) -> None:
         """A kernel has ended when it returns."""
+
+    def fence(self) -> Callable[[], None] | None:
+        return None
 
     def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype)
@@ -52,6 +56,9 @@ class CpuDevice(Device):
         """A CPU pays for each row of padding, and a large batch hides Python's share of a step."""
         largest = min(max_num_seqs, _LARGEST_GRAPH) if self.kernels.name == "cpu" else 0
         return list(range(1, largest + 1))
+
+    def mixed_graph_sizes(self, max_tokens: int) -> list[int]:
+        return []
 
     def graph_recorder(self) -> Callable[[Computation], Graph]:
         def record(compute: Computation) -> Graph:

@@ -14,6 +14,9 @@ from epd.settings import DeviceSettings
 _CONTEXT_BYTES = 768 << 20
 """What a process takes on a card outside PyTorch's allocator: the context, kernels and graphs."""
 
+_LARGEST_MIXED_GRAPH = 1024
+"""The device takes longer over more tokens than Python takes to launch them."""
+
 
 class CudaDevice(Device):
     tuning = Tuning(
@@ -21,6 +24,7 @@ class CudaDevice(Device):
         max_num_batched_tokens=GPU_STEP_TOKENS,
         max_batched_patches=32768,
         prefault_tokens=0,
+        async_scheduling=True,
         profiles_steps=True,
         computes_on_host=False,
     )
@@ -41,6 +45,11 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         torch.cuda.current_stream(self.torch).synchronize()
 
+    def fence(self) -> Callable[[], None]:
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(self.torch))
+        return event.synchronize
+
     def host_buffer(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return torch.empty(shape, dtype=dtype, pin_memory=True)
 
@@ -55,12 +64,25 @@ class CudaDevice(Device):
         self._copy_stream.synchronize()
 
     def graph_sizes(self, max_num_seqs: int) -> list[int]:
-        return padded_batch_sizes(max_num_seqs)
+        return padded_batch_sizes(max_num_seqs) if self._can_capture else []
+
+    def mixed_graph_sizes(self, max_tokens: int) -> list[int]:
+        largest = min(max_tokens, _LARGEST_MIXED_GRAPH)
+        sizes = (*range(16, 64, 16), *range(64, 256, 32), *range(256, largest, 64))
+        fitting = [size for size in sizes if size < largest] + [largest]
+        return fitting if self._can_capture and largest > 1 else []
+
+    @property
+    def _can_capture(self) -> bool:
+        """The reference kernels read a batch's lengths on the host."""
+        return self.kernels.name != "reference"
 
     def graph_recorder(self) -> Callable[[Computation], Graph]:
         pool = torch.cuda.graph_pool_handle()
 
         def record(compute: Computation) -> Graph:
+            if not self._can_capture:
+                return lambda: compute  # afresh, over the same padded buffers
             compute()  # compiles the kernels, which cannot happen during a capture
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph, pool=pool):

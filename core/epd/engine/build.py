@@ -76,14 +76,17 @@ def build_engine(
     stores, caching = runner.stores, settings.enable_prefix_caching
     log.info("KV pool: %s", _described(needs, size, stores))
 
-    for_blocks = BlockPool(size.blocks, on_evicted), block_size, caching, stores.kv.copy, on_indexed
+    copy = stores.kv.copy_later
+    for_blocks = BlockPool(size.blocks, on_evicted), block_size, caching, copy, on_indexed
     cache, tails = PrefixCache(*for_blocks), BlockPool(size.tail_blocks)
     if stores.window:
         step_tokens = limits.max_num_batched_tokens + model.language.longest_two_way_span
         sizes = model.language.window, step_tokens // block_size + 1
-        cache = WindowCache(*for_blocks, tails, *sizes, stores.window.copy)
+        cache = WindowCache(*for_blocks, tails, *sizes, stores.window.copy_later)
     elif stores.states:
         cache = SnapshotCache(*for_blocks, tails)
+    asked = settings.async_scheduling
+    looks_ahead = device.tuning.async_scheduling if asked is None else asked
     return Engine(
         model,
         language_fingerprint(model.checkpoint, device.kernels, block_size, quantization),
@@ -92,6 +95,7 @@ def build_engine(
         Executor("engine", device, runner.start, partial(warm_up.run_smallest_step, runner)),
         counters,
         prefault_blocks=device.tuning.prefault_tokens // block_size if decodes else 0,
+        steps_in_flight=2 if looks_ahead else 1,
     )
 
 
@@ -118,13 +122,17 @@ def _start_runner(
     stores = Stores.of(language, size.blocks, size.tail_blocks, settings.block_size, device)
     sampler = Sampler(limits.max_num_seqs, language.vocab_size, device) if decodes else None
     runner = Runner(decoder, model.vision, sampler, stores, limits, device)
-    if decodes and not settings.enforce_eager:
+    if not settings.enforce_eager:
         sizes = device.graph_sizes if settings.enforce_eager is None else padded_batch_sizes
-        runner.capture_graphs(sizes(limits.max_num_seqs))
+        mixed_sizes = device.mixed_graph_sizes(
+            min(limits.max_num_batched_tokens, limits.max_model_len)
+        )
+        runner.capture_graphs(sizes(limits.max_num_seqs) if decodes else [], mixed_sizes)
     # After the capture, which empties the allocator: the peak must hold graphs and a step.
     warm_up.run_smallest_step(runner)
     if device.tuning.profiles_steps:
         warm_up.run_every_size(runner)
+    device.synchronize()
     return runner
 
 

@@ -7,13 +7,14 @@ reserve, pull and release while a step runs.
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Mapping
 
 from epd.device.executor import Executor
 from epd.engine.kv_store import Stores
 from epd.engine.prefault import Prefaulter
 from epd.engine.reservation import Reservation
-from epd.engine.scheduler import Scheduler
+from epd.engine.scheduler import Scheduled, Scheduler
 from epd.engine.sequence import Sequence
 from epd.engine.step import Sample, Step
 from epd.engine.step_builder import StepBuilder
@@ -39,6 +40,7 @@ class Engine:
         executor: Executor[Step, Sample | None],
         counters: Counters,
         prefault_blocks: int,
+        steps_in_flight: int,
     ) -> None:
         self.model = model
         self.fingerprint = fingerprint
@@ -50,22 +52,27 @@ class Engine:
         self.decoding: dict[str, Reservation] = {}  # by ticket id
         self.seconds_per_token: float | None = None
         self._fingerprint_digest = fingerprint_digest(fingerprint)
-        self._steps = StepBuilder(scheduler.limits.max_num_seqs, scheduler.end)
+        self._steps = StepBuilder(
+            scheduler.limits.max_num_seqs, self.store.block_size, scheduler.end
+        )
+        self._steps_in_flight = steps_in_flight
         self._prefaulter = Prefaulter(scheduler, stores.kv.touch, prefault_blocks)
         self._wake = asyncio.Event()
 
     async def run(self) -> None:
         """Never returns. If it raises, the worker must exit."""
+        launched: deque[Scheduled] = deque()
         while True:
             self._wake.clear()
-            if not (scheduled := self.scheduler.schedule()):
+            if len(launched) < self._steps_in_flight and (scheduled := self.scheduler.schedule()):
+                self.executor.launch(await self._steps.build(scheduled))
+                launched.append(scheduled)
+            elif launched:
+                result = await self.executor.collect()
+                self._account(launched[0], result.elapsed_s)
+                self.scheduler.commit(launched.popleft(), result.outputs)
+            else:
                 await self._prefaulter.run_until(self._wake)
-                continue
-            step = await self._steps.build(scheduled)
-            self.executor.launch(step)
-            result = await self.executor.collect()
-            self._account(step, result.elapsed_s)
-            self.scheduler.commit(scheduled, result.outputs)
 
     @contextlib.asynccontextmanager
     async def reserve(
@@ -111,13 +118,13 @@ class Engine:
     async def reset(self) -> None:
         self.scheduler.cache.forget_all()
 
-    def _account(self, step: Step, elapsed_s: float) -> None:
-        tokens = sum(len(chunk.tokens) for chunk in step.chunks)
+    def _account(self, scheduled: Scheduled, elapsed_s: float) -> None:
+        tokens = sum(scheduled.values())
         counters = self.counters
         counters.steps += 1
         counters.step_us += int(elapsed_s * 1e6)
         counters.computed_tokens += tokens
-        counters.largest_step_sequences = max(counters.largest_step_sequences, len(step.chunks))
+        counters.largest_step_sequences = max(counters.largest_step_sequences, len(scheduled))
         if tokens >= _TIMED_STEP_TOKENS:
             cost = elapsed_s / tokens
             self.seconds_per_token = 0.8 * (self.seconds_per_token or cost) + 0.2 * cost

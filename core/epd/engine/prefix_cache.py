@@ -1,7 +1,7 @@
 """Gives sequences their blocks, reusing the longest cached prefix, and publishes what they fill."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from epd.engine.pool import BlockPool
@@ -9,7 +9,7 @@ from epd.engine.sequence import Sequence
 from epd.keys import is_indexed
 
 
-@dataclass(frozen=True)
+@dataclass
 class PrefixCache:
     """When not `enabled`, blocks have keys only while pinned, which is all a transfer needs."""
 
@@ -46,9 +46,13 @@ class PrefixCache:
         self.publish(sequence, length)
         return True
 
-    def grow(self, sequence: Sequence, length: int) -> bool:
-        """Give `sequence` what a step to `length` tokens writes. False if the pool runs out."""
-        while len(sequence.block_table) < self.blocks_for(length):
+    def grow(self, step: Mapping[Sequence, int]) -> bool:
+        """Give each sequence what that many more tokens write. False if the pool runs out.
+
+        The step may then be given up, and another asked for. A prompt has its blocks already.
+        """
+        size = self.block_size
+        for sequence in [s for s in step if s.computed + s.in_flight == len(s.block_table) * size]:
             if not self.pool.free:
                 return False
             sequence.block_table.append(self.pool.allocate())
@@ -63,6 +67,8 @@ class PrefixCache:
         """The first `length` tokens of `sequence` now have KV."""
         start, sequence.computed = sequence.computed, length
         size = self.block_size
+        if start > sequence.prefill_len and start // size == length // size:
+            return  # a decode within a block
         last_prompt_block = sequence.prefill_len // size
         for blocks in range(start // size + 1, length // size + 1):
             indexed = is_indexed(blocks) or blocks == last_prompt_block
@@ -73,10 +79,13 @@ class PrefixCache:
         if start < sequence.prefill_len <= length:
             self.publish(sequence, sequence.prefill_len)
 
-    def release(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence) -> None:
+        """It will advance no further, though a step in flight may still write its blocks."""
         length = sequence.computed
         self.publish(sequence, length - length % self.block_size, indexed=True)
         self.publish(sequence, length)
+
+    def release(self, sequence: Sequence) -> None:
         self.pool.release(reversed(sequence.block_table), keep=self.enabled)
         del sequence.block_table[:]
 

@@ -10,7 +10,7 @@ from epd.engine.step import Sample
 from epd.errors import Overloaded, Preempted, RequestError
 
 Scheduled = dict[Sequence, int]
-"""The sequences of a step, in order, with the length that it takes each one's KV to."""
+"""The sequences of a step with the tokens that each runs, those that were decoding first."""
 
 
 @dataclass(frozen=True)
@@ -24,20 +24,25 @@ class Limits:
 
 
 class Scheduler:
-    """Any method may be called while a step runs; `schedule` and `commit` alternate."""
+    """Any method may be called while steps run. They are committed in the order of scheduling."""
 
     def __init__(self, cache: PrefixCache, limits: Limits) -> None:
         self.cache = cache
         self.limits = limits
         self.waiting: list[Sequence] = []  # by rank
-        self.admitted: dict[Sequence, None] = {}
         self.preemptions = 0
-        self._in_step: Scheduled = {}
+        self._prompts: dict[Sequence, None] = {}
+        self._decoding: dict[Sequence, int] = {}  # with the most tokens that each may come to have
+        self._steps_in_flight = 0
+
+    @property
+    def admitted(self) -> list[Sequence]:
+        return [*self._decoding, *self._prompts]
 
     @property
     def queue_len(self) -> int:
         """The sequences that lack blocks, and those with blocks that the batch cannot hold."""
-        return len(self.waiting) + max(len(self.admitted) - self.limits.max_num_seqs, 0)
+        return len(self.waiting) + max(len(self._prompts) - self._places, 0)
 
     def add(self, sequence: Sequence) -> None:
         most = self.limits.max_queued_requests
@@ -55,9 +60,9 @@ class Scheduler:
         while self.waiting and self._has_place(first := self.waiting[0]):
             # A spare block for each sequence that grows keeps a newcomer from being the cause of
             # its own preemption.
-            headroom = sum(s.sampling is not None for s in self.admitted)
+            headroom = len(self._decoding) + sum(s.sampling is not None for s in self._prompts)
             if self.cache.reserve(first, headroom):
-                self.admitted[self.waiting.pop(0)] = None
+                self._prompts[self.waiting.pop(0)] = None
                 first.admitted = True
                 first.on_change()
             elif first.is_stream and (newcomers := self._newcomers_behind(first)):
@@ -66,68 +71,68 @@ class Scheduler:
                 return
 
     def schedule(self) -> Scheduled:
-        # A stream that resumes keeps its place while its KV is on the way. Prompts may use the
-        # place until they would sample, since the stream may be waiting for their embedding space.
-        places = self.limits.max_num_seqs
-        batch = [s for s in self.admitted if s.runnable > 0 or s.is_stream]
-        batch.sort(key=lambda s: (not s.samples, s.rank))
-        batch[places:] = [s for s in batch[places:] if not s.may_sample]
-        ready = [s for s in batch if s.runnable > 0][:places]
-        ready = [s for s in ready if s.runs_alone][:1] or ready
-
-        scheduled: Scheduled = {}
-        budget = self.limits.max_num_batched_tokens
-        for sequence in ready:
-            if budget > 0 and self._grow(sequence, length := sequence.chunk_end(budget)):
-                scheduled[sequence] = length
-                budget -= length - sequence.computed
-        self._in_step = {s: length for s, length in scheduled.items() if not s.ended}
+        """Empty if there is nothing to run, or if what runs next depends on a step in flight."""
+        if self._steps_in_flight and any(s.constraint for s in self._decoding):
+            return {}
+        while not self.cache.grow(scheduled := self._choose()):
+            if self._steps_in_flight:
+                return {}
+            self._preempt_last(self.admitted)
+        for sequence, tokens in scheduled.items():
+            sequence.in_flight += tokens
+        for sequence in [s for s in self._prompts if s.planned == len(s.tokens)]:
+            del self._prompts[sequence]
+            self._decoding[sequence] = min(sequence.most_tokens, self.limits.max_model_len)
+        self._steps_in_flight += bool(scheduled)
         self.admit()
-        return self._in_step if self._in_step or not ready else self.schedule()
+        return scheduled
 
     def commit(self, scheduled: Scheduled, outputs: Iterable[Sample | RequestError | None]) -> None:
-        self._in_step = {}
-        for (sequence, length), output in zip(scheduled.items(), outputs, strict=True):
+        self._steps_in_flight -= 1
+        for (sequence, tokens), output in zip(scheduled.items(), outputs, strict=True):
+            sequence.in_flight -= tokens
             if sequence.ended:
-                self.cache.release(sequence)
+                self._release(sequence)
             elif isinstance(output, RequestError):
                 self._end(sequence, output)
             else:
-                self.cache.advance(sequence, length)
-                if output is not None:
-                    self._append(sequence, output)
+                self.cache.advance(sequence, sequence.computed + tokens)
+                if output and sequence.append(output, self._decoding[sequence]):
+                    self._end(sequence, None)
                 sequence.on_change()
         self.admit()
 
-    def _append(self, sequence: Sequence, sample: Sample) -> None:
-        assert sequence.sampling is not None
-        sequence.tokens.append(sample.token)
-        sequence.samples.append(sample)
-        sequence.embeddings.clear()
-        if (
-            sample.token in sequence.sampling.stop_token_ids
-            or sequence.output_len >= sequence.sampling.max_tokens
-            or len(sequence.tokens) >= self.limits.max_model_len
-        ):
-            self._end(sequence, None)
+    @property
+    def _places(self) -> int:
+        return self.limits.max_num_seqs - len(self._decoding)
+
+    def _choose(self) -> Scheduled:
+        # A stream that resumes keeps its place while its KV is on the way. Prompts may use the
+        # place until they would sample, since the stream may be waiting for their embedding space.
+        places = self._places
+        prompts = [s for s in self._prompts if s.runnable > 0 or s.is_stream]
+        prompts.sort(key=lambda s: s.rank)
+        prompts[places:] = [s for s in prompts[places:] if not s.may_sample]
+        ready = [s for s in prompts if s.runnable > 0][:places]
+        alone = [s for s in ready if s.ticket.alone][:1]
+
+        decoding = () if alone else self._decoding.items()
+        scheduled = {s: 1 for s, most in decoding if s.computed + s.in_flight + 1 < most}
+        budget = self.limits.max_num_batched_tokens - len(scheduled)
+        for sequence in alone or ready:
+            if budget > 0:
+                scheduled[sequence] = sequence.chunk_len(budget)
+                budget -= scheduled[sequence]
+        return scheduled
 
     def _has_place(self, sequence: Sequence) -> bool:
         """A prompt that waits for the encoder takes none, or pictures would hold up all text."""
-        ahead = sum(
-            bool(s.samples) or (s.rank <= sequence.rank and (s.is_stream or not s.awaits_encoder))
-            for s in self.admitted
-        )
-        return ahead < self.limits.max_num_seqs
+        ahead = (s for s in self._prompts if s.rank <= sequence.rank)
+        return sum(s.is_stream or not s.awaits_encoder for s in ahead) < self._places
 
     def _newcomers_behind(self, stream: Sequence) -> list[Sequence]:
-        younger = (s for s in self.admitted if s.rank > stream.rank)
-        return [s for s in younger if not s.is_stream and s not in self._in_step]
-
-    def _grow(self, sequence: Sequence, length: int) -> bool:
-        """Find blocks for `length` tokens. False if `sequence` itself had to give way."""
-        while not sequence.ended and not self.cache.grow(sequence, length):
-            self._preempt_last(self.admitted)
-        return not sequence.ended
+        younger = (s for s in self._prompts if s.rank > stream.rank)
+        return [s for s in younger if not s.is_stream and not s.in_flight]
 
     def _preempt_last(self, sequences: Iterable[Sequence]) -> None:
         self.preemptions += 1
@@ -138,9 +143,13 @@ class Scheduler:
             return
         sequence.ended, sequence.error = True, error
         if sequence.admitted:
-            del self.admitted[sequence]
-            if sequence not in self._in_step:  # or else the device is still writing its blocks
-                self.cache.release(sequence)
+            del (self._decoding if sequence in self._decoding else self._prompts)[sequence]
+            self.cache.finish(sequence)
+            self._release(sequence)
         else:
             self.waiting.remove(sequence)
         sequence.on_change()
+
+    def _release(self, sequence: Sequence) -> None:
+        if not sequence.in_flight:  # or else the device is still writing its blocks
+            self.cache.release(sequence)

@@ -5,27 +5,25 @@ from array import array
 from collections.abc import Callable
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from epd.engine.step import NO_STATE, Sample
+from epd.engine.step import NO_STATE, Mask, Sample
 from epd.errors import RequestError
 from epd.keys import PrefixKeys
 from epd.plan import Plan, Sampling, Ticket
 
 
 class Constraint(Protocol):
-    def allowed(self, tokens: list[int], start: int) -> NDArray[np.uint8] | None:
-        """A bit per token id, the lowest first, for what may follow the output `tokens[start:]`.
+    def allowed(self, tokens: list[int], start: int) -> Mask | None:
+        """What may follow the output `tokens[start:]`.
 
         None allows all. The output only grows between calls. Asking twice gives the same answer.
         """
 
 
 class Sequence:
-    """`computed` chases `target`, but never passes `allowed`. Only the scheduler changes them.
+    """`planned` chases `target` as far as `allowed`, and `computed` follows as steps answer.
 
-    A sequence without `sampling` is being prefilled: it stops short of its last token.
+    Only the scheduler changes them. A sequence without `sampling` is being prefilled: it stops
+    short of its last token.
     """
 
     def __init__(
@@ -43,6 +41,10 @@ class Sequence:
         self.sampling = sampling
         self._two_way_spans = two_way_spans
         self.prompt_len = len(plan.tokens) - generated
+        self.prefill_len = len(plan.tokens) - 1
+        """Tokens whose KV may come from elsewhere. The last one is run for its logits."""
+        self.most_tokens = self.prompt_len + (sampling.max_tokens if sampling else 0)
+        self._stop_tokens = frozenset(sampling.stop_token_ids if sampling else ())
         self.tokens = list(plan.tokens)
         self.keys = PrefixKeys(plan, self.tokens, block_size)
         self.embeddings: dict[bytes, Any] = {}  # by unit key; only the runner looks inside
@@ -53,8 +55,9 @@ class Sequence:
         self.block_table = array("i")  # which a step copies in one piece
         self.window_table = array("i")  # the same for sliding layers, mostly NO_BLOCK
         self.state = NO_STATE  # the slot of its recurrent state after `computed` tokens
-        self.next_states: dict[int, int] = {}  # the slots that a step is filling, by length
+        self.next_states: dict[int, int] = {}  # the slots that steps are filling, by length
         self.computed = 0
+        self.in_flight = 0  # tokens in steps that have not answered
         self.pulled = 0  # tokens whose blocks have come. Past `computed`, they await their tail
         self.allowed = 0
         self.imports = 0  # copies of KV from elsewhere into its blocks that are under way
@@ -63,10 +66,21 @@ class Sequence:
         self.error: RequestError | None = None
         self.on_change: Callable[[], None] = lambda: None
 
+    def append(self, sample: Sample, most_tokens: int) -> bool:
+        """True if that was its last token."""
+        if not self.samples:
+            self.embeddings.clear()
+        self.samples.append(sample)
+        self.tokens.append(token := sample.token)
+        return token in self._stop_tokens or len(self.tokens) >= most_tokens
+
+    def state_at(self, length: int) -> int:
+        """The slot of its recurrent state after `computed` tokens, or at the end of a step."""
+        return self.next_states.get(length, self.state)
+
     @property
-    def prefill_len(self) -> int:
-        """Tokens whose KV may come from elsewhere. The last one is run for its logits."""
-        return len(self.plan.tokens) - 1
+    def planned(self) -> int:
+        return self.computed + self.in_flight
 
     @property
     def target(self) -> int:
@@ -74,13 +88,13 @@ class Sequence:
 
     @property
     def runnable(self) -> int:
-        return min(self.target, self.allowed) - self.computed
+        return min(self.target, self.allowed) - self.planned
 
-    def chunk_end(self, budget: int) -> int:
-        """How far a step takes it. Only a span whose tokens see each other passes the budget."""
-        end = self.computed + min(self.runnable, budget)
+    def chunk_len(self, budget: int) -> int:
+        """Its tokens in a step. Only a span whose tokens see each other passes the budget."""
+        end = self.planned + min(self.runnable, budget)
         cut = self._two_way_spans and next(self.plan.spans_within(end - 1, end), None)
-        return cut.end if cut else end
+        return (cut.end if cut else end) - self.planned
 
     @property
     def may_sample(self) -> bool:
@@ -99,7 +113,3 @@ class Sequence:
     def awaits_encoder(self) -> bool:
         spans = self.plan.spans
         return bool(spans) and max(self.computed, self.allowed) < spans[-1].end
-
-    @property
-    def runs_alone(self) -> bool:
-        return self.ticket.alone and not self.samples

@@ -6,7 +6,7 @@ needs no undoing.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from epd.engine import tail_cache
@@ -14,9 +14,12 @@ from epd.engine.sequence import Sequence
 from epd.engine.step import NO_STATE
 
 
-@dataclass(frozen=True)
+@dataclass
 class SnapshotCache(tail_cache.TailCache):
-    """Each sequence is owed two slots, so its next state always has one. Snapshots get the rest."""
+    """Each sequence is owed two slots, so its next state always has one.
+
+    The rest are for snapshots, and for the states of a step that follows one still in flight.
+    """
 
     _wanted: dict[Sequence, set[int]] = field(default_factory=dict)
     """For each sequence with blocks, the lengths in its prompt that get a snapshot."""
@@ -39,24 +42,29 @@ class SnapshotCache(tail_cache.TailCache):
             self._wanted[sequence].add(shared_len)
         return True
 
-    def grow(self, sequence: Sequence, length: int) -> bool:
-        if not super().grow(sequence, length):
+    def grow(self, step: Mapping[Sequence, int]) -> bool:
+        spare = self._spare_slots() - sum(bool(sequence.next_states) for sequence in step)
+        if spare < 0 or not super().grow(step):
             return False
-        sequence.next_states[length] = self.tails.allocate()
-        if self.enabled and length > sequence.computed + 1:
-            # The latest are the likeliest to be used, if there is no room for all.
-            within = (end for end in self._wanted[sequence] if sequence.computed < end < length)
-            for end in sorted(within, reverse=True)[: self._spare_slots()]:
-                sequence.next_states[end] = self.tails.allocate()
+        for sequence, tokens in step.items():
+            start = sequence.planned
+            sequence.next_states[start + tokens] = self.tails.allocate()
+            if self.enabled and tokens > 1:
+                # The latest are the likeliest to be used, if there is no room for all.
+                within = (end for end in self._wanted[sequence] if start < end < start + tokens)
+                for end in sorted(within, reverse=True)[:spare]:
+                    sequence.next_states[end] = self.tails.allocate()
+                    spare -= 1
         return True
 
     def advance(self, sequence: Sequence, length: int) -> None:
         super().advance(sequence, length)
-        for end, slot in sorted(sequence.next_states.items()):
-            self._replace_state(sequence, slot)
+        for end in sorted(sequence.next_states):
+            if end > length:
+                break
+            self._replace_state(sequence, sequence.next_states.pop(end))
             if end in self._wanted[sequence] or end % tail_cache.INTERVAL_TOKENS == 0:
                 self._snapshot(sequence, end)
-        sequence.next_states.clear()
 
     def tail_keys(self, sequence: Sequence, length: int) -> list[bytes]:
         return [sequence.keys.at(length)]
@@ -76,9 +84,12 @@ class SnapshotCache(tail_cache.TailCache):
             self.tails.release([slot])
             self._importing.remove(sequence)
 
-    def release(self, sequence: Sequence) -> None:
+    def finish(self, sequence: Sequence) -> None:
         if sequence.computed:
             self._snapshot(sequence, sequence.computed)
+        super().finish(sequence)
+
+    def release(self, sequence: Sequence) -> None:
         self._replace_state(sequence, NO_STATE)
         self.tails.release(sequence.next_states.values())
         sequence.next_states.clear()

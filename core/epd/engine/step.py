@@ -1,9 +1,14 @@
 """What the device is asked to compute, and what it answers.
 
 These are plain values that point at no sequence. A step can be pickled, run twice, or built while
-another one runs. Those made for each token are named tuples, the quickest frozen value to make.
+the one before it runs.
+
+The chunk that samples a sequence's first token gives it a seat. There the device keeps its block
+table, its token counts and its latest token, so a later step says only what is new, and need not
+wait for that token to reach the host.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,36 +17,32 @@ from numpy.typing import NDArray
 
 from epd.plan import Sampling, Span
 
-NO_PENALTY = -1
 NO_STATE = -1
 NO_BLOCK = -1
 
-
-class History(NamedTuple):
-    prompt: tuple[int, ...]
-    output: tuple[int, ...]
+Mask = NDArray[np.uint8]
+"""A bit for each token id that a grammar allows, the lowest first."""
 
 
-class NextToken(NamedTuple):
-    """How the token that follows a chunk is chosen."""
+class FirstToken(NamedTuple):
+    """How the token that follows a prompt is chosen."""
 
     sampling: Sampling
-    position: int  # in the output
-    mask: NDArray[np.uint8] | None = None  # a bit for each token id that the grammar allows
-    count_row: int = NO_PENALTY  # where the device counts the sequence's tokens
-    history: History | None = None
-    """Fills that row anew. Without it, the row lacks only the chunk's last token."""
+    seat: int
+    history: tuple[int, ...] = ()  # all of the sequence's tokens, for its penalties
+    output_len: int = 0  # how many of them are output, which another worker made
+    mask: Mask | None = None
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one sequence."""
+    """Consecutive tokens of one prompt."""
 
     start: int
     tokens: tuple[int, ...]
     positions: NDArray[np.int32]  # [tokens, axes]
     block_table: NDArray[np.int32]
     media: tuple[tuple[Span, tuple[Any, ...]], ...] = ()  # spans, with their units' embeddings
-    next_token: NextToken | None = None
+    first_token: FirstToken | None = None
     state: int = NO_STATE  # the slot with the recurrent state before the chunk, which it only reads
     next_states: tuple[tuple[int, int], ...] = ()  # lengths, and the slots for the states there
     window_table: NDArray[np.int32] | None = None  # with NO_BLOCK for those that it does not read
@@ -51,17 +52,60 @@ class Chunk(NamedTuple):
         return self.start + len(self.tokens)
 
 
+_NONE: NDArray[np.int64] = np.empty(0, np.int64)
+
+
+class Decodes(NamedTuple):
+    """Seated sequences, each of which runs its latest token and samples the next.
+
+    Every field has an entry for each sequence, or is empty if none has a use for it.
+    """
+
+    seats: NDArray[np.int64] = _NONE
+    indexes: NDArray[np.int64] = _NONE  # of that token in its sequence
+    positions: NDArray[np.int64] = _NONE  # its rotary position, on every axis
+    output_lens: NDArray[np.int64] = _NONE  # with that token
+    blocks: NDArray[np.int64] = _NONE  # where its KV goes
+    samplings: Sequence[Sampling] = ()
+    masks: Sequence[Mask | None] = ()
+    window_blocks: NDArray[np.int64] = _NONE
+    states: NDArray[np.int64] = _NONE  # the slot that it reads
+    next_states: NDArray[np.int64] = _NONE  # and the one that it writes
+
+
+NO_DECODES = Decodes()
+
+
 @dataclass(frozen=True)
 class Step:
-    chunks: tuple[Chunk, ...]
+    """Its items are the decodes and then the chunks."""
+
+    decodes: Decodes = NO_DECODES
+    chunks: tuple[Chunk, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.decodes.seats) + len(self.chunks)
+
+    @property
+    def tokens(self) -> int:
+        return len(self.decodes.seats) + sum(len(chunk.tokens) for chunk in self.chunks)
+
+    @property
+    def samples(self) -> bool:
+        return len(self.decodes.seats) > 0 or any(chunk.first_token for chunk in self.chunks)
 
     def halves(self) -> list["Step"]:
-        middle = len(self.chunks) // 2
-        return [Step(self.chunks[:middle]), Step(self.chunks[middle:])] if middle else []
+        middle = len(self) // 2
+        return [self._part(0, middle), self._part(middle, len(self))] if middle else []
+
+    def _part(self, start: int, end: int) -> "Step":
+        count = len(self.decodes.seats)
+        decodes = Decodes._make(column[start:end] for column in self.decodes)
+        return Step(decodes, self.chunks[max(start - count, 0) : max(end - count, 0)])
 
 
 class Sample(NamedTuple):
-    """The output of a chunk that has a `next_token`. Any other's is None."""
+    """The output of a decode, or of a chunk that has a `first_token`. Any other's is None."""
 
     token: int
     logprob: float | None = None

@@ -32,7 +32,7 @@ def likely_ends(plan: Plan) -> set[int]:
     return ends - {0}
 
 
-@dataclass(frozen=True)
+@dataclass
 class TailCache(PrefixCache, ABC):
     tails: BlockPool
 

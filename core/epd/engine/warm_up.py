@@ -1,11 +1,14 @@
 """Steps that belong to no sequence, and write only the scratch block."""
 
 import numpy as np
+from numpy.typing import NDArray
 
+from epd.engine.kv_store import KvStore
 from epd.engine.runner import Runner
-from epd.engine.step import Chunk, History, NextToken, Step
+from epd.engine.step import Chunk, FirstToken, Step
 from epd.plan import MAX_LOGPROBS, Sampling
 
+_GREEDY = Sampling(max_tokens=1)
 _EVERY_KERNEL = Sampling(
     max_tokens=1, temperature=1, top_k=2, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS
 )
@@ -16,10 +19,13 @@ def run_smallest_step(runner: Runner) -> None:
 
 
 def run_every_size(runner: Runner) -> None:
-    """This compiles every kernel, and takes the most memory that any step will."""
+    """This compiles every kernel, and takes the most memory that any step will.
+
+    The largest comes first, since its memory can serve the smaller ones but not the reverse.
+    """
     limits = runner.limits
     longest, most = limits.max_model_len - 1, runner.most_tokens
-    for tokens in sorted({most, *(2**i for i in range(most.bit_length()))}):
+    for tokens in sorted({most, *(2**i for i in range(most.bit_length()))}, reverse=True):
         sequences, piece = min(tokens, limits.max_num_seqs), min(tokens, longest)
         _run(runner, [(1, longest)] + [(1, 1)] * (sequences - 1))
         _run(runner, [(piece, piece)])
@@ -28,14 +34,19 @@ def run_every_size(runner: Runner) -> None:
 
 def _run(runner: Runner, shapes: list[tuple[int, int]]) -> None:
     """Each shape is a chunk's tokens, and its context with them."""
-    store, next_token = runner.stores.kv, None
-    if runner.sampler:
-        row = runner.sampler.penalties.scratch_row
-        next_token = NextToken(_EVERY_KERNEL, 0, None, row, History((0,), ()))
+    sampler = runner.sampler
 
-    def chunk(tokens: int, context: int) -> Chunk:
+    def chunk(tokens: int, context: int, sampling: Sampling) -> Chunk:
+        first_token = FirstToken(sampling, sampler.scratch_seat, (0,)) if sampler else None
         positions = np.zeros((tokens, 1), np.int32)
-        table = np.full(-(-context // store.block_size), store.scratch_block, np.int32)
-        return Chunk(context - tokens, (0,) * tokens, positions, table, (), next_token)
+        table, window = _scratch_table(runner.stores.kv, context), runner.stores.window
+        window_table = _scratch_table(window, context) if window else None
+        start, zeros = context - tokens, (0,) * tokens
+        return Chunk(start, zeros, positions, table, (), first_token, window_table=window_table)
 
-    runner.start(Step(tuple(chunk(*shape) for shape in shapes)))()
+    chunks = chunk(*shapes[0], _EVERY_KERNEL), *(chunk(*shape, _GREEDY) for shape in shapes[1:])
+    runner.start(Step(chunks=chunks))()
+
+
+def _scratch_table(store: KvStore, context: int) -> NDArray[np.int32]:
+    return np.full(-(-context // store.block_size), store.scratch_block, np.int32)

@@ -6,7 +6,7 @@ it is allocated again, and a prefix is a hit for as long as the whole window bef
 
 import contextlib
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from epd.engine.sequence import Sequence
@@ -15,7 +15,7 @@ from epd.engine.tail_cache import TailCache
 from epd.errors import Miss
 
 
-@dataclass(frozen=True)
+@dataclass
 class WindowCache(TailCache):
     """A prompt gets its last window when it is admitted, and the blocks before that as it runs."""
 
@@ -40,15 +40,22 @@ class WindowCache(TailCache):
         self._prompts.add(sequence)
         return True
 
-    def grow(self, sequence: Sequence, length: int) -> bool:
-        written = range(sequence.computed // self.block_size, self.blocks_for(length))
-        sequence.window_table.extend([NO_BLOCK] * (written.stop - len(sequence.window_table)))
-        return super().grow(sequence, length) and self._allocate(sequence, written)
+    def grow(self, step: Mapping[Sequence, int]) -> bool:
+        for sequence, tokens in step.items():
+            start, table = sequence.planned, sequence.window_table
+            if tokens == 1 and start % self.block_size:
+                continue
+            written = range(start // self.block_size, self.blocks_for(start + tokens))
+            table.extend([NO_BLOCK] * (written.stop - len(table)))
+            if not self._allocate(sequence, written):
+                return False
+        return super().grow(step)
 
     def advance(self, sequence: Sequence, length: int) -> None:
-        first = self._first_read(sequence.computed)
+        passed = range(self._first_read(sequence.computed), self._first_read(length))
         super().advance(sequence, length)
-        self._let_go(sequence, range(first, self._first_read(length)))
+        if passed:
+            self._let_go(sequence, passed)
 
     def publish(self, sequence: Sequence, length: int, *, indexed: bool = False) -> None:
         super().publish(sequence, length, indexed=indexed)

@@ -63,6 +63,31 @@ async def test_a_second_step_is_launched_while_the_first_runs(cpu):
     assert executor.running_step is None
 
 
+async def test_a_step_is_started_while_the_last_has_not_landed_and_is_read_after(cpu, monkeypatch):
+    landed, both_started, order = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(cpu, "fence", lambda: lambda: landed.wait(60))
+
+    def start(step):
+        order.append(f"start {step.items[0]}")
+        if len(order) == 2:
+            both_started.set()
+        return lambda: (order.append(f"read {item}") or landed.is_set() for item in step.items)
+
+    executor = Executor("test", cpu, start, bool)
+    executor.launch(Numbers((1,)))
+    executor.launch(Numbers((2,)))
+    assert both_started.wait(60)
+    landed.set()
+    assert [(await executor.collect()).outputs for _ in range(2)] == [(True,), (True,)]
+    assert order == ["start 1", "start 2", "read 1", "read 2"]
+
+
+async def test_a_device_that_fails_after_the_launch_is_broken(cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "fence", lambda: {}.popitem)
+    with pytest.raises(KeyError):
+        await outputs_of(Executor("test", cpu, reciprocals, bool), 1)
+
+
 def reciprocals(step):
     if -1 in step.items:
         raise InvalidRequest("negative")

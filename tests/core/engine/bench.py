@@ -53,6 +53,7 @@ class Bench:
         self.window = window
         self.scheduler = Scheduler(cache, Limits(max_len, step_tokens, max_num_seqs, queue))
         self._arrivals = itertools.count()
+        self._reached = {}  # how far the steps have taken each sequence
 
     def copy(self, source, target, rows=None):
         rows = rows or self.rows
@@ -79,27 +80,33 @@ class Bench:
         return self.scheduler.schedule()
 
     def compute(self, scheduled):
-        for sequence, end in scheduled.items():
-            for index in range(sequence.computed, end):
+        """Run the oldest step in flight, and commit it."""
+        if not scheduled:
+            return
+        samples = []
+        for sequence, count in scheduled.items():
+            tokens, start = sequence.tokens, sequence.computed
+            if sequence.ended:  # what it writes is garbage, and must harm nobody
+                start = max(start, self._reached.get(sequence, 0))
+                tokens = [*tokens[: sequence.computed], *[-1] * 99]
+            end = self._reached[sequence] = start + count
+            for index in range(start, end):
                 block = sequence.block_table[index // BLOCK]
-                self.rows[block][index % BLOCK] = prefix = tuple(sequence.tokens[: index + 1])
+                self.rows[block][index % BLOCK] = prefix = tuple(tokens[: index + 1])
                 if self.window:
                     self.window_rows[sequence.window_table[index // BLOCK]][index % BLOCK] = prefix
-            before = () if sequence.state == NO_STATE else self.states[sequence.state]
+            state = sequence.state_at(start)
+            before = () if state == NO_STATE else self.states[state]
             for length, slot in sequence.next_states.items():
-                self.states[slot] = (*before, *sequence.tokens[sequence.computed : length])
-        samples = [
-            Sample(sum(sequence.tokens) % 2) if end == len(sequence.tokens) else None
-            for sequence, end in scheduled.items()
-        ]
+                if start < length <= end:
+                    self.states[slot] = (*before, *tokens[start:length])
+            samples.append(Sample(sum(tokens) % 2) if end == len(tokens) else None)
         self.scheduler.commit(scheduled, samples)
 
     def step(self, held_up=()):
         """Returns each sequence of the step with its count of tokens."""
-        scheduled = self.schedule(held_up)
-        counts = [(sequence, end - sequence.computed) for sequence, end in scheduled.items()]
-        self.compute(scheduled)
-        return counts
+        self.compute(scheduled := self.schedule(held_up))
+        return list(scheduled.items())
 
     def finish(self):
         while self.step():

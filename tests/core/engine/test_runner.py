@@ -12,7 +12,7 @@ from epd.engine.kv_store import Stores
 from epd.engine.runner import Runner
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
-from epd.engine.step import Chunk, NextToken, Step
+from epd.engine.step import Chunk, FirstToken, Step
 from epd.models.language import DecoderConfig, LayerConfig
 from epd.models.layers import AttentionConfig, MlpConfig, RopeConfig
 from epd.models.networks.decoder import Decoder
@@ -27,7 +27,7 @@ def layer(heads, kv_heads, dim, theta, inner):
 
 CONFIG = DecoderConfig(50, 24, (layer(4, 2, 8, 1e2, 20), layer(3, 1, 32, 1e4, 9)), 1e-6, 64, False)
 TOKENS = tuple(range(3, 43))
-NEXT = NextToken(Sampling(max_tokens=1, logprobs=3), 0)
+NEXT = FirstToken(Sampling(max_tokens=1, logprobs=3), 0)
 
 
 class RandomWeights:
@@ -57,8 +57,9 @@ def new_runner(cpu):
 
 def run(runner, start, end, table, next_token=None):
     positions, table = text_positions(end)[start:], np.array(table, np.int32)
-    step = Step((Chunk(start, TOKENS[start:end], positions, table, (), next_token),))
-    return runner.start(pickle.loads(pickle.dumps(step)))()[0]
+    step = Step(chunks=(Chunk(start, TOKENS[start:end], positions, table, (), next_token),))
+    (output,) = runner.start(pickle.loads(pickle.dumps(step)))()
+    return output
 
 
 def test_the_pool_and_the_estimate_follow_what_each_layer_declares(new_runner):
@@ -74,7 +75,7 @@ def test_chunks_a_graph_and_blocks_from_another_pool_give_the_bits_of_one_step(n
     expected = run(whole, 0, 40, [0, 1, 2], NEXT)
     assert run(first, 0, 7, [5]) is run(first, 7, 39, [5, 3, 1]) is None
 
-    second.capture_graphs([2])
+    second.capture_graphs([2], [])
     blocks = first.stores.kv.run_buffer(3)
     first.stores.kv.read([5, 3, 1], blocks)
     second.stores.kv.write([2, 4, 0], blocks)

@@ -24,7 +24,7 @@ class Anything(RuleBasedStateMachine):
     def start(self, blocks, step_tokens, caching, tail):
         self.bench = Bench(blocks, step_tokens, caching=caching, **tail)
         self.sequences = []
-        self.running = None
+        self.running = []
 
     @rule(
         zeros=st.integers(0, 20),
@@ -32,11 +32,13 @@ class Anything(RuleBasedStateMachine):
         max_tokens=st.none() | st.integers(1, 30),
         priority=st.integers(0, 1),
         resumes=st.booleans(),
+        stops=st.booleans(),
     )
-    def add(self, zeros, tail, max_tokens, priority, resumes):
+    def add(self, zeros, tail, max_tokens, priority, resumes, stops):
         generated = int(resumes and zeros > 0 and (max_tokens or 0) > 1)
         tokens = [0] * zeros + tail
         options = {"priority": priority, "history_len": zeros}
+        options["sampling"] = {"stop_token_ids": (1,) * stops}
         self.sequences.append(self.bench.add(tokens, max_tokens, generated, **options))
 
     @precondition(lambda self: self.sequences)
@@ -44,21 +46,17 @@ class Anything(RuleBasedStateMachine):
     def cancel(self, data):
         self.bench.scheduler.end(data.draw(st.sampled_from(self.sequences)))
 
-    @rule(halves=st.integers(1, 9))
-    def run(self, halves):
+    @rule(halves=st.integers(1, 9), in_flight=st.integers(1, 2))
+    def run(self, halves, in_flight):
         """It may stop between scheduling a step and committing it."""
+        limits = self.bench.scheduler.limits
         for _ in range(halves):
-            if self.running is None:
-                self.running = self.bench.schedule()
-                limits = self.bench.scheduler.limits
-                assert (
-                    sum(end - s.computed for s, end in self.running.items())
-                    <= limits.max_num_batched_tokens
-                )
-                assert len(self.running) <= limits.max_num_seqs
-            else:
-                self.bench.compute(self.running)
-                self.running = None
+            if len(self.running) < in_flight and (scheduled := self.bench.schedule()):
+                assert sum(scheduled.values()) <= limits.max_num_batched_tokens
+                assert len(scheduled) <= limits.max_num_seqs
+                self.running.append(scheduled)
+            elif self.running:
+                self.bench.compute(self.running.pop(0))
 
     @invariant()
     def every_sequence_reads_its_own_kv(self):
@@ -114,7 +112,8 @@ class Anything(RuleBasedStateMachine):
     def teardown(self):
         if not hasattr(self, "bench"):
             return
-        self.bench.compute(self.running or {})
+        for scheduled in self.running:
+            self.bench.compute(scheduled)
         for sequence in self.sequences:
             if sequence.sampling is None:
                 self.bench.scheduler.end(sequence)
@@ -133,6 +132,33 @@ def test_streams_go_before_prompts_and_a_long_prompt_is_cut_into_chunks():
     bench.step()
     prompt = bench.add(range(20), priority=-1)
     assert [bench.step() for _ in range(3)] == [[(stream, 1), (prompt, n)] for n in (7, 7, 5)]
+
+
+def test_a_step_is_scheduled_behind_one_in_flight_but_not_past_max_tokens():
+    bench = Bench(blocks=16, step_tokens=4)
+    short, long = bench.add([1], max_tokens=1), bench.add(range(6), max_tokens=3)
+    steps = [bench.schedule() for _ in range(5)]
+    assert steps == [{short: 1, long: 3}, {long: 3}, {long: 1}, {long: 1}, {}]
+
+
+def test_a_sequence_that_stops_is_cached_at_once_and_keeps_its_blocks_from_the_step_behind():
+    bench = Bench(blocks=8)
+    sequence = bench.add([2] * 6, max_tokens=9, sampling={"stop_token_ids": (0,)})
+    first, second = bench.schedule(), bench.schedule()
+    bench.compute(first)
+    assert (sequence.ended, bench.pool.free) == (True, 6)
+    assert bench.pool.find(sequence.keys.at(6)) is not None
+    bench.compute(second)
+    assert (sequence.output_len, bench.pool.free) == (1, 8)
+
+
+def test_a_grammar_or_a_full_pool_waits_for_the_step_in_flight():
+    constrained, full = Bench(), Bench(blocks=1)
+    constrained.add([1], max_tokens=9).constraint = object()
+    full.add([1] * BLOCK, max_tokens=9)
+    for bench in (constrained, full):
+        assert bench.schedule()
+        assert (bench.schedule(), bench.scheduler.preemptions) == ({}, 0)
 
 
 def test_a_step_passes_its_budget_to_end_a_span_whose_tokens_see_each_other():

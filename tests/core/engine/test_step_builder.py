@@ -2,16 +2,19 @@ import pickle
 
 import numpy as np
 
-from epd.engine.step import NO_PENALTY, History
 from epd.engine.step_builder import StepBuilder
 from epd.errors import InvalidRequest
-from tests.core.engine.bench import Bench
+from tests.core.engine.bench import BLOCK, Bench
 
 PENALISED = {"repetition_penalty": 1.1}
 
 
+def builder_for(bench):
+    return StepBuilder(bench.scheduler.limits.max_num_seqs, BLOCK, bench.scheduler.end)
+
+
 def stepper(bench):
-    builder = StepBuilder(bench.scheduler.limits.max_num_seqs, bench.scheduler.end)
+    builder = builder_for(bench)
 
     async def step():
         built = await builder.build(scheduled := bench.schedule())
@@ -22,8 +25,10 @@ def stepper(bench):
 
 
 async def test_a_step_is_plain_values_that_later_steps_leave_alone():
-    bench = Bench(step_tokens=4)
+    bench = Bench(step_tokens=5)
     step = stepper(bench)
+    bench.add([1], 9)
+    await step()
     bench.add([5, 6, 7, 8, 9], 9, media=True, sampling=PENALISED).embeddings[b"unit"] = "rows"
     first = await step()
     sent = pickle.dumps(first)
@@ -33,32 +38,56 @@ async def test_a_step_is_plain_values_that_later_steps_leave_alone():
     assert pickle.dumps(first) == sent
     assert b"epd.engine.sequence" not in sent
     (chunk,) = pickle.loads(sent).chunks
-    assert (chunk.start, chunk.tokens, chunk.next_token) == (0, (5, 6, 7, 8), None)
-    assert (chunk.block_table.tolist(), chunk.media[0][1]) == ([0, 1], ("rows",))
+    assert (chunk.start, chunk.tokens, chunk.first_token) == (0, (5, 6, 7, 8), None)
+    assert (chunk.block_table.tolist(), chunk.media[0][1]) == ([1, 2], ("rows",))
 
 
-async def test_a_penalised_sequence_sends_its_history_once_and_then_one_token_a_step():
-    bench = Bench()
-    step = stepper(bench)
-    sequence = bench.add([3, 4, 5], 9, generated=1, sampling=PENALISED)
-    bench.add([6], 9)
-    first, *later = [(await step()).chunks for _ in range(4)]
-    assert first[0].next_token.history == History((3, 4), (5,))
-    assert first[1].next_token.count_row == NO_PENALTY
-    for position, (chunk, _) in enumerate(later, start=2):
-        assert chunk.tokens == (sequence.tokens[position + 1],)
-        assert chunk.next_token[1:] == (position, None, first[0].next_token.count_row, None)
+async def test_a_sequence_sends_its_history_once_and_then_nothing_that_grows():
+    async def sizes(context):
+        bench = Bench(blocks=300, step_tokens=1000, max_len=1100)
+        step = stepper(bench)
+        sequence = bench.add([3] * context, 9, generated=1, sampling=PENALISED)
+        first = (await step()).chunks[0].first_token
+        assert (first.history, first.output_len) == (sequence.plan.tokens, 1)
+        return [len(pickle.dumps(await step())) for _ in range(4)]
+
+    assert await sizes(3) == await sizes(999)
 
 
-async def test_count_rows_are_never_shared_and_are_used_again():
+async def test_a_decode_is_built_before_its_token_is_known():
+    bench = Bench(states=8)
+    builder, sequence = builder_for(bench), bench.add([3, 4, 5, 6], 9, generated=1)
+    first, second = [await builder.build(bench.schedule()) for _ in range(2)]
+    (chunk,), decodes = first.chunks, second.decodes
+    assert sequence.samples == []
+    assert decodes.seats.tolist() == [chunk.first_token.seat]
+    assert (decodes.indexes.tolist(), decodes.output_lens.tolist()) == ([4], [2])
+    assert decodes.blocks.tolist() == [sequence.block_table[1]]
+    assert dict(chunk.next_states)[4] == decodes.states[0] != decodes.next_states[0]
+
+
+async def test_seats_are_never_shared_and_are_used_again():
     bench = Bench(blocks=32, max_num_seqs=2)
     step = stepper(bench)
-    sequences = [bench.add([n], 1 + n % 3, sampling=PENALISED) for n in range(7)]
-    while chunks := (await step()).chunks:
-        rows = [chunk.next_token.count_row for chunk in chunks]
-        assert len(set(rows)) == len(rows)
-        assert set(rows) <= {0, 1}
+    sequences = [bench.add([n], 1 + n % 3) for n in range(7)]
+    while built := await step():
+        seats = [*built.decodes.seats, *(chunk.first_token.seat for chunk in built.chunks)]
+        assert len(set(seats)) == len(seats)
+        assert set(seats) <= {0, 1}
     assert all(sequence.samples for sequence in sequences)
+
+
+async def test_the_halves_of_a_step_hold_its_items_in_order():
+    bench = Bench(blocks=32, max_num_seqs=8)
+    step = stepper(bench)
+    for n in range(3):
+        bench.add([n] * (n + 1), 9)
+    await step()
+    bench.add([7, 7], 9), bench.add([8], 9)
+    first, second = (await step()).halves()
+    assert (first.decodes.indexes.tolist(), first.chunks) == ([1, 2], ())
+    assert second.decodes.indexes.tolist() == [3]
+    assert [chunk.tokens for chunk in second.chunks] == [(7, 7), (8,)]
 
 
 class Grammar:
@@ -77,6 +106,7 @@ async def test_a_grammar_gives_each_token_its_mask_and_one_that_breaks_fails_alo
     sound, stuck, buggy = (bench.add([n], 5) for n in range(3))
     errors = (None, InvalidRequest("stuck"), KeyError("a secret"))
     sound.constraint, stuck.constraint, buggy.constraint = map(Grammar, errors)
-    assert [(await step()).chunks[0].next_token.mask.tolist() for _ in range(2)] == [[0], [1]]
+    assert (await step()).chunks[0].first_token.mask.tolist() == [0]
+    assert [mask.tolist() for mask in (await step()).decodes.masks] == [[1]]
     assert (stuck.error, stuck.samples, len(stuck.block_table)) == (errors[1], [], 0)
     assert str(buggy.error) == "following the grammar failed with KeyError"

@@ -28,7 +28,9 @@ class Attention:
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         q, gates = self.store(x, inputs)
         cache, scale = inputs.step.caches[self._cache], self._config.head_dim**-0.5
-        attended = self._kernels.paged_attention(q, cache.pool, cache.batch, scale)
+        attended = self._kernels.paged_attention(
+            q, cache.pool, cache.batch, scale, plans=inputs.plans
+        )
         if gates is not None:
             attended = self._kernels.activate(gates, "sigmoid", attended)
         return self._out(attended.view(x.shape[0], -1), x)

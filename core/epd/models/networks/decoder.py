@@ -68,11 +68,10 @@ class Decoder:
 
     def forward(self, step: DecoderInputs) -> Tensor:
         """Write the step's tokens to the pools. Returns the last layer's [tokens, hidden] rows."""
-        x = self._ends.embed(step)
-        hidden = self.config.hidden_size
-        media = [(row, rows.to(x.dtype).split(hidden, 1)) for row, rows in step.media]
-        for row, features in media:
-            x[row : row + len(features[0])] = features[0]
+        x, media = self._ends.embed(step), step.media
+        features = list(media.rows.split(self.config.hidden_size, 1)) if media else []
+        if media:
+            x = features[0].where(media.present, x)
         rotations = {config: rope(step.positions) for config, rope in self._ropes.items()}
         inputs = LayerInputs(step, rotations, self._ends.layer_embeddings(step, x))
 
@@ -81,9 +80,8 @@ class Decoder:
                 layer.mixer.store(x, inputs)
                 break
             x = layer.ffn(layer.mixer(x, inputs), inputs)
-            for row, features in media:
-                if depth < len(features):
-                    x[row : row + len(features[depth])] += features[depth]
+            if media and depth < len(features):
+                x = (x + features[depth]).where(media.present, x)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -43,6 +43,7 @@ class GemmaAttention:
             1.0,  # the norms of q and k have learned the scale
             window=c.window,
             last_visible=inputs.step.span_ends if c.two_way_spans else None,
+            plans=inputs.plans,
         )
         return x + self._out_norm(self._out(attended.view(x.shape[0], -1)))
 

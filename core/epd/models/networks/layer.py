@@ -10,7 +10,7 @@ from epd.models.language import DecoderConfig
 from epd.models.layers import RopeConfig
 from epd.models.networks.loader import Loader
 from epd.models.networks.rope import Rope
-from epd_kernels.ops import Norm, PagedBatch, StateBatch
+from epd_kernels.ops import Norm, PagedBatch, Plans, StateBatch
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,14 @@ class LayerCache(NamedTuple):
     batch: PagedBatch
 
 
+class Media(NamedTuple):
+    """The first `hidden_size` columns take the place of the tokens' rows, and each further
+    `hidden_size` is added to the output of one more layer."""
+
+    present: Tensor  # bool [tokens, 1]
+    rows: Tensor  # [tokens, width], and anything where not present
+
+
 @dataclass(frozen=True)
 class DecoderInputs:
     """A step's tokens, and where they are in their sequences and in the pools."""
@@ -63,9 +71,7 @@ class DecoderInputs:
     caches: Sequence[LayerCache]  # for each of the config's `caches`
     state_batch: StateBatch
     states: Sequence[Tensor]  # [slots, ...], for each of the config's `states`
-    media: Sequence[tuple[int, Tensor]] = ()
-    """(first row, [rows, width]). The first `hidden_size` columns take the place of the tokens'
-    rows, and each further `hidden_size` is added to the output of one more layer."""
+    media: Media | None = None
     span_ends: Tensor | None = None
     """int32 [tokens]: the index of the last token of each one's two-way span, or else its own."""
     samples: bool = True
@@ -74,11 +80,12 @@ class DecoderInputs:
 
 @dataclass(frozen=True)
 class LayerInputs:
-    """All layers get the same."""
+    """All layers get the same, and it lasts for one forward pass."""
 
     step: DecoderInputs
     rotations: Mapping[RopeConfig, tuple[Tensor, Tensor]]  # cosines and sines, [tokens, dim / 2]
     embeddings: Tensor | None  # [tokens, layers, size], if each layer has its own
+    plans: Plans = field(default_factory=dict)
 
 
 class Mixer(Protocol):

@@ -27,7 +27,9 @@ class OptAttention:
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         q, cache = self.store(x, inputs), inputs.step.caches[self._cache]
-        attended = self._kernels.paged_attention(q, cache.pool, cache.batch, self._dim**-0.5)
+        attended = self._kernels.paged_attention(
+            q, cache.pool, cache.batch, self._dim**-0.5, plans=inputs.plans
+        )
         return self._after(self._out(attended.view(x.shape), x))
 
     def store(self, x: Tensor, inputs: LayerInputs) -> Tensor:
