@@ -1,19 +1,16 @@
 """How kernels reach a device, and how tensors reach a kernel without changing its binary."""
 
+import functools
 import math
-import threading
 from typing import Any
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from epd_kernels.triton.arithmetic import INTERPRETED
-
-# The interpreter keeps the running program in module globals.
-_INTERPRETER_LOCK = threading.Lock()
+from epd_kernels.triton.interpreter import interpret
 
 _MAX_STRIDE = 1 << 22  # offsets within a tile of 256 rows then fit in 32 bits
 
@@ -56,8 +53,9 @@ class Launcher:
 
     def run(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         if INTERPRETED:
-            with _INTERPRETER_LOCK, np.errstate(all="ignore"):
-                kernel[grid](*args, **options)
+            interpret(kernel, grid, *args, **options)
+        elif torch.cuda.current_device() == self.device.index:
+            kernel[grid](*args, **options)
         else:
             # Triton launches on the calling thread's device, wherever the tensors are.
             with torch.cuda.device(self.device.index):
@@ -69,7 +67,7 @@ def grain(width: int) -> int:
     return math.gcd(width, 8)
 
 
-def aligned(x: Tensor) -> tuple[Tensor, list[int]]:
+def aligned(x: Tensor) -> tuple[Tensor, tuple[int, ...]]:
     """`x` on a 16-byte boundary, and its outer strides in units of `grain(x.shape[-1])`.
 
     Triton compiles a variant for each alignment of a pointer or an integer, and a reduction's
@@ -77,12 +75,19 @@ def aligned(x: Tensor) -> tuple[Tensor, list[int]]:
     multiplies them by the grain, so it has wide loads and one binary. The slices of a fused
     projection pass as they are; an odd view is copied.
     """
-    unit = grain(x.shape[-1])
-    *outer, last = x.stride()
-    if x.data_ptr() % 16 or last != 1 or any(s % unit or s > _MAX_STRIDE for s in outer):
+    strides, usable = _in_grains(x.stride(), x.shape[-1])
+    if not usable or x.data_ptr() % 16:
         x = x.clone(memory_format=torch.contiguous_format)
-        outer = list(x.stride()[:-1])
-    return x, [stride // unit for stride in outer]
+        strides, _ = _in_grains(x.stride(), x.shape[-1])
+    return x, strides
+
+
+@functools.lru_cache(maxsize=1024)
+def _in_grains(strides: tuple[int, ...], width: int) -> tuple[tuple[int, ...], bool]:
+    """The outer strides, and whether a kernel can take them."""
+    unit, (*outer, last) = grain(width), strides
+    usable = last == 1 and not any(s % unit or s > _MAX_STRIDE for s in outer)
+    return tuple(stride // unit for stride in outer), usable
 
 
 def ceil_div(a: int, b: int) -> int:

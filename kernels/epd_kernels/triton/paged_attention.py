@@ -80,17 +80,22 @@ def _walk(
     SLICES: tl.constexpr = len(queries)
     merged = empty_state(ROWS, BODY, TAIL)
     piece = empty_state(ROWS, BODY, TAIL)
+    step = tl.arange(0, KEYS)
     for start in range(begin // KEYS * KEYS, end, KEYS):
-        sources = start + tl.arange(0, KEYS)
-        present = sources < end
+        # The table is read some steps ahead of the keys. A vector that both loads used would wait
+        # in registers for all those steps, so each load derives its own from `start`.
+        sources = start + step
+        listed, present = sources < end, step < end - start
         all_visible = start + KEYS <= first_position + 1
         hidden = None
         if WINDOW:
-            present &= sources >= begin
+            listed &= sources >= begin
+            present &= step >= begin - start
             all_visible &= start >= first_position + ROWS - WINDOW
             hidden = positions + 1 - WINDOW - start
-        blocks = tl.load(table + sources // BLOCK_SIZE, mask=present, other=0)
-        heads = pages + blocks.to(tl.int64) * block_stride + sources % BLOCK_SIZE * (SLICES * DIM)
+        blocks = tl.load(table + sources // BLOCK_SIZE, mask=listed, other=0)
+        in_block = step % BLOCK_SIZE if BLOCK_SIZE <= KEYS else step + start % BLOCK_SIZE
+        heads = pages + blocks.to(tl.int64) * block_stride + in_block * (SLICES * DIM)
         keys = _load_slices(heads, present, SLICES, DIM, BODY, TAIL)
         values = load_heads(heads + values_offset, present, DIM, BODY, TAIL)
         if start % PIECE.value == 0:
@@ -149,10 +154,9 @@ def paged_attention_kernel(
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP * SLICES
     PAGE: tl.constexpr = BLOCK_SIZE * SLICES * DIM
-    work = tl.program_id(0)
     total = tl.load(job_starts + sequences) * (KV_HEADS * SLICES)
     # Addresses hoisted out of this loop would take registers that the inner loop needs.
-    while tl.condition(work < total, disable_licm=True):
+    for work in tl.range(tl.program_id(0), total, tl.num_programs(0), disable_licm=True):
         # A head's slices run side by side, so that they find each other's keys in L2.
         job, kv_head, part = work // (KV_HEADS * SLICES), work // SLICES % KV_HEADS, work % SLICES
         sequence = sequence_of(job, job_starts, sequences)
@@ -214,7 +218,6 @@ def paged_attention_kernel(
         else:
             origin = out + first_query.to(tl.int64) * (HEADS * DIM)
             store_result(origin + index * DIM, present, state, DIM, TAIL)
-        work += tl.num_programs(0)
 
 
 @triton.jit(do_not_specialize=["query_starts", "context_lens", "sequences"])
