@@ -72,7 +72,11 @@ class TritonKernels:
 
     def _pack(self, weights: Sequence[Weight], *, gated: bool) -> PackedWeights:
         tiles = tiles_for(self._launch.capability, self.dtype)
-        return pack(weights, tiles, self.device, self.dtype, gated=gated)
+        # Or later, smaller weights would settle in freed temporaries, and strand the rest of them.
+        torch.cuda.empty_cache()
+        packed = pack(weights, tiles, self.device, self.dtype, gated=gated)
+        torch.cuda.empty_cache()
+        return packed
 
     def _linear(
         self,

@@ -153,7 +153,7 @@ class ExactGroupedLinear:
         self.tiles = {
             tile: tile_arguments(weights, activation, tile, tiles.matmul_step)
             for tile in tiles.matmul
-            if not tile.lean
+            if tile.experts
         }
         if not INTERPRETED:
             # Compile every tile now, so that no later row count meets the compiler.

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from epd_kernels.ops import Activation
 from epd_kernels.triton.arithmetic import INTERPRETED, activate, dot
-from epd_kernels.triton.launch import Launcher, aligned, ceil_div, grain
-from epd_kernels.triton.tiles import MatmulTile, tiles_for
+from epd_kernels.triton.launch import Launcher, aligned, grain
+from epd_kernels.triton.tiles import MatmulTile, quickest_tile, tiles_for
 from epd_kernels.triton.weights import GATE_RUN, PackedWeights, arrange, widen_fp8, widen_int4
 
 # Programs that run together share this many tokens, whose rows then stay in L2.
@@ -189,6 +189,7 @@ def tile_arguments(
         "STAGES": tile.stages,
         "num_warps": tile.warps,
         "num_stages": tile.stages,
+        "maxnreg": tile.registers,
     }
 
 
@@ -205,6 +206,7 @@ class ExactLinear:
     ) -> None:
         self._launch = launch
         self._weights = weights
+        self._features = weights.features
         self._out_dtype = out_dtype
         tiles = tiles_for(launch.capability, dtype)
         lean = (
@@ -229,15 +231,11 @@ class ExactLinear:
                 self.run(self._bias.new_zeros(1, weights.inputs, dtype=dtype), None, tile)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.run(x, residual, min(self.tiles, key=lambda tile: self._cost(tile, len(x))))
+        return self.run(x, residual, self.tile_for(x.shape[0]))
 
-    def _programs(self, tile: MatmulTile, tokens: int) -> int:
-        return ceil_div(tokens, tile.tokens) * (self._weights.features // tile.features)
-
-    def _cost(self, tile: MatmulTile, tokens: int) -> int:
-        """The rows that the busiest multiprocessor loads in each step along K."""
-        waves = ceil_div(self._programs(tile, tokens), self._launch.multiprocessors)
-        return waves * (tile.features + tile.tokens)
+    def tile_for(self, tokens: int) -> MatmulTile:
+        card = self._launch.multiprocessors
+        return quickest_tile(tuple(self.tiles), self._features, tokens, card)
 
     def run(self, x: Tensor, residual: Tensor | None, tile: MatmulTile) -> Tensor:
         """Multiply with a given tile. Every tile gives the same bits."""
@@ -246,10 +244,10 @@ class ExactLinear:
             raise ValueError(f"this layer takes {weights.inputs} inputs, not {inputs}")
         out = x.new_empty((tokens, weights.outputs), dtype=self._out_dtype)
         x, (x_stride,) = aligned(x)
-        skip, (skip_stride,) = (out, [0]) if residual is None else aligned(residual)
+        skip, (skip_stride,) = (out, (0,)) if residual is None else aligned(residual)
         self._launch(
             matmul_kernel,
-            (self._programs(tile, tokens),),
+            (tile.programs(self._features, tokens),),
             x,
             weights.values,
             weights.scales,

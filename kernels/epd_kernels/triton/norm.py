@@ -47,9 +47,9 @@ class RowNorm:
 
     def __call__(self, x: Tensor) -> Tensor:
         tokens, width = x.shape
-        if width != len(self.weight):
+        if width != self.weight.shape[0]:
             raise ValueError(f"this layer takes {len(self.weight)} inputs, not {width}")
-        out = x.new_empty(x.shape)
+        out = x.new_empty((tokens, width))
         x, (x_stride,) = aligned(x)
         columns = ceil_pow2(width)
         rows = max(1, _TILE_ELEMENTS // columns)

@@ -201,7 +201,7 @@ def rope_write_kv(
 ) -> Tensor:
     tokens, heads, dim = q.shape
     _, _, kv_heads, block_size, _ = pool.shape
-    out = q.new_empty(q.shape)
+    out = q.new_empty((tokens, heads, dim))
     inputs, strides = zip(*map(aligned, (q, k, v, cos, sin)), strict=True)
     tile = _tile(dim, cos.shape[1])
     rows = tile["ROWS"]

@@ -7,19 +7,27 @@ for `mma.sync`. The other cards' tiles fit in 99 KiB of shared memory. Wide head
 keys in a step, because with more they spill or do not fit.
 """
 
+import functools
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
+from epd_kernels.triton.launch import ceil_div
 
-@dataclass(frozen=True)
-class MatmulTile:
+
+class MatmulTile(NamedTuple):
     features: int
     tokens: int
     steps: int  # steps along K in one pipeline stage
     warps: int
     stages: int
     lean: bool = False  # has no registers left for GELU, widening, float32 results or narrow loads
+    experts: bool = True  # a layer of experts fills the card with fewer shapes
+    registers: int | None = None  # a thread's; without a limit, ptxas may spill to fit more warps
+
+    def programs(self, features: int, tokens: int) -> int:
+        return features // self.features * ceil_div(tokens, self.tokens)
 
 
 @dataclass(frozen=True)
@@ -48,9 +56,11 @@ class Tiles:
 _WARPGROUP_MMA = Tiles(
     matmul_step=64,
     matmul=(
-        MatmulTile(features=128, tokens=256, steps=1, warps=8, stages=4, lean=True),
+        MatmulTile(features=128, tokens=256, steps=1, warps=8, stages=4, lean=True, experts=False),
         MatmulTile(features=128, tokens=128, steps=1, warps=8, stages=3),
+        MatmulTile(features=64, tokens=128, steps=1, warps=4, stages=6, experts=False),
         MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=7),
+        MatmulTile(features=64, tokens=32, steps=2, warps=4, stages=5, experts=False),
         MatmulTile(features=64, tokens=16, steps=2, warps=4, stages=6),
     ),
     paged={
@@ -65,9 +75,11 @@ _WARPGROUP_MMA = Tiles(
 _WARP_MMA = Tiles(
     matmul_step=64,
     matmul=(
-        MatmulTile(features=128, tokens=256, steps=1, warps=8, stages=3, lean=True),
+        MatmulTile(features=128, tokens=256, steps=1, warps=8, stages=3, lean=True, experts=False),
         MatmulTile(features=128, tokens=128, steps=1, warps=8, stages=3),
-        MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=4),
+        MatmulTile(features=64, tokens=128, steps=1, warps=8, stages=4, experts=False),
+        MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=4, registers=168),
+        MatmulTile(features=64, tokens=32, steps=1, warps=4, stages=6, experts=False),
         MatmulTile(features=32, tokens=16, steps=2, warps=4, stages=5),
     ),
     paged={
@@ -96,6 +108,23 @@ _FLOAT32 = Tiles(
     varlen_step=32,
     varlen=AttentionTile(rows=32, warps=8, stages=2),
 )
+
+
+# A Hopper multiprocessor computes about this many sums of a step while it loads one row of it.
+_SUMS_PER_ROW = 64
+
+
+@functools.lru_cache(maxsize=4096)
+def quickest_tile(
+    tiles: tuple[MatmulTile, ...], features: int, tokens: int, multiprocessors: int
+) -> MatmulTile:
+    """The one that leaves the busiest multiprocessor the least to load and to multiply."""
+
+    def cost(tile: MatmulTile) -> int:
+        waves = ceil_div(tile.programs(features, tokens), multiprocessors)
+        return waves * (tile.features + tile.tokens + tile.features * tile.tokens // _SUMS_PER_ROW)
+
+    return min(tiles, key=cost)
 
 
 def tiles_for(capability: int, dtype: torch.dtype) -> Tiles:

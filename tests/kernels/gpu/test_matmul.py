@@ -20,6 +20,8 @@ from tests.kernels.gpu.rig import (
     wide,
 )
 
+tiles = pytest.importorskip("epd_kernels.triton.tiles")
+
 # (activation, gated, float32 output)
 KINDS = [
     (None, False, False),
@@ -142,6 +144,17 @@ def test_narrow_weights_stay_narrow(weight_format, share):
     weight = Random(0, torch.float16).weight(128, 512, weight_format)
     packed = backend(torch.float16).linear(weight)._weights
     assert packed.values.nbytes + packed.scales.nbytes <= share * 2 * 128 * 512
+
+
+@pytest.mark.parametrize("rows", [48, 64, 96, 128, 192, 256])
+def test_a_7b_models_layers_keep_an_h100_busy_in_a_decode_step(rows):
+    def programs(features):
+        choices = tiles.tiles_for(90, torch.bfloat16).matmul
+        return tiles.quickest_tile(choices, features, rows, 132).programs(features, rows)
+
+    assert 110 <= programs(3584) <= 132  # the two layers that write the hidden state
+    assert programs(4608) > 132 / 2  # q, k and v: halving a tile of 72 programs makes two waves
+    assert programs(2 * 18944) > 2 * 132
 
 
 def test_covers_every_row_of_a_batch_longer_than_one_band_of_programs():
