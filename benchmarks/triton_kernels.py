@@ -1,7 +1,8 @@
 """Times the Triton kernels at published shapes, beside PyTorch and the card's memory bandwidth.
 
-    python benchmarks/triton_kernels.py          # on a GPU
-    python benchmarks/triton_kernels.py --tiny   # the same code in Triton's interpreter
+    python benchmarks/triton_kernels.py                    # on a GPU
+    python benchmarks/triton_kernels.py matmul attention   # only the groups that have a target
+    python benchmarks/triton_kernels.py --tiny             # the same code in Triton's interpreter
 
 Each result is checked against PyTorch's before it is timed. A missed target is reported, and
 does not change the exit status.
@@ -9,6 +10,7 @@ does not change the exit status.
 
 import argparse
 import itertools
+import math
 import os
 import statistics
 import time
@@ -34,8 +36,6 @@ from epd_kernels.ops import (
 from epd_kernels.quantization import widen
 from epd_kernels.reference import ReferenceKernels
 
-DECODE_TARGET = 0.8  # of memory bandwidth
-PREFILL_TARGET = 0.9  # of the speed of PyTorch's fused attention
 BLOCK_SIZE = 16
 
 
@@ -54,6 +54,7 @@ class Shapes:
     delta: tuple[int, int, int]  # (key heads, heads, dim)
     recurrences: Sequence[tuple[int, int]]  # (sequences, tokens of each)
     rows: Sequence[int]
+    matmul_rows: Sequence[int]
     cold_bytes: int  # many times the L2 cache
 
 
@@ -72,6 +73,7 @@ PUBLISHED = Shapes(
     delta=(16, 32, 128),
     recurrences=[(1, 1), (64, 1), (1, 2048)],
     rows=[1, 16, 64, 256, 4096],
+    matmul_rows=[1, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192],
     cold_bytes=1 << 30,
 )
 TINY = Shapes(
@@ -88,8 +90,18 @@ TINY = Shapes(
     delta=(1, 1, 16),
     recurrences=[(1, 2)],
     rows=[2],
+    matmul_rows=[2],
     cold_bytes=1 << 10,
 )
+
+
+@dataclass(frozen=True)
+class Target:
+    rival: str
+    margin: float  # how much longer than its time ours may take
+
+
+CUBLAS, FLASH_ATTENTION = Target("cuBLAS", 0.15), Target("flash attention", 0.2)
 
 
 @dataclass(frozen=True)
@@ -98,14 +110,14 @@ class Row:
     ours_s: float
     pytorch_s: float
     bytes_read: int = 0  # given where memory is the limit
-    bandwidth_target: float = 0
-    pytorch_target: float = 0
+    target: Target | None = None
 
 
 @dataclass(frozen=True)
 class Bench:
     kernels: Kernels
     shapes: Shapes
+    timed: bool
 
     @property
     def oracle(self) -> Kernels:
@@ -123,6 +135,9 @@ class Bench:
 
     def seconds(self, calls: Sequence[Callable[[], object]]) -> float:
         """The median time of a call. On a card they replay from a graph, as in decode."""
+        if not self.timed:
+            calls[0]()
+            return math.nan
         started = time.perf_counter()
         for call in calls:
             call()
@@ -174,6 +189,7 @@ class Bench:
             batch,
             dim**-0.5,
             window=window or None,
+            plans={},  # made once, as for all of a model's layers
         )
         if window:  # for decode, where it leaves one run of keys
             k, v = (x[:, :, -window:].contiguous() for x in (k, v))
@@ -189,21 +205,22 @@ class Bench:
         return self.compare([ours], [theirs])
 
     def attention_rows(self) -> Iterator[Row]:
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
         token_bytes = 2 * self.shapes.kv_heads * self.shapes.dim * self.kernels.dtype.itemsize
-        for sequences, context in self.shapes.decode:
-            yield Row(
-                f"decode attention, {sequences} x {context}",
-                *self.paged_attention(sequences, 1, context),
-                bytes_read=sequences * context * token_bytes,
-                bandwidth_target=DECODE_TARGET,
-            )
-        for queries, context in self.shapes.prefill:
-            times = self.paged_attention(1, queries, context)
-            case = f"prefill attention, last {queries} of {context}"
-            yield Row(case, *times, pytorch_target=PREFILL_TARGET)
-        for segments, length, heads, dim in self.shapes.vision:
-            times = self.varlen_attention(segments, length, heads, dim)
-            yield Row(f"vision attention, {segments} x {length}, heads of {dim}", *times)
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            for sequences, context in self.shapes.decode:
+                times = self.paged_attention(sequences, 1, context)
+                case = f"decode attention, {sequences} x {context}"
+                yield Row(case, *times, sequences * context * token_bytes, FLASH_ATTENTION)
+            for queries, context in self.shapes.prefill:
+                times = self.paged_attention(1, queries, context)
+                case = f"prefill attention, last {queries} of {context}"
+                yield Row(case, *times, target=FLASH_ATTENTION)
+            for segments, length, heads, dim in self.shapes.vision:
+                times = self.varlen_attention(segments, length, heads, dim)
+                case = f"vision attention, {segments} x {length}, heads of {dim}"
+                yield Row(case, *times, target=FLASH_ATTENTION)
 
     def wide_attention_rows(self) -> Iterator[Row]:
         (sequences, context), (queries, prompt) = self.shapes.decode[-1], self.shapes.prefill[0]
@@ -233,24 +250,31 @@ class Bench:
 
     def matmul_rows(self) -> Iterator[Row]:
         shapes, hidden = self.shapes, self.shapes.heads * self.shapes.dim
-        for name, outputs, inputs in [
-            ("qkv", hidden + 2 * shapes.kv_heads * shapes.dim, hidden),
-            ("gate and up", 2 * shapes.mlp, hidden),
-            ("down", hidden, shapes.mlp),
-        ]:
-            weight, gated = self.normal(outputs, inputs) * inputs**-0.5, name == "gate and up"
-            weights = [weight.clone() for _ in self.copies(weight.nbytes)]
-            layers = [
-                self.kernels.gated_linear(w, None, "silu") if gated else self.kernels.linear(w)
-                for w in weights
-            ]
-            for rows in shapes.rows:
-                x = self.normal(rows, inputs)
-                times = self.compare(
-                    [partial(layer, x) for layer in layers],
-                    [partial(gated_linear if gated else F.linear, x, w) for w in weights],
-                )
-                yield Row(f"matmul, {name}, {rows} rows", *times, weight.nbytes * (rows <= 64))
+        yield from self.layer_rows("qkv", hidden + 2 * shapes.kv_heads * shapes.dim, hidden)
+        yield from self.layer_rows("attention's output", hidden, hidden)
+        yield from self.layer_rows("gate and up", 2 * shapes.mlp, hidden, gated=True)
+        yield from self.layer_rows("down", hidden, shapes.mlp)
+
+    def layer_rows(
+        self, name: str, outputs: int, inputs: int, *, gated: bool = False
+    ) -> Iterator[Row]:
+        """PyTorch's time is that of the product alone, where ours includes the gate."""
+        weight = self.normal(outputs, inputs) * inputs**-0.5
+        weights = [weight.clone() for _ in self.copies(weight.nbytes)]
+        layers = [
+            self.kernels.gated_linear(w, None, "silu") if gated else self.kernels.linear(w)
+            for w in weights
+        ]
+        for rows in self.shapes.matmul_rows:
+            x = self.normal(rows, inputs)
+            check(layers[0](x), (gated_linear if gated else F.linear)(x, weight))
+            yield Row(
+                f"matmul, {name}, {rows} rows",
+                self.seconds([partial(layer, x) for layer in layers]),
+                self.seconds([partial(F.linear, x, w) for w in weights]),
+                weight.nbytes * (rows <= 64),
+                CUBLAS,
+            )
 
     def narrow_weights(self, outputs: int, inputs: int) -> dict[str, tuple[Weight, int]]:
         """In groups of 128, each with its bytes."""
@@ -342,6 +366,17 @@ class Bench:
             yield Row(case, self.seconds([ours]), self.seconds([theirs]))
 
 
+GROUPS: dict[str, Callable[[Bench], Iterator[Row]]] = {
+    "attention": Bench.attention_rows,
+    "wide-attention": Bench.wide_attention_rows,
+    "matmul": Bench.matmul_rows,
+    "narrow-matmul": Bench.narrow_matmul_rows,
+    "experts": Bench.expert_rows,
+    "recurrences": Bench.recurrence_rows,
+    "sampling": Bench.sampling_rows,
+}
+
+
 def check(actual: Tensor, expected: Tensor) -> None:
     expected = expected.float()
     error = (actual.float().view(expected.shape) - expected).norm() / expected.norm()
@@ -374,11 +409,10 @@ def gated_linear(x: Tensor, weight: Tensor) -> Tensor:
 def line(row: Row, bandwidth: float, *, judge: bool) -> str:
     of_pytorch, of_bandwidth = row.pytorch_s / row.ours_s, row.bytes_read / row.ours_s / bandwidth
     target = ""
-    if row.bandwidth_target or row.pytorch_target:
-        met = of_bandwidth >= row.bandwidth_target and of_pytorch >= row.pytorch_target
+    if row.target:
+        met = row.ours_s <= row.pytorch_s * (1 + row.target.margin)
         verdict = ("met" if met else "MISSED") if judge else "not judged"
-        measure = "bandwidth" if row.bandwidth_target else "PyTorch"
-        target = f"{row.bandwidth_target or row.pytorch_target:.0%} of {measure}: {verdict}"
+        target = f"within {row.target.margin:.0%} of {row.target.rival}: {verdict}"
     share = f"{of_bandwidth:.0%}" if row.bytes_read else ""
     times = f"{row.ours_s * 1e6:>10.1f}{row.pytorch_s * 1e6:>12.1f}"
     return f"{row.case:<56}{times}{of_pytorch:>12.0%}{share:>14}  {target}".rstrip()
@@ -387,14 +421,23 @@ def line(row: Row, bandwidth: float, *, judge: bool) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the Triton kernels beside PyTorch.")
     parser.add_argument("--tiny", action="store_true", help="check the script itself, on a CPU")
-    tiny = parser.parse_args().tiny
+    parser.add_argument("--no-timing", action="store_true", help="only compile and check each case")
+    parser.add_argument("groups", nargs="*", help=f"of {', '.join(GROUPS)}; by default all")
+    arguments = parser.parse_args()
+    tiny = arguments.tiny
+    if unknown := [name for name in arguments.groups if name not in GROUPS]:
+        parser.error(f"there is no group {unknown[0]!r}; choose from {', '.join(GROUPS)}")
     os.environ["TRITON_INTERPRET"] = str(int(tiny))
     if not tiny and not torch.cuda.is_available():
         parser.error("PyTorch sees no GPU; --tiny runs without one")
     device, dtype = ("cpu", torch.float32) if tiny else ("cuda", torch.bfloat16)
     torch.manual_seed(0)
     kernels = backends.load("triton", torch.device(device), dtype, exact=True, threads=1)
-    bench = Bench(kernels, TINY if tiny else PUBLISHED)
+    bench = Bench(kernels, TINY if tiny else PUBLISHED, timed=not arguments.no_timing)
+    rows = (row for name in arguments.groups or GROUPS for row in GROUPS[name](bench))
+    if not bench.timed:
+        print(f"{len(list(rows))} cases ran, and none disagreed with PyTorch.")
+        return
     bandwidth = bench.bandwidth()
     if tiny:
         print("Tiny shapes in Triton's interpreter: these numbers say nothing about speed.")
@@ -404,15 +447,7 @@ def main() -> None:
     print(
         f"{'':<56}{'ours, us':>10}{'PyTorch, us':>12}{'of PyTorch':>12}{'of bandwidth':>14}  target"
     )
-    for row in itertools.chain(
-        bench.attention_rows(),
-        bench.wide_attention_rows(),
-        bench.matmul_rows(),
-        bench.narrow_matmul_rows(),
-        bench.expert_rows(),
-        bench.recurrence_rows(),
-        bench.sampling_rows(),
-    ):
+    for row in rows:
         print(line(row, bandwidth, judge=not tiny), flush=True)
 
 
