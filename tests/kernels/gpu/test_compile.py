@@ -19,6 +19,7 @@ MULTIPLIERS = (
 # The first test of a card compiles for it: five minutes on a slow core that other tests share.
 pytestmark = pytest.mark.timeout(1200)
 each_card = pytest.mark.parametrize("card", SHARED_KIB, ids="sm_{}".format)
+smallest_card = pytest.mark.parametrize("card", [89], ids="sm_{}".format)
 
 
 @functools.cache
@@ -57,10 +58,11 @@ def test_no_kernel_spills_or_outgrows_shared_memory_or_misses_the_tensor_cores(c
     assert not faulty, "\n".join(faulty)
 
 
+@smallest_card
 @pytest.mark.parametrize("fault", ["sound", "spills", "too much shared memory", "no tensor cores"])
-def test_each_check_catches_a_kernel_built_to_fail_it(fault):
-    (binary,) = binaries(89, fault)
-    assert faults(binary, 89) == ([] if fault == "sound" else [fault])
+def test_each_check_catches_a_kernel_built_to_fail_it(card, fault):
+    (binary,) = binaries(card, fault)
+    assert faults(binary, card) == ([] if fault == "sound" else [fault])
 
 
 @each_card
@@ -85,9 +87,10 @@ def test_after_warm_up_no_size_or_alignment_compiles_anything(card):
     assert binaries(card, "serving") == []
 
 
-def test_float32_fits_the_smallest_card_and_does_not_use_tf32():
-    variants = [binary for binary in binaries(89, "float32") if binary["name"] in MULTIPLIERS]
+@smallest_card
+def test_float32_fits_the_smallest_card_and_does_not_use_tf32(card):
+    variants = [binary for binary in binaries(card, "float32") if binary["name"] in MULTIPLIERS]
     assert {binary["name"] for binary in variants} == {"matmul_kernel", "paged_attention_kernel"}
     for binary in variants:
         assert binary["mma"] == []
-        assert binary["shared_bytes"] <= SHARED_KIB[89] * 1024
+        assert binary["shared_bytes"] <= SHARED_KIB[card] * 1024
