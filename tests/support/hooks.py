@@ -133,7 +133,8 @@ class Poison:
         before_each_step(self._check)
 
     def _check(self, step):
-        if not any(chunk is poisoned for chunk in step.chunks for poisoned in self._poisoned):
+        chunks = getattr(step, "chunks", ())  # an encoder's step has none
+        if not any(chunk is poisoned for chunk in chunks for poisoned in self._poisoned):
             return
         if self.effect == "raise":
             raise MemoryError
