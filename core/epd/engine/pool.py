@@ -1,6 +1,6 @@
 """The KV pool's bookkeeping: which blocks are in use, and which keys they answer to."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
 
@@ -17,7 +17,7 @@ class BlockPool:
         self.allocations = [0] * size  # of each block. Its rows last until the next
         self._on_forget = on_forget
         # A block is in exactly one of these three.
-        self._references: Counter[int] = Counter()
+        self._references: dict[int, int] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # in the order of eviction
         self._blank = list(reversed(range(size)))
 
@@ -39,7 +39,7 @@ class BlockPool:
     def pin(self, block: int) -> None:
         """`block` is pinned already, or one that `find` gave."""
         self._cached.pop(block, None)
-        self._references[block] += 1
+        self._references[block] = self._references.get(block, 0) + 1
 
     def allocate(self) -> int:
         block = self._blank.pop() if self._blank else next(iter(self._cached))

@@ -67,12 +67,15 @@ class PrefixCache:
         """The first `length` tokens of `sequence` now have KV."""
         start, sequence.computed = sequence.computed, length
         size = self.block_size
-        if start > sequence.prefill_len and start // size == length // size:
-            return  # a decode within a block
+        decodes = start > sequence.prefill_len
+        if decodes and start // size == length // size:
+            return
         last_prompt_block = sequence.prefill_len // size
         for blocks in range(start // size + 1, length // size + 1):
             indexed = is_indexed(blocks) or blocks == last_prompt_block
             self.publish(sequence, blocks * size, indexed=indexed)
+        if decodes:
+            return
         for span in sequence.plan.spans_within(start, length):
             if span.end <= length:
                 self.publish(sequence, span.end, indexed=True)

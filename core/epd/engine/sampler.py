@@ -3,6 +3,7 @@
 Each logit changes by one IEEE operation at a time, which is exact in any batch.
 """
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -142,7 +143,9 @@ def _masks_by_row(decodes: Decodes, firsts: list[FirstToken]) -> dict[int, Mask]
 
 
 def _samples(tokens: Tensor) -> Iterator[Sample]:
-    yield from map(Sample, tokens.tolist())
+    # Sample's own constructor is written in Python, and takes four times as long.
+    fields = zip(tokens.tolist(), itertools.repeat(None), itertools.repeat(()))
+    yield from map(tuple.__new__, itertools.repeat(Sample), fields)
 
 
 def _samples_with_logprobs(packed: Tensor, samplings: Sequence[Sampling]) -> Iterator[Sample]:
