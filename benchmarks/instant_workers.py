@@ -8,18 +8,53 @@ from typing import Any
 
 import uvloop
 
+from epd.engine.reservation import Reservation
+from epd.engine.sequence import Sequence
+from epd.engine.step import Sample
 from epd.fleet.credentials import cluster_token
 from epd.fleet.server import Server, expect
+from epd.plan import Plan, Sampling, Ticket, text_positions
 from epd.settings import FleetSettings
 from epd.v1 import decode_pb2, encoder_pb2, prefill_pb2, worker_pb2
-from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 from epd.v1.encoder_pb2 import EncodeRequest, EncodeResponse
 from epd.v1.prefill_pb2 import PrefillRequest, PrefillResponse
+from epd_decode.feed import Feeds
+from epd_decode.servicer import send_tokens
+
+_BLOCK_SIZE = 16
+
+
+class InstantEngine:
+    """A step gives each sequence one token, the next of its prompt, and takes no time."""
+
+    def __init__(self) -> None:
+        self._running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        if not self._running:
+            asyncio.get_running_loop().call_soon(self._step)
+        self._running.append(sequence)
+
+    def _step(self) -> None:
+        for sequence in self._running:
+            assert sequence.sampling is not None
+            prompt, samples = sequence.plan.tokens, sequence.samples
+            samples.append(Sample(prompt[len(samples) % len(prompt)]))
+            sequence.ended = len(samples) == sequence.sampling.max_tokens
+            sequence.on_change()
+        self._running = [sequence for sequence in self._running if not sequence.ended]
+        if self._running:
+            asyncio.get_running_loop().call_soon(self._step)
 
 
 class InstantWorker:
+    """Its tokens are sent by the decode worker's own code."""
+
     def __init__(self, identity: worker_pb2.Worker) -> None:
         self._identity = identity
+        self._engine = InstantEngine()
+        self._feeds = Feeds()
 
     async def Describe(self, request: Any, context: Any) -> worker_pb2.DescribeResponse:
         return worker_pb2.DescribeResponse(worker=self._identity)
@@ -51,13 +86,15 @@ class InstantWorker:
         await context.write(DecodeResponse(reserved=reserved))
         if reserved.needs_prefill:
             await expect(requests, "pull")
-        await context.write(DecodeResponse(running=DecodeResponse.Running()))
-        prompt, count = start.plan.tokens, start.sampling.max_tokens
-        for index in range(count):
-            token = DecodeResponse.Token(index=index, token=prompt[index % len(prompt)])
-            if index == count - 1:
-                token.finish_reason = decode_pb2.FINISH_REASON_LENGTH
-            await context.write(DecodeResponse(token=token))
+        prompt = tuple(start.plan.tokens)
+        plan = Plan(b"", "", prompt, text_positions(len(prompt)))
+        sequence = Sequence(Ticket(), plan, _BLOCK_SIZE, Sampling(start.sampling.max_tokens))
+        reservation = Reservation(sequence)
+        self._engine.add(sequence)
+        await send_tokens(start, reservation, self._feeds, context)
+
+    async def Feed(self, request: FeedRequest, context: Any) -> None:
+        await self._feeds.serve(request.id, context.write)
 
 
 async def _start(
@@ -65,7 +102,9 @@ async def _start(
 ) -> tuple[Server, str]:
     server = Server(cluster_token(FleetSettings()))
     address = f"127.0.0.1:{server.bind('127.0.0.1', 0)}"
-    fields = worker_pb2.Fingerprint(fields={"weights": "", "config": config, "block_size": "16"})
+    fields = worker_pb2.Fingerprint(
+        fields={"weights": "", "config": config, "block_size": str(_BLOCK_SIZE)}
+    )
     identity = worker_pb2.Worker(
         id=address,
         roles=roles,
@@ -76,9 +115,10 @@ async def _start(
         language=fields,
         max_model_len=1 << 20,
     )
+    worker = InstantWorker(identity)
     for module in (worker_pb2, encoder_pb2, prefill_pb2, decode_pb2):
         for service in module.DESCRIPTOR.services_by_name.values():
-            server.add(service, InstantWorker(identity))
+            server.add(service, worker)
     await server.start()
     return server, address
 

@@ -13,6 +13,16 @@ class Reservation:
         self._changed = asyncio.Event()
         sequence.on_change = self._changed.set
 
+    def also_set(self, event: asyncio.Event) -> None:
+        """At each change. Many sequences can share `event`, and so one wake-up a step."""
+        set_own, set_shared = self._changed.set, event.set
+
+        def on_change() -> None:
+            set_own()
+            set_shared()
+
+        self.sequence.on_change = on_change
+
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for `condition`, or raise the error that ended the sequence before it held."""
         while not condition():

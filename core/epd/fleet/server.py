@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Request = TypeVar("Request", bound=Message)
 _Method = Callable[[Any, Any], Awaitable[Any]]
+Method = TypeVar("Method", bound=Callable[..., Awaitable[Any]])
 
 _HANDLERS: dict[tuple[bool, bool], Callable[..., Any]] = {
     (False, False): grpc.unary_unary_rpc_method_handler,
@@ -37,6 +38,12 @@ async def expect(requests: AsyncIterator[Request], step: str) -> Request:
     if request is None or not request.HasField(step):
         raise InvalidRequest(f"the next message must set `{step}`")
     return request
+
+
+def serves_running_calls(method: Method) -> Method:
+    """Marks a method that takes no new work: a drain neither refuses it nor waits for it."""
+    vars(method)["serves_running_calls"] = True
+    return method
 
 
 class Server:
@@ -85,7 +92,10 @@ class Server:
         *,
         accepting: Callable[[], bool] | None = None,
     ) -> None:
-        """A service that serves requests says when it is `accepting` new ones, and is drained."""
+        """A service that serves requests says when it is `accepting` new ones, and is drained.
+
+        A method that the servicer lacks is UNIMPLEMENTED.
+        """
         handlers = {
             method.name: _HANDLERS[method.client_streaming, method.server_streaming](
                 self._guarded(
@@ -95,6 +105,7 @@ class Server:
                 response_serializer=GetMessageClass(method.output_type).SerializeToString,
             )
             for method in service.methods
+            if hasattr(servicer, method.name)
         }
         handler = grpc.method_handlers_generic_handler(service.full_name, handlers)
         self._server.add_generic_rpc_handlers([handler])
@@ -141,6 +152,9 @@ class Server:
             self._deadlines.discard(deadline)
 
     def _guarded(self, name: str, method: _Method, accepting: Callable[[], bool] | None) -> _Method:
+        if hasattr(method, "serves_running_calls"):
+            accepting = None
+
         async def serve(request: Any, context: Any) -> Any:
             metadata = dict(context.invocation_metadata())
             if self._secret is not None:

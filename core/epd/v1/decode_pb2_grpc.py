@@ -40,6 +40,11 @@ class DecodeServiceStub:
                 request_serializer=epd_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=epd_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.Feed = channel.unary_stream(
+                '/epd.v1.DecodeService/Feed',
+                request_serializer=epd_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_decode__pb2.FeedResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServiceServicer:
@@ -53,6 +58,20 @@ class DecodeServiceServicer:
         If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
         but the last token are covered. The worker answers `running` when it needs no peer any more,
         and then one `token` after another. Cancelling the call frees its blocks.
+
+        A caller with many choices sets `start.feed`. If `running` then names a feed, the tokens come
+        through that, and this call stays open until they are sent. If it names none, they come here.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Feed(self, request, context):
+        """The tokens of all of one caller's choices, one message a step.
+
+        The caller reads a feed from when a `running` first names it, until the worker ends it, soon
+        after its last choice. A draining worker still serves this call. If it breaks, the feed's
+        choices end with UNAVAILABLE, which is also the answer for an unknown feed or a second reader.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -65,6 +84,11 @@ def add_DecodeServiceServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=epd_dot_v1_dot_decode__pb2.DecodeRequest.FromString,
                     response_serializer=epd_dot_v1_dot_decode__pb2.DecodeResponse.SerializeToString,
+            ),
+            'Feed': grpc.unary_stream_rpc_method_handler(
+                    servicer.Feed,
+                    request_deserializer=epd_dot_v1_dot_decode__pb2.FeedRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_decode__pb2.FeedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -95,6 +119,33 @@ class DecodeService:
             '/epd.v1.DecodeService/Decode',
             epd_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
             epd_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/epd.v1.DecodeService/Feed',
+            epd_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
+            epd_dot_v1_dot_decode__pb2.FeedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -40,6 +40,16 @@ class DecodeServiceStub:
     If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
     but the last token are covered. The worker answers `running` when it needs no peer any more,
     and then one `token` after another. Cancelling the call frees its blocks.
+
+    A caller with many choices sets `start.feed`. If `running` then names a feed, the tokens come
+    through that, and this call stays open until they are sent. If it names none, they come here.
+    """
+    Feed: _grpc.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
+    """The tokens of all of one caller's choices, one message a step.
+
+    The caller reads a feed from when a `running` first names it, until the worker ends it, soon
+    after its last choice. A draining worker still serves this call. If it breaks, the feed's
+    choices end with UNAVAILABLE, which is also the answer for an unknown feed or a second reader.
     """
 
 @_typing.type_check_only
@@ -54,6 +64,16 @@ class DecodeServiceAsyncStub(DecodeServiceStub):
     If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
     but the last token are covered. The worker answers `running` when it needs no peer any more,
     and then one `token` after another. Cancelling the call frees its blocks.
+
+    A caller with many choices sets `start.feed`. If `running` then names a feed, the tokens come
+    through that, and this call stays open until they are sent. If it names none, they come here.
+    """
+    Feed: _aio.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
+    """The tokens of all of one caller's choices, one message a step.
+
+    The caller reads a feed from when a `running` first names it, until the worker ends it, soon
+    after its last choice. A draining worker still serves this call. If it breaks, the feed's
+    choices end with UNAVAILABLE, which is also the answer for an unknown feed or a second reader.
     """
 
 class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -71,6 +91,22 @@ class DecodeServiceServicer(metaclass=_abc_1.ABCMeta):
         If that says `needs_prefill`, the caller sends `pull` as prefill finishes blocks, until all
         but the last token are covered. The worker answers `running` when it needs no peer any more,
         and then one `token` after another. Cancelling the call frees its blocks.
+
+        A caller with many choices sets `start.feed`. If `running` then names a feed, the tokens come
+        through that, and this call stays open until they are sent. If it names none, they come here.
+        """
+
+    @_abc_1.abstractmethod
+    def Feed(
+        self,
+        request: _decode_pb2.FeedRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_decode_pb2.FeedResponse], _abc.AsyncIterator[_decode_pb2.FeedResponse]]:
+        """The tokens of all of one caller's choices, one message a step.
+
+        The caller reads a feed from when a `running` first names it, until the worker ends it, soon
+        after its last choice. A draining worker still serves this call. If it breaks, the feed's
+        choices end with UNAVAILABLE, which is also the answer for an unknown feed or a second reader.
         """
 
 def add_DecodeServiceServicer_to_server(servicer: DecodeServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,12 +7,13 @@ from epd import wire
 from epd.engine.loop import Engine
 from epd.engine.reservation import Reservation
 from epd.engine.sequence import Sequence
-from epd.fleet.server import expect
+from epd.fleet.server import expect, serves_running_calls
 from epd.plan import check_tokens
 from epd.tasks import race
 from epd.transfer.puller import Puller
 from epd.v1 import decode_pb2
-from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
+from epd_decode.feed import Feeds, finish_reason, first_index
 from epd_decode.grammar import Grammars
 
 SERVICE = decode_pb2.DESCRIPTOR.services_by_name["DecodeService"]
@@ -24,6 +25,7 @@ class DecodeServicer:
         self._puller = puller
         self._max_local = max_local_prefill_tokens
         self._grammars = Grammars(engine.model)
+        self._feeds = Feeds()
 
     async def Decode(self, requests: AsyncIterator[DecodeRequest], context: Any) -> None:
         start = (await expect(requests, "start")).start
@@ -52,12 +54,28 @@ class DecodeServicer:
                     reservation.until(lambda: sequence.computed >= sequence.prefill_len),
                 )
             self._engine.allow(sequence, self._engine.scheduler.limits.max_model_len)
-            await context.write(DecodeResponse(running=DecodeResponse.Running()))
-            await _stream(reservation, context)
+            await send_tokens(start, reservation, self._feeds, context)
+
+    @serves_running_calls
+    async def Feed(self, request: FeedRequest, context: Any) -> None:
+        await self._feeds.serve(request.id, context.write)
 
     async def _pull(self, reservation: Reservation, requests: AsyncIterator[DecodeRequest]) -> None:
         while reservation.sequence.computed < reservation.sequence.prefill_len:
             await self._puller.prefix(reservation, (await expect(requests, "pull")).pull)
+
+
+async def send_tokens(
+    start: DecodeRequest.Start, reservation: Reservation, feeds: Feeds, context: Any
+) -> None:
+    """Says `running`, and sends the tokens in the way that the caller has asked for."""
+    if not start.HasField("feed"):
+        await context.write(DecodeResponse(running=DecodeResponse.Running()))
+        await _stream(reservation, context)
+        return
+    with feeds.join(start.feed, reservation) as choice:
+        await context.write(DecodeResponse(running=DecodeResponse.Running(feed_id=choice.feed_id)))
+        await choice.until_sent()
 
 
 async def _stream(reservation: Reservation, context: Any) -> None:
@@ -79,17 +97,10 @@ async def _stream(reservation: Reservation, context: Any) -> None:
 
 def _token(sequence: Sequence, number: int) -> DecodeResponse.Token:
     sample = sequence.samples[number]
-    finish_reason = decode_pb2.FINISH_REASON_UNSPECIFIED
-    if sequence.ended and sequence.error is None and number == len(sequence.samples) - 1:
-        assert sequence.sampling is not None
-        stopped = sample.token in sequence.sampling.stop_token_ids
-        finish_reason = (
-            decode_pb2.FINISH_REASON_STOP if stopped else decode_pb2.FINISH_REASON_LENGTH
-        )
     return DecodeResponse.Token(
-        index=len(sequence.plan.tokens) - sequence.prompt_len + number,
+        index=first_index(sequence) + number,
         token=sample.token,
         logprob=sample.logprob,
         top_logprobs=[decode_pb2.Logprob(token=t, logprob=p) for t, p in sample.top_logprobs],
-        finish_reason=finish_reason,
+        finish_reason=finish_reason(sequence, number),
     )

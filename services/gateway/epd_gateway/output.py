@@ -1,9 +1,24 @@
-"""What the pipeline answers, whichever API carries it."""
+"""What the pipeline answers, whichever API carries it.
+
+The values that are made for each token are named tuples, the quickest frozen value to make.
+"""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
+
+from epd.v1 import decode_pb2
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Token(NamedTuple):
+    """As a decode worker made it."""
+
+    position: int  # in the output
+    token: int
+    finish_reason: decode_pb2.FinishReason.ValueType = decode_pb2.FINISH_REASON_UNSPECIFIED
+    logprob: float | None = None
+    top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -31,8 +46,7 @@ class CallDelta:
     arguments: str = ""
 
 
-@dataclass(frozen=True)
-class Delta:
+class Delta(NamedTuple):
     """One token of one choice. The choices of prompt `i` are numbered from `i * n`."""
 
     choice: int

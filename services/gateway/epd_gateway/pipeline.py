@@ -11,12 +11,11 @@ from epd.errors import InvalidRequest, Overloaded
 from epd.models.family import Model
 from epd.plan import Sampling, Ticket
 from epd.tasks import task_group
-from epd.v1 import decode_pb2
 from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.recovery import Choice, Dispatcher
-from epd_gateway.output import Output, Progress, Started, Summary
+from epd_gateway.output import Output, Progress, Started, Summary, Token
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planned, Planner
 from epd_gateway.planning.sampling import SamplingRules, least_len
@@ -135,18 +134,20 @@ class Pipeline:
         writer = self.planner.writer(index, prompt.request, prompt.sampling.thinking)
         emit = prompt.observers[number]
 
-        async def on_token(token: decode_pb2.DecodeResponse.Token, member: Member) -> bool:
+        async def on_token(token: Token, member: Member) -> bool:
             prompt.generated += 1
-            if not prompt.computed.is_set():
+            is_first = token.position == 0
+            if is_first and not prompt.computed.is_set():
                 prompt.holder[member.worker.id] = len(prompt.planned.plan.tokens) - 1
                 prompt.computed.set()
             delta = writer.write(token)
             prompt.thought += delta.reasoning is not None
-            emit(events.TokenGenerated(delta.finish_reason))
-            if number > 0:  # OpenAI's SDK takes it that choices first appear in order
+            emit.token(delta.finish_reason)
+            if is_first and number > 0:  # OpenAI's SDK takes it that choices first appear in order
                 await prompt.begun[number - 1].wait()
             await send(delta)
-            prompt.begun[number].set()
+            if is_first:
+                prompt.begun[number].set()
             return delta.finish_reason is not None
 
         if number > 0:

@@ -14,6 +14,7 @@ from epd.v1 import worker_pb2
 from epd.v1.decode_pb2 import DecodeResponse
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.recovery import Choice, Dispatcher
+from epd_gateway.output import Token
 from epd_gateway.planning.media import UnitSource
 from epd_gateway.planning.planner import Planned
 
@@ -40,6 +41,10 @@ class Call:
             response.worker = self.address
             raise response
         return response
+
+    async def next_token(self):
+        token = (await self.receive()).token
+        return Token(token.index, token.token, token.finish_reason)
 
     def close(self):
         self.closed = True

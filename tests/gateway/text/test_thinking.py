@@ -12,6 +12,7 @@ from epd.plan import Sampling
 from epd.thinking import Thinking
 from epd.v1 import decode_pb2
 from epd_gateway.media.settings import MediaSettings
+from epd_gateway.output import Token
 from epd_gateway.planning.planner import Planner
 from epd_gateway.request import ChatOptions, Message, Options, Request, ToolCall
 from epd_gateway.settings import GatewaySettings, LimitSettings
@@ -48,10 +49,8 @@ def reply(planner, text, messages=ASK, options=None, **chat):
     writer, deltas = planner.writer(0, request, thinking_of(planner, request)), []
     for token in planner.tokenizer.encode(f"{text}<|im_end|>"):
         ends = token == planner.tokenizer.special["<|im_end|>"]
-        reason = decode_pb2.FINISH_REASON_STOP if ends else None
-        deltas.append(
-            writer.write(decode_pb2.DecodeResponse.Token(token=token, finish_reason=reason))
-        )
+        reason = decode_pb2.FINISH_REASON_STOP if ends else 0
+        deltas.append(writer.write(Token(len(deltas), token, reason)))
         if deltas[-1].finish_reason:
             break
     thought = [delta.reasoning for delta in deltas if delta.reasoning is not None]

@@ -6,17 +6,18 @@ from contextlib import ExitStack, closing
 from epd import wire
 from epd.plan import Sampling, Ticket
 from epd.tasks import race, task_group
-from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from epd.v1.decode_pb2 import DecodeRequest
 from epd.v1.encoder_pb2 import EncodeRequest
 from epd.v1.plan_pb2 import PrefixSource
 from epd.v1.prefill_pb2 import PrefillRequest
 from epd_gateway.dispatch.calls import DecodeCall, PrefillCall, WorkerCalls
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.routing import Route
+from epd_gateway.output import Token
 from epd_gateway.planning.planner import Planned
 from epd_gateway.telemetry import events
 
-OnToken = Callable[[DecodeResponse.Token, Member], Awaitable[bool]]
+OnToken = Callable[[Token, Member], Awaitable[bool]]
 """Takes a token and the worker that made it, and returns whether the choice is over."""
 
 
@@ -60,7 +61,7 @@ class Attempt:
             else:
                 await decode.receive()
             self._emit(events.DecodeRunning(decoder.worker.id))
-            while not await on_token((await decode.receive()).token, decoder):
+            while not await on_token(await decode.next_token(), decoder):
                 pass
 
     async def _prefill(self, decoder: Member, decode: DecodeCall, held: int) -> None:

@@ -16,12 +16,13 @@ from dataclasses import dataclass, replace
 from epd.errors import Miss, Preempted, Refused, RequestError, Unauthenticated, Unavailable
 from epd.plan import Sampling, Ticket
 from epd.roles import Roles
-from epd.v1.decode_pb2 import FINISH_REASON_LENGTH, DecodeResponse
+from epd.v1.decode_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED
 from epd_gateway.dispatch.attempt import Attempt, OnToken
 from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.routing import Route, Router
+from epd_gateway.output import Token
 from epd_gateway.planning.planner import Planned
 from epd_gateway.telemetry import events
 
@@ -112,9 +113,9 @@ class _Attempts:
         room = longest - len(planned.plan.tokens)
         return replace(sampling, max_tokens=min(sampling.max_tokens, room))
 
-    async def _take(self, token: DecodeResponse.Token, member: Member) -> bool:
-        if token.index != len(self._tokens):
-            raise RequestError(f"expected token {len(self._tokens)}, and got {token.index}")
+    async def _take(self, token: Token, member: Member) -> bool:
+        if token.position != len(self._tokens):
+            raise RequestError(f"expected token {len(self._tokens)}, and got {token.position}")
         self._tokens.append(token.token)
         if self._deaths:
             self._deaths.clear()
@@ -122,8 +123,7 @@ class _Attempts:
         self._retries = 0
         if token.finish_reason != FINISH_REASON_LENGTH or not await self._fits_elsewhere():
             return await self._on_token(token, member)
-        token.ClearField("finish_reason")
-        if await self._on_token(token, member):
+        if await self._on_token(token._replace(finish_reason=FINISH_REASON_UNSPECIFIED), member):
             return True
         outgrown = Preempted("the sequence has reached the worker's --max-model-len")
         outgrown.worker = member.address

@@ -65,11 +65,6 @@ class DecodeRunning:
 
 
 @dataclass(frozen=True)
-class TokenGenerated:
-    finish_reason: str | None
-
-
-@dataclass(frozen=True)
 class AttemptEnded:
     """However it did."""
 
@@ -93,7 +88,6 @@ Event = (
     | PrefillAdvanced
     | PullRequested
     | DecodeRunning
-    | TokenGenerated
     | AttemptEnded
     | Resuming
 )

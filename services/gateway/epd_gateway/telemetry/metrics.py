@@ -1,5 +1,6 @@
 """The gateway's Prometheus metrics, named as vLLM's where they mean the same."""
 
+import asyncio
 from collections.abc import Callable
 
 import prometheus_client as prometheus
@@ -50,6 +51,7 @@ class Metrics:
         self._first = own_histogram("time_to_first_token_seconds", "Until a request's first token.")
         self._gap = own_histogram("inter_token_latency_seconds", "Between a choice's tokens.")
         self._latency = own_histogram("e2e_request_latency_seconds", "Until a request's end.")
+        self._uncounted: list[float | None] = []  # the gap before each token
         for reason in ("stop", "length"):
             self._finished.labels(finished_reason=reason, **self._labels)
         self._failed.labels(error="Overloaded", **self._labels)
@@ -62,9 +64,9 @@ class Metrics:
 
     def token(self, gap_s: float | None, finish_reason: str | None) -> None:
         """`gap_s` is the time since the choice's last token, if it had one."""
-        self._generated.inc()
-        if gap_s is not None:
-            self._gap.observe(gap_s)
+        if not self._uncounted:
+            asyncio.get_running_loop().call_soon(self._count_tokens)
+        self._uncounted.append(gap_s)
         if finish_reason:
             self._finished.labels(finished_reason=finish_reason, **self._labels).inc()
 
@@ -77,3 +79,11 @@ class Metrics:
 
     def failed(self, error: BaseException) -> None:
         self._failed.labels(error=type(error).__name__, **self._labels).inc()
+
+    def _count_tokens(self) -> None:
+        """Those of a whole step, once they are on their way."""
+        gaps_s, self._uncounted = self._uncounted, []
+        self._generated.inc(len(gaps_s))
+        for gap_s in gaps_s:
+            if gap_s is not None:
+                self._gap.observe(gap_s)

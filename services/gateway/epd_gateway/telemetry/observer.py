@@ -22,9 +22,6 @@ class Observer:
 
     def __call__(self, event: events.Event) -> None:
         match event:
-            case events.TokenGenerated(finish_reason):
-                self._count_token(finish_reason)
-                return
             case events.PlanBuilt(prompt_tokens):
                 self._prompt_tokens = prompt_tokens
             case events.Resuming(ticket, cause):
@@ -32,7 +29,8 @@ class Observer:
                 log.log(level, "Request %s resumes after %s: %s", ticket, cause.worker, cause)
         self.timeline.record(event)
 
-    def _count_token(self, finish_reason: str | None) -> None:
+    def token(self, finish_reason: str | None) -> None:
+        """Tokens are too many to be events, and no timeline shows them."""
         last_s, self._last_token_s = self._last_token_s, time.monotonic()
         if last_s is None and self._prompt_tokens is not None:
             self._metrics.first_token(self.timeline, self._prompt_tokens)

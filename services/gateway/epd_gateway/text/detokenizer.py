@@ -16,12 +16,13 @@ class Detokenizer:
         kept: Collection[int | None] = (),
     ) -> None:
         """The special tokens in `kept` are never skipped."""
-        self._tokenizer = tokenizer
+        self._token_bytes = tokenizer.token_bytes
         self._options = options
         self._stop = [stop for stop in options.stop if stop]
         self._drop_space = drop_leading_space
+        self._skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         self._kept = kept
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._partial = b""  # of a character
         self._held = ""
         self._tokens = 0
         self.stopped_by: str | None = None
@@ -29,13 +30,24 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """The text that is now certain. It ends at a stop string, which sets `stopped_by`."""
         self._tokens += 1
-        skips = self._options.skip_special_tokens and token not in self._kept
-        if skips and self._tokenizer.is_special(token):
+        if token in self._skipped and token not in self._kept:
             return ""
-        new = self._utf8.decode(self._tokenizer.token_bytes(token))
+        data = self._partial + self._token_bytes(token)
+        new, used = codecs.utf_8_decode(data, "replace", False)
+        self._partial = data[used:]
         if new and self._drop_space:
             new, self._drop_space = new.removeprefix(" "), False
-        text = self._held + new
+        return self._until_stop(self._held + new) if self._stop else new
+
+    def skip(self) -> None:
+        """Counts a token that is no part of this text towards `min_tokens`."""
+        self._tokens += 1
+
+    def finish(self) -> str:
+        """What was held back. The bytes of a character that was cut off are dropped."""
+        return self._held
+
+    def _until_stop(self, text: str) -> str:
         if self._tokens > self._options.min_tokens and (match := self._first_stop(text)):
             start, self.stopped_by = match
             self._held = ""
@@ -46,14 +58,6 @@ class Detokenizer:
         )
         self._held = text[certain:]
         return text[:certain]
-
-    def skip(self) -> None:
-        """Counts a token that is no part of this text towards `min_tokens`."""
-        self._tokens += 1
-
-    def finish(self) -> str:
-        """What was held back. The bytes of a character that was cut off are dropped."""
-        return self._held
 
     def _first_stop(self, text: str) -> tuple[int, str] | None:
         """Of those that end in the new text: an earlier one came before `min_tokens`."""

@@ -1,5 +1,6 @@
 """Text to token ids, and token ids to bytes."""
 
+import functools
 import json
 import os
 import re
@@ -41,12 +42,14 @@ class Tokenizer:
             t: id_ for t, id_ in self.added.items() if _TAG.fullmatch(t)
         }
         """The special tokens, and tags such as Qwen's <think>, which it does not call special."""
+        self.special_ids = frozenset(self.special.values())
         self._control_ids = set(self.controls.values())
         self._speller = _Speller(description, self.controls)
         self.longest_token = max(map(len, self._backend.get_vocab()))
         decoder = json.dumps(description["decoder"])
         self.adds_leading_space = "ByteLevel" not in decoder
         self._piece_bytes = _piece_decoder(decoder)
+        self.token_bytes = functools.cache(self._token_bytes)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Special tokens in `text` become their ids."""
@@ -66,12 +69,12 @@ class Tokenizer:
         return str(self._backend.id_to_token(token) or "")
 
     def is_special(self, token: int) -> bool:
-        return token in self._added and bool(self._added[token].special)
+        return token in self.special_ids
 
     def is_control(self, token: int) -> bool:
         return token in self._control_ids
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """Empty for the ids that pad a model's vocabulary past its tokenizer's."""
         if token in self._added:
             return str(self._added[token].content).encode()

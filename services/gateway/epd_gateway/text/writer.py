@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from epd.thinking import Part, Thinking, ThinkingState
 from epd.v1 import decode_pb2
-from epd_gateway.output import CallDelta, Delta, FinishReason
+from epd_gateway.output import CallDelta, Delta, FinishReason, Token
 from epd_gateway.request import Request
 from epd_gateway.text.calls.parser import CallParser
 from epd_gateway.text.detokenizer import Detokenizer
@@ -54,12 +54,15 @@ class Writer:
         kept = [tokenizer.added.get(tag) for tag in tags]
         self._detokenizer = Detokenizer(tokenizer, options, drop_space, kept)
 
-    def write(self, token: decode_pb2.DecodeResponse.Token) -> Delta:
+    def write(self, token: Token) -> Delta:
         finish_reason = _FINISH_REASONS.get(token.finish_reason)
         stop_reason: str | int | None = None
         text, thought = "", None
         if finish_reason != "stop" or self._options.include_stop_str_in_output:
-            text, thought = self._read(token.token)
+            if self._state is None:
+                text = self._detokenizer.push(token.token)
+            else:
+                text, thought = self._read(token.token, self._state.push(token.token))
         if self._detokenizer.stopped_by is not None:
             finish_reason, stop_reason = "stop", self._detokenizer.stopped_by
         elif finish_reason == "stop" and token.token in self._options.stop_token_ids:
@@ -74,8 +77,10 @@ class Writer:
             if finish_reason == "stop" and self._calls.ended_with_calls:
                 finish_reason = "tool_calls"
         text, self._prefix = self._prefix + text, ""
-        logprob = max(_LEAST_LOGPROB, token.logprob) if token.HasField("logprob") else None
-        top = tuple((top.token, max(_LEAST_LOGPROB, top.logprob)) for top in token.top_logprobs)
+        logprob, top = token.logprob, token.top_logprobs
+        if logprob is not None:
+            logprob = max(_LEAST_LOGPROB, logprob)
+            top = tuple((other, max(_LEAST_LOGPROB, its)) for other, its in top)
         return Delta(
             self._choice,
             token.token,
@@ -88,9 +93,8 @@ class Writer:
             thought,
         )
 
-    def _read(self, token: int) -> tuple[str, str | None]:
+    def _read(self, token: int, part: Part) -> tuple[str, str | None]:
         """What the token adds to the answer, and to the thought if it is part of that."""
-        part = self._state.push(token) if self._state else Part.ANSWER
         if part is Part.ANSWER:
             return self._detokenizer.push(token), None
         self._detokenizer.skip()
