@@ -17,6 +17,9 @@ from epd_gateway.output import Output
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.telemetry.request_log import RequestRecord
 
+_LINE_SEPARATORS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
+"""Clients that split lines as Python does would end an event at these, so they are escaped."""
+
 
 class _EventStream:
     """Server-sent events. The status goes out with the first, so an early error keeps its own."""
@@ -34,10 +37,10 @@ class _EventStream:
                 (b"x-accel-buffering", b"no"),
             ]
             await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        # Clients that split lines as Python does would end an event at these three.
-        for separator in "\x85\u2028\u2029":
-            data = data.replace(separator.encode(), b"\\u%04x" % ord(separator))
-        body = b"data: " + data + b"\n\n"
+        if not data.isascii():
+            for separator, escape in _LINE_SEPARATORS:
+                data = data.replace(separator, escape)
+        body = b"data: %b\n\n" % data
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
@@ -93,8 +96,8 @@ class GenerationResponse(Response):
         events: _EventStream,
     ) -> None:
         async def write(output: Output) -> None:
-            if chunk := replies.chunk(output):
-                await events.write(to_json(chunk))
+            if data := replies.event(output):
+                await events.write(data)
 
         try:
             record.summary = await self._pipeline.generate(

@@ -1,11 +1,14 @@
 """The shapes of OpenAI's replies. A whole reply is made of the same deltas as a streamed one."""
 
+import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
+
+from pydantic_core import to_json
 
 from epd_gateway.api.schema import GenerationBody
 from epd_gateway.output import Delta, Output, Progress, Started, Summary
@@ -15,7 +18,7 @@ Json = dict[str, Any]
 
 
 class Replies(ABC):
-    """Writes the reply to one request: by `chunk` and `last_chunk`, or by `collect` and `whole`."""
+    """Writes the reply to one request: by `event` and `last_chunk`, or by `collect` and `whole`."""
 
     id_prefix: str
     whole_object: str
@@ -32,9 +35,23 @@ class Replies(ABC):
         self._body = body
         self._prompts: Sequence[Sequence[int]] = ()
         self._collected: dict[int, list[Delta]] = defaultdict(list)
-        self._tokens: Counter[int] = Counter()  # written so far, by choice
+        self._tokens: Counter[int] = Counter()  # written so far by `_choice`, by choice
         self._characters: Counter[int] = Counter()
         self._reasoning_tokens = 0
+        counts = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
+        self._only_text_varies = not (counts or body.return_token_ids)
+        self._frames: dict[tuple[int, bool], list[bytes]] = {}  # by choice, and if it thinks
+
+    def event(self, output: Output) -> bytes | None:
+        """The JSON of `chunk`. Most tokens' differ only in a text, so the rest is written once."""
+        if isinstance(output, Delta) and self._only_text_varies:
+            choice, _, text, calls, logprob, _, finish_reason, _, thought = output
+            if logprob is None and not (finish_reason or calls or (text and thought)):
+                frame = self._frames.get((choice, bool(thought))) or self._new_frame(output)
+                if frame:
+                    return to_json(thought or text).join(frame)
+        chunk = self.chunk(output)
+        return to_json(chunk) if chunk else None
 
     def chunk(self, output: Output) -> Json | None:
         if isinstance(output, Started):
@@ -63,6 +80,16 @@ class Replies(ABC):
         head = self._head | self._preamble()
         choices = [self._choice(deltas) for _, deltas in sorted(self._collected.items())]
         return {**head, "choices": choices, **self._totals(summary)}
+
+    def _new_frame(self, delta: Delta) -> list[bytes] | None:
+        """What stands before and after the text. A choice's first token has more, and no frame."""
+        if not self._tokens[delta.choice]:
+            return None
+        mark = secrets.token_hex(16)
+        marked = delta._replace(reasoning=mark) if delta.reasoning else delta._replace(text=mark)
+        frame = to_json(self.chunk(marked)).split(to_json(mark))
+        self._frames[delta.choice, bool(delta.reasoning)] = frame
+        return frame
 
     def _choice(self, deltas: Sequence[Delta]) -> Json:
         index = deltas[0].choice
