@@ -83,29 +83,10 @@ def gateway(
     telemetry: TelemetrySettings,
 ) -> None:
     """Run one gateway: OpenAI's API in front of the workers."""
-    from epd.models.registry import open_model
-    from epd_gateway.service import serve_gateway
+    from epd_cli.gateway import run_gateway
 
     with process.reporting("gateway", fleet.log_level, telemetry.log_format):
-        opened = open_model(model, naming.revision, weights=False)
-        name, length = (
-            naming.served_model_name or model,
-            opened.context_length(naming.max_model_len),
-        )
-        process.run(
-            serve_gateway(
-                opened,
-                name,
-                length,
-                gateway,
-                limits,
-                media,
-                fleet,
-                process.listening,
-                root=gateway.model_root or model,
-                metrics_port=telemetry.metrics_port,
-            )
-        )
+        run_gateway(model, naming, gateway, limits, media, fleet, telemetry)
 
 
 @app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)

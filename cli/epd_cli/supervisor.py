@@ -3,15 +3,19 @@
 import asyncio
 import contextlib
 import logging
+import os
 import signal
 import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from epd.errors import StartupError
+from epd_cli.flags import ENV_PREFIX
+from epd_cli.process import LISTENING
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +55,13 @@ class Child:
     environment: Mapping[str, str]
     ready_text: str  # on its standard output, when it is up
     ready: asyncio.Event = field(default_factory=asyncio.Event)
+    on_exit: Callable[[], None] = lambda: None
     _process: asyncio.subprocess.Process | None = None
     _stopping: bool = False
+
+    @property
+    def pid(self) -> int | None:
+        return self._process.pid if self._process else None
 
     async def keep_running(self, group: int) -> None:
         """Raises if the child dies before it was ever ready, and restarts it after that."""
@@ -82,6 +91,7 @@ class Child:
                     ready_at = time.monotonic()
                     self.ready.set()
             ending = _ending(await process.wait())
+            self.on_exit()
             if self._stopping:
                 return
             if not self.ready.is_set():
@@ -101,6 +111,14 @@ class Child:
                 self._process.terminate()
                 async with asyncio.timeout(timeout_s):
                     await self._process.wait()
+
+
+def service_child(name: str, command: Sequence[str], settings: Mapping[str, str]) -> Child:
+    """An `epd` command that has these settings, and none of this process's."""
+    inherited = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)}
+    # -P: a folder named like one of our packages in the working directory must not be imported.
+    python = [sys.executable, "-P", "-m", "epd_cli"]
+    return Child(name, [*python, *command], {**inherited, **settings}, LISTENING)
 
 
 def _ending(code: int) -> str:

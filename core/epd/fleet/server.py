@@ -57,13 +57,14 @@ class Server:
         secret: str | None,
         max_message_bytes: int = MAX_MESSAGE_BYTES,
         draining_error: type[RequestError] = Refused,
+        shares_port: bool = False,
     ) -> None:
         self._server = grpc.aio.server(
             options=(
                 *KEEPALIVE_OPTIONS,
                 ("grpc.http2.max_ping_strikes", 0),
                 ("grpc.max_receive_message_length", max_message_bytes),
-                ("grpc.so_reuseport", 0),
+                ("grpc.so_reuseport", int(shares_port)),
                 # Calls that arrive in a burst wait for the event loop; past this, gRPC drops them.
                 ("grpc.server.max_pending_requests", 1 << 16),
                 ("grpc.server.max_pending_requests_hard_limit", 1 << 17),

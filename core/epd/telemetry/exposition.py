@@ -27,10 +27,14 @@ class _OnLoop(Collector):
         return asyncio.run_coroutine_threadsafe(read(), self.loop).result(_SCRAPE_TIMEOUT_S)
 
 
-def serve_metrics(host: str, port: int, read: Callable[[], Iterable[Metric]]) -> None:
+def serve_metrics(
+    host: str, port: int, read: Callable[[], Iterable[Metric]], *, of_process: bool = True
+) -> None:
+    """`of_process` adds this process's CPU time, memory and files."""
     registry = CollectorRegistry()
     registry.register(_OnLoop(asyncio.get_running_loop(), read))
-    ProcessCollector(registry=registry)
+    if of_process:
+        ProcessCollector(registry=registry)
     try:
         start_http_server(port, host, registry)
     except OSError as error:

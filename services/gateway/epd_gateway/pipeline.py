@@ -15,6 +15,7 @@ from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.recovery import Choice, Dispatcher
+from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.output import Output, Progress, Started, Summary, Token
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planned, Planner
@@ -53,15 +54,27 @@ class _Prompt:
 
 class Pipeline:
     def __init__(
-        self, model: Model, planner: Planner, cluster: Cluster, limits: LimitSettings, name: str
+        self,
+        model: Model,
+        planner: Planner,
+        cluster: Cluster,
+        limits: LimitSettings,
+        name: str,
+        siblings: Siblings,
     ) -> None:
         self.planner = planner
         self.cluster = cluster
         self.limits = limits
-        self.requests = 0
-        self.metrics = Metrics(name, lambda: self.requests)
+        self.metrics = Metrics(name, lambda: self.requests, siblings.folder)
+        self._siblings = siblings
+        self._reset_ns = siblings.reset_ns
         self._rules = SamplingRules(model, planner, limits)
-        self._dispatcher = Dispatcher(cluster, WorkerCalls(cluster.channels))
+        self._dispatcher = Dispatcher(cluster, WorkerCalls(cluster.channels), siblings)
+
+    @property
+    def requests(self) -> int:
+        """In progress, in all of the gateway's processes."""
+        return self._siblings.requests
 
     @property
     def max_model_len(self) -> int:
@@ -71,15 +84,18 @@ class Pipeline:
     @contextlib.contextmanager
     def admit(self) -> Iterator[None]:
         """Take a place for one request, before its body is read."""
-        if self.requests >= self.limits.max_concurrent_requests:
-            raise Overloaded(
-                f"{self.requests} requests are in progress (--max-concurrent-requests)"
-            )
-        self.requests += 1
-        try:
+        most = self.limits.max_concurrent_requests
+        with (
+            self._siblings.counting_request()
+        ):  # first, so that two processes cannot take one place
+            if self.requests > most:
+                raise Overloaded(f"{most} requests are in progress (--max-concurrent-requests)")
             yield
-        finally:
-            self.requests -= 1
+
+    def reset_caches(self) -> None:
+        """Those of the gateway. Its other processes follow before they plan again."""
+        self._siblings.note_reset()
+        self._follow_resets()
 
     async def tokenize(self, request: Request) -> list[int]:
         """The tokens that `generate` would start from, even if they pass the context."""
@@ -110,7 +126,13 @@ class Pipeline:
         self.metrics.finished(prompts[0].observers[0].timeline, summary.recoveries)
         return summary
 
+    def _follow_resets(self) -> None:
+        if self._reset_ns != (reset_ns := self._siblings.reset_ns):
+            self._reset_ns = reset_ns
+            self.planner.media.reset()
+
     async def _media_and_group(self, request: Request) -> tuple[list[Media], Group]:
+        self._follow_resets()
         media = self.planner.media.parts_of(request)
         return media, await self.cluster.wait_for(lambda: self.cluster.group(media=bool(media)))
 

@@ -22,6 +22,7 @@ from epd_gateway.api.admin import Identity
 from epd_gateway.api.app import create_app
 from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.dispatch.cluster import Cluster
+from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.planning.planner import Planner
@@ -43,33 +44,30 @@ async def serve_gateway(
     limits: LimitSettings,
     media: MediaSettings,
     fleet: FleetSettings,
+    siblings: Siblings,
     on_listening: Callable[[str], asyncio.Event],
     *,
-    root: str | None = None,
     metrics_port: int | None = None,
 ) -> None:
-    """`on_listening` gets the HTTP address, and returns the event that asks for a drain.
-
-    `root` is the hub name or folder of a model that is served under another `name`.
-    """
-    if not fleet.redis and not settings.workers:
-        raise StartupError("the gateway finds its workers through --redis or --workers: give one")
+    """`on_listening` gets the HTTP address, and returns the event that asks for a drain."""
     host.return_large_buffers()
-    listener = _listen(settings.host, settings.port)
-    # The servicer checks the key, so that a refusal is logged like any other request.
-    rpc = Server(None, limits.max_body_bytes, draining_error=Unavailable)
-    grpc_address = join_address(settings.host, _bind_grpc(rpc, settings))
-
     directory = Directory(fleet.redis, name) if fleet.redis else None
     channels = Channels(fleet)
     cluster = Cluster(
         model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s
     )
     planner = Planner(model, max_model_len, media, limits, settings)
-    pipeline = Pipeline(model, planner, cluster, limits, name)
+    pipeline = Pipeline(model, planner, cluster, limits, name, siblings)
+
+    # Only now, since a shared port gives this process its part of the connections at once.
+    shares_ports = siblings.folder is not None
+    listener = _listen(settings.host, settings.port, shares_ports)
+    # The servicer checks the key, so that a refusal is logged like any other request.
+    rpc = Server(None, limits.max_body_bytes, Unavailable, shares_ports)
+    grpc_address = join_address(settings.host, _bind_grpc(rpc, settings))
     if metrics_port is not None:
-        serve_metrics(settings.host, metrics_port, pipeline.metrics.registry.collect)
-    identity = Identity(name, root or name, grpc_address)
+        serve_metrics(settings.host, metrics_port, pipeline.metrics.whole.collect)
+    identity = Identity(name, settings.model_root or name, grpc_address, siblings.started_s)
     policy = RequestPolicy(settings.api_key, pipeline.metrics)
     gateway = servicer.GatewayServicer(pipeline, identity, policy)
     rpc.add(servicer.SERVICE, gateway, accepting=lambda: True)
@@ -104,10 +102,10 @@ async def serve_gateway(
     await pipeline.planner.media.close()
 
 
-def _listen(address: str, port: int) -> socket.socket:
+def _listen(address: str, port: int, shared: bool) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     try:
-        return socket.create_server((address, port), family=family, backlog=2048)
+        return socket.create_server((address, port), family=family, backlog=2048, reuse_port=shared)
     except OSError as error:
         raise StartupError(f"cannot listen on {join_address(address, port)}: {error}") from error
 

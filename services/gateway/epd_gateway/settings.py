@@ -19,6 +19,9 @@ class GatewaySettings:
         min=0,
         max=65535,
     )
+    api_server_count: int = option(
+        1, "Number of gateway processes, which share the ports, limits and metrics.", min=1, max=256
+    )
     api_key: str | None = option(
         None, "Demand this bearer key on every route but /health and the page."
     )

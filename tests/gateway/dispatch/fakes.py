@@ -14,6 +14,7 @@ from epd.v1 import worker_pb2
 from epd.v1.decode_pb2 import DecodeResponse
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.recovery import Choice, Dispatcher
+from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.output import Token
 from epd_gateway.planning.media import UnitSource
 from epd_gateway.planning.planner import Planned
@@ -66,11 +67,11 @@ class Call:
 class FakeFleet:
     """Stands in for the workers, for Redis's index and for `WorkerCalls`."""
 
-    def __init__(self, wait_s=30):
+    def __init__(self, wait_s=30, siblings=None):
         model = SimpleNamespace(vision=object(), checkpoint=SimpleNamespace(config_digest=None))
         self.cluster = Cluster(model, "", CONTEXT, (), self, SimpleNamespace(metadata=()), wait_s)
         self.cluster.stub = self._stub
-        self.dispatcher = Dispatcher(self.cluster, self)
+        self.dispatcher = Dispatcher(self.cluster, self, siblings or Siblings())
         self.index, self.events, self.pixel_holders = {}, [], 0
         self._workers, self._opened = {}, asyncio.Queue()
 

@@ -90,10 +90,10 @@ async def test_a_client_that_leaves_closes_every_call_and_counts_in_no_load():
     fleet = await fleet_of("e", "p", "d")
     reply, *calls = await until_encoding(fleet)
     router = fleet.dispatcher.router
-    assert (router.sequences, router.prefill_tokens) == ({"d": 1}, {"p": 39 - 16})
+    assert (router.sequences.own, router.prefill_tokens.own) == ({"d": 1}, {"p": 39 - 16})
     reply.cancel()
     with pytest.raises(asyncio.CancelledError):
         await reply
     await settle()
     assert all(call.closed for call in calls)
-    assert (router.sequences, router.prefill_tokens, fleet.pixel_holders) == ({}, {}, 0)
+    assert (router.sequences.own, router.prefill_tokens.own, fleet.pixel_holders) == ({}, {}, 0)

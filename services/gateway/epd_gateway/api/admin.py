@@ -1,7 +1,6 @@
 """What the operator's routes show and do."""
 
 import asyncio
-import time
 from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
@@ -24,8 +23,8 @@ class Identity:
     name: str
     root: str
     grpc_address: str
+    started: int
     version: str = field(default_factory=lambda: metadata.version("epd-serve"))
-    started: int = field(default_factory=lambda: int(time.time()))
 
     def check_model(self, name: str | None) -> None:
         if name and name != self.name:
@@ -77,7 +76,7 @@ async def reset_caches(pipeline: Pipeline) -> None:
                 timeout=_RESET_TIMEOUT_S,
             )
 
-    pipeline.planner.media.reset()
+    pipeline.reset_caches()
     addresses = list(cluster.members)
     results = await asyncio.gather(*map(reset, addresses), return_exceptions=True)
     if failed := [address for address, error in zip(addresses, results, strict=True) if error]:

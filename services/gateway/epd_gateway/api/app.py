@@ -149,7 +149,7 @@ def _admin_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     @routes.get("/metrics")
     async def metrics() -> Response:
         """This gateway's metrics, for Prometheus."""
-        return Response(generate_latest(pipeline.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(pipeline.metrics.whole), media_type=CONTENT_TYPE_LATEST)
 
     @routes.get("/cluster")
     async def describe_cluster() -> Json:

@@ -22,6 +22,7 @@ from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.routing import Route, Router
+from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.output import Token
 from epd_gateway.planning.planner import Planned
 from epd_gateway.telemetry import events
@@ -44,11 +45,11 @@ class Choice:
 
 
 class Dispatcher:
-    def __init__(self, cluster: Cluster, calls: WorkerCalls) -> None:
+    def __init__(self, cluster: Cluster, calls: WorkerCalls, siblings: Siblings) -> None:
         self.cluster = cluster
         self.calls = calls
-        self.router = Router(cluster)
-        self.suspect_lock = asyncio.Lock()
+        self.router = Router(cluster, siblings)
+        self.suspect_lock = siblings.exclusively
         """A choice that is suspected of killing workers holds this until its next token."""
 
     async def run(self, choice: Choice, on_token: OnToken, emit: events.Listener) -> None:
@@ -101,7 +102,7 @@ class _Attempts:
             async with self._while_suspect:
                 if alone:
                     await route.decode()  # a wait for workers is not spent holding the lock
-                    await self._while_suspect.enter_async_context(self._dispatcher.suspect_lock)
+                    await self._while_suspect.enter_async_context(self._dispatcher.suspect_lock())
                 await attempt.run(self._recoverable(route), len(self._tokens), self._take)
         finally:
             self._emit(events.AttemptEnded())

@@ -2,8 +2,7 @@
 
 import asyncio
 import contextlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from epd import keys
@@ -12,6 +11,7 @@ from epd.roles import Roles
 from epd.v1 import plan_pb2
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member, accepting, prefill_for_others
+from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.planning.group import Group
 
 PREFIX_WORTH_SEQUENCES = 4
@@ -25,11 +25,11 @@ _INLINE_TOKENS = 2048
 
 
 class Router:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, siblings: Siblings) -> None:
         self.cluster = cluster
         # What this gateway has sent since is not in a worker's last heartbeat yet.
-        self.sequences: Counter[str] = Counter()
-        self.prefill_tokens: Counter[str] = Counter()
+        self.sequences = siblings.sequences
+        self.prefill_tokens = siblings.prefill_tokens
 
     async def route(
         self,
@@ -56,17 +56,6 @@ class Router:
         first_key = next(iter(by_length.values()), b"")
         least_len = max(least_len, len(plan.tokens) + 1)
         return Route(self, group, len(plan.tokens) - 1, least_len, held, holders, first_key, avoid)
-
-
-@contextlib.contextmanager
-def _counting(counter: Counter[str], member: Member, amount: int) -> Iterator[None]:
-    counter[member.worker.id] += amount
-    try:
-        yield
-    finally:
-        counter[member.worker.id] -= amount
-        if not counter[member.worker.id]:
-            del counter[member.worker.id]
 
 
 def rendezvous(key: bytes, member: Member) -> bytes:
@@ -131,10 +120,10 @@ class Route:
 
     def decoding(self, member: Member) -> contextlib.AbstractContextManager[None]:
         """Counts the request in that worker's load meanwhile."""
-        return _counting(self.router.sequences, member, 1)
+        return self.router.sequences.counting(member.worker.id)
 
     def prefilling(self, member: Member, held: int) -> contextlib.AbstractContextManager[None]:
-        return _counting(self.router.prefill_tokens, member, self.tokens - held)
+        return self.router.prefill_tokens.counting(member.worker.id, self.tokens - held)
 
     def _held(self, member: Member) -> int:
         return self.held.get(member.worker.id, 0)

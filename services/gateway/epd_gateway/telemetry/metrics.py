@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
 
 import prometheus_client as prometheus
 
+from epd_gateway.telemetry.exposition import Exposition, labels_of
 from epd_gateway.telemetry.timeline import STAGES, Timeline
 
 _SECONDS = (
@@ -15,20 +17,22 @@ _TOKENS = tuple(4**power for power in range(10))
 
 
 class Metrics:
-    def __init__(self, model: str, requests_in_progress: Callable[[], int]) -> None:
-        self.registry = prometheus.CollectorRegistry()
-        self._labels = {"model_name": model, "role": "gateway"}
+    def __init__(
+        self, model: str, requests_in_progress: Callable[[], int], folder: Path | None
+    ) -> None:
+        """`folder` is where this process and its siblings keep their metrics, if it has any."""
+        registry = prometheus.CollectorRegistry()
+        self.whole = Exposition(model, requests_in_progress, folder or registry)
+        self._labels = labels_of(model)
         names = list(self._labels)
 
         def counter(name: str, meaning: str, *more: str) -> prometheus.Counter:
-            return prometheus.Counter(
-                f"epd:{name}", meaning, [*names, *more], registry=self.registry
-            )
+            return prometheus.Counter(f"epd:{name}", meaning, [*names, *more], registry=registry)
 
         def histogram(name: str, meaning: str, *more: str) -> prometheus.Histogram:
             buckets = _TOKENS if name.endswith("tokens") else _SECONDS
             return prometheus.Histogram(
-                f"epd:{name}", meaning, [*names, *more], registry=self.registry, buckets=buckets
+                f"epd:{name}", meaning, [*names, *more], registry=registry, buckets=buckets
             )
 
         def own(name: str, meaning: str) -> prometheus.Counter:
@@ -37,9 +41,6 @@ class Metrics:
         def own_histogram(name: str, meaning: str) -> prometheus.Histogram:
             return histogram(name, meaning).labels(**self._labels)
 
-        prometheus.Gauge(
-            "epd:num_requests_running", "Requests in progress.", names, registry=self.registry
-        ).labels(**self._labels).set_function(requests_in_progress)
         self._finished = counter("request_success", "Finished choices.", "finished_reason")
         self._failed = counter("request_failure", "Requests that did not finish.", "error")
         self._stages = histogram("request_stage_seconds", "A request's time by stage.", "stage")

@@ -1,0 +1,172 @@
+"""`epd gateway`: one process, or with --api-server-count the parent of several on the same ports.
+
+Each child listens with SO_REUSEPORT, so the kernel spreads new connections over those that are up.
+"""
+
+import asyncio
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from prometheus_client import ProcessCollector
+from prometheus_client.metrics_core import Metric
+
+from epd.errors import StartupError
+from epd.fleet.channels import join_address
+from epd.fleet.credentials import cluster_token
+from epd.models.registry import open_model
+from epd.settings import FleetSettings, ModelSettings
+from epd.tasks import race
+from epd.telemetry.exposition import serve_metrics
+from epd.telemetry.settings import TelemetrySettings
+from epd_cli import process
+from epd_cli.flags import ENV_PREFIX, environment
+from epd_cli.supervisor import Child, process_group, service_child
+from epd_gateway.dispatch.siblings import Siblings
+from epd_gateway.media.settings import MediaSettings
+from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettings
+from epd_gateway.telemetry.exposition import FOLDER_VARIABLE, Exposition
+
+_CHILD_VARIABLE = "_EPD_GATEWAY_CHILD"
+"""A child's number. The parent sets it, and no user does."""
+
+
+def run_gateway(
+    name: str,
+    naming: ModelSettings,
+    gateway: GatewaySettings,
+    limits: LimitSettings,
+    media: MediaSettings,
+    fleet: FleetSettings,
+    telemetry: TelemetrySettings,
+) -> None:
+    if not fleet.redis and not gateway.workers:
+        raise StartupError("the gateway finds its workers through --redis or --workers: give one")
+    model = open_model(name, naming.revision, weights=False)
+    served_name, length = (
+        naming.served_model_name or name,
+        model.context_length(naming.max_model_len),
+    )
+    gateway = replace(gateway, model_root=gateway.model_root or name)
+    if gateway.api_server_count > 1:
+        cluster_token(fleet)  # made once, if it is new
+        naming = replace(naming, revision=None, served_model_name=served_name)
+        media = replace(
+            media, pixel_cache_bytes=media.pixel_cache_bytes // gateway.api_server_count
+        )
+        settings = environment(naming, limits, media, fleet, replace(telemetry, metrics_port=None))
+        # As a folder, so that a restart gets the same files without the hub.
+        settings[f"{ENV_PREFIX}MODEL"] = str(model.checkpoint.folder)
+        asyncio.run(_supervise(served_name, gateway, settings, fleet, telemetry))
+        return
+
+    from epd_gateway.service import serve_gateway
+
+    siblings = Siblings()
+    if number := os.environ.get(_CHILD_VARIABLE):
+        siblings = Siblings(Path(os.environ[FOLDER_VARIABLE]), int(number))
+    process.run(
+        serve_gateway(
+            model,
+            served_name,
+            length,
+            gateway,
+            limits,
+            media,
+            fleet,
+            siblings,
+            process.listening,
+            metrics_port=telemetry.metrics_port,
+        )
+    )
+
+
+async def _supervise(
+    name: str,
+    gateway: GatewaySettings,
+    settings: dict[str, str],
+    fleet: FleetSettings,
+    telemetry: TelemetrySettings,
+) -> None:
+    """Returns once every child has drained."""
+    if sys.platform != "linux":
+        raise StartupError("--api-server-count needs Linux, which spreads a port's connections")
+    with contextlib.ExitStack() as stack:
+        gateway = _claim_ports(stack, gateway)
+        group = stack.enter_context(process_group())
+        siblings = Siblings.create(group.folder, gateway.api_server_count)
+        settings = settings | environment(replace(gateway, api_server_count=1))
+        settings[FOLDER_VARIABLE] = str(group.folder)
+        children = [_child(n, settings, siblings) for n in range(gateway.api_server_count)]
+        if telemetry.metrics_port is not None:
+            whole = Exposition(name, lambda: siblings.requests, group.folder)
+            read = partial(_metrics, whole, children)
+            serve_metrics(gateway.host, telemetry.metrics_port, read, of_process=False)
+
+        async def serve_until_drained() -> None:
+            for child in children:
+                await child.ready.wait()
+            await process.listening(join_address(gateway.host, gateway.port)).wait()
+            await asyncio.gather(*(child.stop(fleet.drain_timeout_s + 3) for child in children))
+
+        async def keep_running(child: Child) -> None:
+            await child.keep_running(group.id)
+            await asyncio.Event().wait()  # it has drained, and the others may not have
+
+        await race(serve_until_drained(), *map(keep_running, children))
+
+
+def _child(number: int, settings: dict[str, str], siblings: Siblings) -> Child:
+    own = settings | {_CHILD_VARIABLE: str(number)}
+    child = service_child(f"gateway process {number}", ["gateway"], own)
+    child.on_exit = partial(siblings.strike_out, number)
+    return child
+
+
+def _metrics(whole: Exposition, children: Sequence[Child]) -> Iterator[Metric]:
+    """With each child's CPU time, memory and files, under its number."""
+    yield from whole.collect()
+    families: dict[str, Metric] = {}
+    for number, child in enumerate(children):
+        for own in ProcessCollector(pid=partial(str, child.pid), registry=None).collect():
+            family = families.setdefault(own.name, Metric(own.name, own.documentation, own.type))
+            family.samples += [s._replace(labels={"process": str(number)}) for s in own.samples]
+    yield from families.values()
+
+
+def _claim_ports(stack: contextlib.ExitStack, gateway: GatewaySettings) -> GatewaySettings:
+    def claim(port: int, flag: str) -> int:
+        try:
+            return stack.enter_context(_claimed(gateway.host, port))
+        except OSError as error:
+            address = join_address(gateway.host, port)
+            raise StartupError(f"cannot listen on {address}: {error.strerror} ({flag})") from error
+
+    port = claim(gateway.port, "--port")
+    if gateway.grpc_port is not None:
+        return replace(gateway, port=port, grpc_port=claim(gateway.grpc_port, "--grpc-port"))
+    try:
+        return replace(gateway, port=port, grpc_port=claim(DEFAULT_GRPC_PORT, "--grpc-port"))
+    except StartupError:
+        return replace(gateway, port=port, grpc_port=claim(0, "--grpc-port"))
+
+
+@contextlib.contextmanager
+def _claimed(host: str, port: int) -> Iterator[int]:
+    """Fails if another program listens there, whose connections the children could else share.
+
+    Another gateway may be starting, and not listen yet. So a parent also holds a name for the port,
+    which like the port belongs to the network namespace and ends with the process.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family) as holder, socket.socket(socket.AF_UNIX) as name:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, port))
+        address, port = holder.getsockname()[:2]
+        name.bind(f"\0epd-gateway {join_address(address, port)}")
+        yield port
