@@ -27,10 +27,11 @@ RUN --mount=type=cache,target=/root/.cache/uv \
         --torch-backend cpu --excludes /tmp/unused.txt
 
 # PyTorch's default build brings CUDA's libraries. TORCH_BACKEND picks another, such as cu126.
+# NIXL's wheels bring UCX, for both CUDA 12 and 13.
 FROM installer AS dependencies-cuda
 ARG TORCH_BACKEND=
 RUN --mount=type=cache,target=/root/.cache/uv \
-    uv pip install --requirements pyproject.toml --constraints constraints.txt \
+    uv pip install --requirements pyproject.toml --constraints constraints.txt --extra nixl \
         ${TORCH_BACKEND:+--torch-backend "$TORCH_BACKEND"}
 
 FROM dependencies-${VARIANT} AS dependencies

@@ -26,6 +26,10 @@ EVERYTHING = {
     "volumeMounts": [{"name": "more", "mountPath": "/more"}],
     "networkPolicy": {"gatewayFrom": [{"podSelector": {}}]},
 }
+IPC = {
+    "gpu": {"ipc": {"enabled": True, "resourceClaim": "pair"}},
+    "decode": {"flags": {"device": "cuda:1"}},
+}
 
 
 def pod_of(objects, name):
@@ -86,6 +90,23 @@ def test_each_topology_has_its_deployments_with_a_card_a_budget_and_an_autoscale
     assert "limits" not in container_of(objects, "gateway")["resources"]
 
 
+def test_ipc_is_for_prefill_and_decode_alone_and_only_if_asked_for():
+    plain, shared = render(), render(IPC)
+    for name in SERVICES:
+        assert not {"hostPID", "hostIPC", "resourceClaims"} & pod_of(plain, name)["spec"].keys()
+    for name in ("gateway", "encoder"):
+        assert pod_of(shared, name) == pod_of(plain, name)
+    for name, other in (("prefill", "decode"), ("decode", "prefill")):
+        pod, resources = pod_of(shared, name)["spec"], container_of(shared, name)["resources"]
+        assert pod["hostPID"] and pod["hostIPC"]
+        assert pod["resourceClaims"] == [{**resources["claims"][0], "resourceClaimName": "pair"}]
+        assert "limits" not in resources
+        [wish] = pod["affinity"]["podAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"]
+        labels = wish["podAffinityTerm"]["labelSelector"]["matchLabels"]
+        assert labels.items() <= pod_of(shared, other)["metadata"]["labels"].items()
+    assert [flags_of(shared, name)["device"] for name in SERVICES[2:]] == ["cuda", "cuda:1"]
+
+
 def test_flags_of_every_type_arrive_and_a_role_overrides_them():
     shared = {
         "kv-cache-memory-bytes": 8_000_000_000,
@@ -111,6 +132,7 @@ def test_flags_of_every_type_arrive_and_a_role_overrides_them():
         ({"decode": {"replica": 2}}, "replica"),
         ({"flags": {"api-key": "plain"}}, "the chart sets --api-key itself"),
         ({"redis": {"enabled": False}}, "set secrets.redisUrl"),
+        ({"gpu": {"ipc": {"resourceClaim": "pair"}}}, "needs gpu.ipc.enabled"),
     ],
 )
 def test_a_wrong_value_is_named(values, message):
@@ -219,3 +241,10 @@ def test_an_api_server_admits_it_as_restricted_and_an_upgrade_keeps_the_secrets(
 
         own_redis = {"redis": {"enabled": False}, "secrets": {"existingSecret": "mine"}}
         assert deploy(own_redis | {"topology": "epd"}) == {"epd-gateway", "epd-decode"}
+
+        namespace["metadata"]["labels"] = dict.fromkeys(labels, "privileged")
+        api.put("/api/v1/namespaces/test", json=namespace).raise_for_status()
+        assert len(deploy(IPC)) == 5
+        assert get("apis/apps/v1", "deployments/epd-decode")["spec"]["template"]["spec"][
+            "resourceClaims"
+        ]

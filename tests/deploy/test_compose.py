@@ -1,5 +1,8 @@
 """What the compose files resolve to. test_installed.py runs it."""
 
+import re
+import tomllib
+
 import pytest
 
 from tests.deploy import flags
@@ -25,6 +28,18 @@ def published(services):
         for name, service in services.items()
         for port in service.get("ports", ())
     }
+
+
+def running(services):
+    workers = [services[name] for name in WORKERS if services[name]["deploy"]["replicas"]]
+    return workers, [flags_of(worker).get("roles") or worker["command"][0][0] for worker in workers]
+
+
+def card_of(worker):
+    [cards] = worker["deploy"]["resources"]["reservations"]["devices"]
+    kind, _, index = flags_of(worker)["device"].partition(":")
+    assert kind == "cuda"
+    return int(index if cards.get("count") == -1 else cards["device_ids"][int(index or 0)])
 
 
 def test_only_the_gateway_is_published_and_on_loopback():
@@ -60,21 +75,51 @@ def test_settings_come_from_the_environment_and_from_dotenv():
 @pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd"])
 def test_each_topology_runs_its_workers_and_fits_them_on_one_card(topology):
     services = resolve(*GPU, EPD_TOPOLOGY=topology)
-    workers = [services[name] for name in WORKERS if services[name]["deploy"]["replicas"]]
-    roles = [flags_of(worker).get("roles") or worker["command"][0][0] for worker in workers]
+    workers, roles = running(services)
     assert "/".join(roles) == topology
 
     pools = [worker for worker in workers if worker["command"] != ["encoder"]]
     shares = sum(flags_of(worker)["gpu_memory_utilization"] for worker in pools)
     assert shares == pytest.approx(0.75 if "e" in roles else 0.9)
     for worker in workers:
-        assert (worker["image"], flags_of(worker)["device"]) == (
-            services["gateway"]["image"],
-            "cuda",
-        )
-        [card] = worker["deploy"]["resources"]["reservations"]["devices"]
-        assert card["device_ids"] == ["0"]
+        assert (worker["image"], card_of(worker)) == (services["gateway"]["image"], 0)
     assert services["gateway"]["build"]["args"]["VARIANT"] == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ({}, {"epd": 0}),
+        ({"DECODE_GPU": "1"}, {"epd": 1}),
+        ({"ENCODER_GPU": "1"}, {"e": 1, "pd": 0}),
+        ({"PREFILL_GPU": "1"}, {"ep": 1, "d": 0}),
+        ({"ENCODER_GPU": "0", "PREFILL_GPU": "1", "DECODE_GPU": "2"}, {"e": 0, "p": 1, "d": 2}),
+    ],
+)
+def test_on_gpus_a_role_has_a_process_only_if_it_has_a_card(variables, expected):
+    workers, roles = running(resolve(*GPU, **variables))
+    assert dict(zip(roles, map(card_of, workers), strict=True)) == expected
+    assert {flags_of(worker)["max_model_len"] for worker in workers} == {None}, "so it is fitted"
+
+
+def test_prefill_and_decode_share_namespaces_that_are_not_the_hosts_and_see_every_card():
+    services = resolve(*GPU, EPD_TOPOLOGY="e/p/d")
+    assert services["namespaces"]["ipc"] == "shareable"
+    for worker in (services["prefill"], services["decode"]):
+        assert worker["pid"] == worker["ipc"] == "service:namespaces"
+        assert worker["depends_on"].keys() == {"namespaces", "redis"}
+        assert worker["deploy"]["resources"]["reservations"]["devices"][0]["count"] == -1
+        assert flags_of(worker)["cuda_ipc"]
+
+
+def test_the_cuda_image_installs_the_extra_that_has_nixl():
+    stages = (ROOT / "docker/Dockerfile").read_text().split("\nFROM ")
+    [stage] = [stage for stage in stages if stage.startswith("installer AS dependencies-cuda")]
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    [extra] = re.findall(r"--extra (\w+)", stage)
+    assert extras[extra][0].startswith("nixl")
 
 
 def test_the_monitoring_profile_publishes_only_grafana_and_its_files_exist():

@@ -17,8 +17,18 @@ gpu:
   enabled: true # one card for each worker
   resource: nvidia.com/gpu
   runtimeClassName: ""
+  # CUDA IPC between the prefill and decode pods of one node. Without it KV goes through the host.
+  ipc:
+    # Puts those pods in the node's PID and IPC namespaces, and together where they fit. The
+    # namespace must admit `privileged` pods.
+    enabled: false
+    # They must also see each other's card, and the device plugin shows a pod only its own. So name
+    # a ResourceClaim for several cards, which they then share in place of `resource`, and give
+    # each role its own with `flags: {device: "cuda:1"}`.
+    resourceClaim: ""
 
-# Flags of every service, without their dashes, as in {max-model-len: 8192}.
+# Flags of every service, without their dashes, as in {max-model-len: 8192}. Without that one, each
+# worker shortens the model's context to what fits its card.
 flags:
   log-format: json
 # More variables for every service, written as in a container.

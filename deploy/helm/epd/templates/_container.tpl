@@ -56,6 +56,10 @@
   valueFrom:
     fieldRef: {fieldPath: status.podIP}
 {{- end }}
+{{- if include "epd.usesIpc" . }}
+- name: TINI_SUBREAPER # tini is not process 1 there
+  value: "1"
+{{- end }}
 {{- range concat .Values.env (.own.env | default list) }}
 - {{ toJson . }}
 {{- end }}
@@ -91,10 +95,32 @@ livenessProbe:
   failureThreshold: 6
 {{- end }}
 
+{{/* Empty, unless the role is to move KV by CUDA IPC. */}}
+{{- define "epd.usesIpc" -}}
+{{- if and .Values.gpu.ipc.resourceClaim (not .Values.gpu.ipc.enabled) }}
+{{- fail "gpu.ipc.resourceClaim needs gpu.ipc.enabled" }}
+{{- end }}
+{{- if and .Values.gpu.enabled .Values.gpu.ipc.enabled (has .role (list "prefill" "decode")) }}true{{ end }}
+{{- end }}
+
 {{- define "epd.resources" -}}
 {{- $resources := deepCopy (.own.resources | default dict) }}
-{{- if and .Values.gpu.enabled (ne .role "gateway") }}
+{{- if and (include "epd.usesIpc" .) .Values.gpu.ipc.resourceClaim }}
+{{- $_ := set $resources "claims" (list (dict "name" "cards")) }}
+{{- else if and .Values.gpu.enabled (ne .role "gateway") }}
 {{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
 {{- end }}
 {{- toJson $resources }}
+{{- end }}
+
+{{- define "epd.besidePeer" -}}
+podAffinity:
+  preferredDuringSchedulingIgnoredDuringExecution:
+    - weight: 100
+      podAffinityTerm:
+        topologyKey: kubernetes.io/hostname
+        labelSelector:
+          matchLabels:
+            {{- include "epd.selector" . | nindent 12 }}
+            app.kubernetes.io/component: {{ eq .role "decode" | ternary "prefill" "decode" }}
 {{- end }}

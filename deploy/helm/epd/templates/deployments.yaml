@@ -39,7 +39,17 @@ spec:
       {{- if and $.Values.gpu.enabled $.Values.gpu.runtimeClassName (not $gateway) }}
       runtimeClassName: {{ $.Values.gpu.runtimeClassName }}
       {{- end }}
-      {{- range $field, $value := pick $own "nodeSelector" "tolerations" "affinity" }}
+      {{- $placing := pick $own "nodeSelector" "tolerations" "affinity" }}
+      {{- if include "epd.usesIpc" $scope }}
+      hostPID: true
+      hostIPC: true
+      {{- with $.Values.gpu.ipc.resourceClaim }}
+      resourceClaims:
+        - {name: cards, resourceClaimName: {{ quote . }}}
+      {{- end }}
+      {{- $_ := set $placing "affinity" ($own.affinity | default (include "epd.besidePeer" $scope | fromYaml)) }}
+      {{- end }}
+      {{- range $field, $value := $placing }}
       {{- if $value }}
       {{ $field }}: {{ toJson $value }}
       {{- end }}
