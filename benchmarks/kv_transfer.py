@@ -1,15 +1,19 @@
 """Times a decode worker's pull of a prompt's KV from a prefill worker, at 1 and 10 times a size.
 
-Usage: python benchmarks/kv_transfer.py [--model NAME] [--tokens N]
+Usage: python benchmarks/kv_transfer.py [--model NAME] [--tokens N] [--transport nixl]
 
-Both are real processes, which read the EPD_* variables that are set.
+Both are real processes, which read the EPD_* variables that are set. It then prints how long pulls
+of a large model's blocks and states stall the event loop: see loop_stalls.py.
 """
 
 import argparse
+import os
 import statistics
+import sys
 import time
 from contextlib import closing
 
+import loop_stalls
 import uvloop
 from launching import service
 
@@ -68,18 +72,33 @@ async def measure(prefiller: str, decoder: str, tokens: int, values_per_token: i
         )
 
 
+def time_workers(model: str, tokens: int, fleet: FleetSettings) -> None:
+    values = open_model(model).language.kv_values_per_token
+    way = ("--transport", fleet.transport, *(() if fleet.cuda_ipc else ("--no-cuda-ipc",)))
+    always_pull = ("--no-enable-prefix-caching", "--max-local-prefill-tokens", "0")
+    with (
+        service("prefill", model, *way) as prefill,
+        service("decode", model, *way, *always_pull) as decode,
+    ):
+        uvloop.run(measure(prefill.address(), decode.address(), tokens, values))
+    sys.stdout.flush()  # other processes print next
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--tokens", type=int, default=352, help="default: a photo of five tiles")
+    parser.add_argument(
+        "--transport", choices=("grpc", "nixl"), default=os.getenv("EPD_TRANSPORT", "grpc")
+    )
+    parser.add_argument("--no-cuda-ipc", action="store_true")
+    parser.add_argument("--stalls-only", action="store_true", help="needs no model")
+    parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
     options = parser.parse_args()
-    values = open_model(options.model).language.kv_values_per_token
-    always_pull = ("--no-enable-prefix-caching", "--max-local-prefill-tokens", "0")
-    with (
-        service("prefill", options.model) as prefill,
-        service("decode", options.model, *always_pull) as decode,
-    ):
-        uvloop.run(measure(prefill.address(), decode.address(), options.tokens, values))
+    fleet = FleetSettings(transport=options.transport, cuda_ipc=not options.no_cuda_ipc)
+    if not options.stalls_only:
+        time_workers(options.model, options.tokens, fleet)
+    loop_stalls.report(loop_stalls.TINY_CASES if options.tiny else loop_stalls.CASES, fleet)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ from epd.transfer.tails import tail_source
 from epd.transfer.transport import GrpcTransport
 from epd.v1 import worker_pb2
 from epd_cli import process
+from epd_cli.room import Room
 from epd_cli.settings import ListenSettings
 from epd_decode import servicer as decode
 from epd_encoder import servicer as encode
@@ -84,7 +85,13 @@ class _RoleLoader:
     def load_encoder(self) -> Encoder:
         model, device, worker = self._model, self.device, self._worker
         encoder = build_encoder(
-            model, self._embeddings, self._compute.encoder, device, self._held, self._counters
+            model,
+            self._embeddings,
+            self._compute.encoder,
+            device,
+            self._held,
+            self._counters,
+            max_model_len=worker.identity.max_model_len,
         )
         fingerprint = vision_fingerprint(model.checkpoint, device.kernels)
         servicer = encode.EncoderServicer(encoder, model, fingerprint_digest(fingerprint))
@@ -134,30 +141,33 @@ async def serve_worker(
     server = Server(cluster_token(fleet))
     port = server.bind(listen.host, listen.port, server_tls(fleet))
     model, device = open_model(name, naming.revision), open_device(compute.device)
+    room = Room.of(roles, model, compute, device)
     identity = worker_pb2.Worker(
         id=f"{roles.label}-{secrets.token_hex(4)}",
         roles=wire.roles_to_proto(roles),
         address=join_address(_advertised_host(listen, fleet.redis), port),
         pid=os.getpid(),
         model=served_name,
-        max_model_len=model.context_length(naming.max_model_len),
+        max_model_len=room.context_length(naming.max_model_len),
     )
     held, counters = HeldKeys(announced=directory is not None), Counters()
     worker = Worker(identity, server, counters)
     nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
     transport = NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
-    ipc = mapper = None
-    if roles & Roles.LANGUAGE and fleet.cuda_ipc and (ipc := _open_ipc(device)):
-        largest = _largest_block_bytes(model, compute.engine.block_size, device)
-        mapper = Mapper(ipc, device, largest, channels, counters)
     loader = _RoleLoader(worker, model, compute, device, held, counters)
+    ipc = _open_ipc(device) if roles & Roles.LANGUAGE and fleet.cuda_ipc else None
     find_embedding = blocks = tails = None
-    if Roles.ENCODER in roles:  # first, so that the KV pool is sized from the memory that is left
-        find_embedding = loader.load_encoder().cache.find
-    if roles & Roles.LANGUAGE:
-        engine = loader.load_engine(Links(transport, compute.engine.link_bytes_per_second, mapper))
-        blocks = PoolSource(engine.scheduler.cache.pool, engine.store)
-        tails = tail_source(engine)
+    with room.loading(identity.max_model_len):
+        # The engine comes last, so that the KV pool is sized from the memory that is left.
+        largest = _largest_block_bytes(model, compute.engine.block_size, device)
+        mapper = Mapper(ipc, device, largest, channels, counters) if ipc else None
+        if Roles.ENCODER in roles:
+            find_embedding = loader.load_encoder().cache.find
+        if roles & Roles.LANGUAGE:
+            links = Links(transport, compute.engine.link_bytes_per_second, mapper)
+            engine = loader.load_engine(links)
+            blocks = PoolSource(engine.scheduler.cache.pool, engine.store)
+            tails = tail_source(engine)
     lender = Lender(ipc, blocks, tails, counters)
     serving = transfer.TransferServicer(blocks, tails, find_embedding, counters, nixl, lender)
     server.add(transfer.SERVICE, serving)

@@ -20,7 +20,10 @@ class ModelSettings:
         None, "The model's name in the API and among the workers. Default: MODEL."
     )
     max_model_len: int | None = option(
-        None, "Longest sequence, prompt and output together. Default: the model's.", min=2
+        None,
+        "Longest sequence, prompt and output together. Default: the model's, or in a worker "
+        "as much of that as fits its memory.",
+        min=2,
     )
 
 

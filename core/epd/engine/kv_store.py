@@ -46,13 +46,14 @@ class Store:
         self._noted: deque[tuple[int, int]] = deque()
         self._settling = threading.Lock()
 
-    def run_buffer(self, blocks: int | None = None) -> Tensor:
-        """Host memory, uint8 [rows, block_bytes], for a run, or for one of at most `blocks`."""
-        rows = max(RUN_BYTES // self.block_bytes, 1)
+    @property
+    def run_blocks(self) -> int:
+        return max(RUN_BYTES // self.block_bytes, 1)
+
+    def run_buffer(self, blocks: int) -> Tensor:
+        """Host memory, uint8 [blocks, block_bytes]."""
         with self._device.copying():  # which tells a new thread which card is ours
-            return self._device.host_buffer(
-                min(rows, blocks or rows), self.block_bytes, dtype=torch.uint8
-            )
+            return self._device.host_buffer(blocks, self.block_bytes, dtype=torch.uint8)
 
     def read(self, blocks: Sequence[int], run: Tensor) -> None:
         self.settle()

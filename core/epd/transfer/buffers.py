@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 
 import numpy as np
 import torch
@@ -10,9 +10,8 @@ from torch import Tensor
 
 from epd.engine.kv_store import Store
 from epd.tasks import in_thread
+from epd.transfer.pacing import MESSAGE_BYTES
 
-_INLINE_BYTES = 256 << 10
-"""Less than this is copied sooner than a thread wakes."""
 _KEEP_S = 5.0
 
 
@@ -29,12 +28,13 @@ class RunBuffers:
         self._expiry: asyncio.TimerHandle | None = None
 
     @contextlib.asynccontextmanager
-    async def lend(self) -> AsyncIterator[Tensor]:
-        """uint8 [rows, block_bytes]."""
-        if self._spare:
-            buffer = self._spare.pop()
-        else:
-            buffer = await asyncio.to_thread(self._store.run_buffer)
+    async def lend(self, blocks: int) -> AsyncIterator[Tensor]:
+        """uint8 [rows, block_bytes], for one run at a time of a pull of `blocks` blocks."""
+        rows = min(max(blocks, 1), self._store.run_blocks)
+        buffer = self._spare.pop() if self._spare else None
+        if buffer is None or len(buffer) < rows:
+            # Zeroed, so that no page of it is first touched on the loop.
+            buffer = await asyncio.to_thread(lambda: self._store.run_buffer(rows).zero_())
         try:
             yield buffer
         finally:
@@ -52,14 +52,13 @@ def tensor_bytes(tensor: Tensor) -> memoryview:
     return tensor.contiguous().view(torch.uint8).flatten().numpy().data
 
 
-async def join_into(target: memoryview, parts: Sequence[memoryview]) -> None:
+async def copy_into(target: memoryview, source: memoryview) -> None:
     """Fill the start of `target`."""
 
-    def join() -> None:  # by NumPy, which lets go of the GIL
-        sources = [np.frombuffer(part, np.uint8) for part in parts]
-        np.concatenate(sources, out=np.frombuffer(target, np.uint8, size))
+    def copy() -> None:  # by NumPy, which lets go of the GIL
+        np.frombuffer(target, np.uint8, len(source))[:] = np.frombuffer(source, np.uint8)
 
-    if (size := sum(map(len, parts))) <= _INLINE_BYTES:
-        join()
+    if len(source) <= MESSAGE_BYTES:  # which is done sooner than a thread wakes
+        target[: len(source)] = source
     else:
-        await in_thread(join)
+        await in_thread(copy)

@@ -21,7 +21,7 @@ import numpy as np
 
 from epd.errors import StartupError
 from epd.telemetry.counters import Counters
-from epd.transfer.buffers import join_into
+from epd.transfer.buffers import copy_into
 from epd.v1.transfer_pb2 import BorrowResponse
 
 log = logging.getLogger(__name__)
@@ -232,7 +232,7 @@ class Agent:
             _fail(peer, offer.agent, str(error))
             return None
         data = np.empty(offer.size, np.uint8).data
-        await join_into(data, [memoryview(buffer.memory)[: offer.size]])
+        await copy_into(data, memoryview(buffer.memory)[: offer.size])
         self.inbound.give_back(buffer)
         return data
 

@@ -7,7 +7,7 @@ from typing import Any
 from epd.errors import Miss
 from epd.fleet.channels import Channels, StreamCall
 from epd.fleet.server import expect
-from epd.transfer.buffers import join_into
+from epd.transfer.buffers import copy_into
 from epd.transfer.nixl_agent import BUFFER_BYTES, Agent, Declined, ReadFailed
 from epd.transfer.pacing import Receiving, Sending
 from epd.transfer.transport import Piece, PullRequest
@@ -83,7 +83,7 @@ async def _offer(
         return False
     receipt = RECEIPT_DECLINED  # nobody can be reading before the offer is out
     try:
-        await join_into(memoryview(buffer.memory), [piece])
+        await copy_into(memoryview(buffer.memory), piece)
         receipt = RECEIPT_ABANDONED
         offer = BorrowResponse.Loan(
             agent=agent.name, metadata=buffer.metadata, address=buffer.address, size=len(piece)

@@ -7,11 +7,10 @@ from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 import torch
 from torch import Tensor
 
-from epd.engine.kv_store import RUN_BYTES
 from epd.errors import InvalidRequest, Miss, RequestError
 from epd.plan import Unit
 from epd.telemetry.counters import Counters, microseconds_since
-from epd.transfer.buffers import RunBuffers, join_into, tensor_bytes
+from epd.transfer.buffers import RunBuffers, copy_into, tensor_bytes
 from epd.transfer.source import SourceFailed, count_pulled
 from epd.transfer.transport import Piece, PullRequest, Transport
 from epd.v1.transfer_pb2 import PullBlocksRequest, PullEmbeddingRequest
@@ -40,22 +39,12 @@ class _Pull:
             raise SourceFailed(f"a pull from {self._address} failed: {error}") from None
 
     async def fill(self, target: memoryview) -> None:
-        """A run's worth at a time, so that the loop never has much memory to free at once."""
-        parts: list[memoryview] = []
-        joined, self.filled = 0, 0
-        try:
-            while self.filled < len(target):
-                await self.wait()
-                size = min(len(self.unread), len(target) - self.filled)
-                parts.append(self.unread[:size])
-                self.unread, self.filled = self.unread[size:], self.filled + size
-                if self.filled - joined >= RUN_BYTES or self.filled == len(target):
-                    await join_into(target[joined:], parts)
-                    parts, joined = [], self.filled
-        except Miss:
-            if parts:
-                await join_into(target[joined:], parts)
-            raise
+        self.filled = 0
+        while self.filled < len(target):
+            await self.wait()
+            part = self.unread[: len(target) - self.filled]
+            await copy_into(target[self.filled :], part)
+            self.unread, self.filled = self.unread[len(part) :], self.filled + len(part)
 
 
 class Peer:
@@ -77,7 +66,7 @@ class Peer:
 
     async def runs(self, keys: Sequence[bytes]) -> AsyncGenerator[Tensor, None]:
         request, size = PullBlocksRequest(keys=keys, tails=self._tails), self._buffers.block_bytes
-        async with self._buffers.lend() as buffer, self._pull(request) as pull:
+        async with self._buffers.lend(len(keys)) as buffer, self._pull(request) as pull:
             for first in range(0, len(keys), len(buffer)):
                 started_s, miss = time.perf_counter(), None
                 try:

@@ -44,7 +44,7 @@ class PoolSource:
         self._buffers = RunBuffers(store)
 
     async def runs(self, keys: abc.Sequence[bytes]) -> abc.AsyncGenerator[Tensor, None]:
-        async with self._buffers.lend() as buffer:
+        async with self._buffers.lend(len(keys)) as buffer:
             sent = 0
             while (lease := Lease(self.pool, keys[sent : sent + len(buffer)])).blocks:
                 await in_thread(self.store.read, lease.blocks, buffer)
