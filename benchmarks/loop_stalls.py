@@ -76,6 +76,7 @@ class Stalls:
 @contextlib.contextmanager
 def _watching() -> Iterator[Stalls]:
     loop, stalls = asyncio.get_running_loop(), Stalls()
+    timer: asyncio.TimerHandle
 
     def tick(last_s: float, last_cpu_s: float) -> None:
         nonlocal timer
@@ -131,7 +132,7 @@ async def _pull(cases: Sequence[Case], fleet: FleetSettings, holder: Connection)
     end, channels = _End("puller", fleet), Channels(fleet)
     transport = NixlTransport(end.nixl, channels) if end.nixl else GrpcTransport(channels)
     largest = max(case.block_bytes for case in cases)
-    mapper = end.ipc and Mapper(end.ipc, end.device, largest, channels, end.counters)
+    mapper = Mapper(end.ipc, end.device, largest, channels, end.counters) if end.ipc else None
     links, longest_s = Links(transport, 1, mapper), 0.0
     addresses = [holder.recv() for _ in cases]
     await _measure("no pull", partial(asyncio.sleep, 0.1), 0, holder)

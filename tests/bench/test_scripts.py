@@ -15,7 +15,10 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
     [
         ("gateway.py --tiny --model", r"latency added.*\ntokens in 4 streams.*\nunseen 400x300"),
         ("scheduler.py --tiny", r"2 waiting, 640 tokens each: \d+ microseconds"),
-        ("kv_transfer.py --tokens 20 --model", r"200 tokens, [\d.]+ MB: median"),
+        (
+            "kv_transfer.py --tiny --tokens 20 --model",
+            r"200 tokens, [\d.]+ MB: median(?s:.*)longest stall, by grpc: \d",
+        ),
         ("weights_read.py --model", r"int8, [\d.]+ MB"),
         ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
     ],

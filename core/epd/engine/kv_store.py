@@ -73,10 +73,6 @@ class Store:
             for row, block in enumerate(blocks):
                 self._bytes[block].copy_(run[row], non_blocking=True)
 
-    def copy(self, source: int, target: int) -> None:
-        with self._device.copying():
-            self._bytes[target].copy_(self._bytes[source], non_blocking=True)
-
     def copy_later(self, source: int, target: int) -> None:
         """Returns at once, so the event loop may call it. The next `settle` makes the copy."""
         self._noted.append((source, target))
