@@ -184,7 +184,12 @@ def plan_attention(launch: Launcher, batch: PagedBatch, layer: LayerShape) -> Pl
             "num_stages": tile.stages,
         },
         merge_programs=min(spread_tokens * ceil_div(sliced_heads, _MERGE_ROWS.value), full_card),
-        merge_constants={**shared, "HEADS": sliced_heads, "ROWS": _MERGE_ROWS.value},
+        merge_constants={
+            **shared,
+            "HEADS": sliced_heads,
+            "ROWS": _MERGE_ROWS.value,
+            "maxnreg": 128,  # or ptxas aims for 64, and spills
+        },
     )
     launch(
         plan_kernel,

@@ -81,12 +81,16 @@ def _shortlist(
     PIECE: tl.constexpr,
 ) -> tl.tensor:
     """Copy the logits at or above a finite `floor` to `out` in token order, and count them."""
+    # Counted in short runs, because Triton 3.6 spills in one scan of a whole piece.
+    RUN: tl.constexpr = 8 if PIECE >= 8 else 1
     count = 0
     for start in range(0, VOCABULARY, PIECE):
-        x = _load_piece(logits, start, VOCABULARY, PIECE)
+        x = tl.reshape(_load_piece(logits, start, VOCABULARY, PIECE), (PIECE // RUN, RUN))
         kept = (x >= floor).to(tl.int32)
-        tl.store(out + count + tl.cumsum(kept, 0) - 1, x, mask=x >= floor)
-        count += tl.sum(kept, 0)
+        in_run = tl.sum(kept, 1)
+        before = tl.cumsum(in_run, 0) - in_run
+        tl.store(out + count + before[:, None] + tl.cumsum(kept, 1) - 1, x, mask=x >= floor)
+        count += tl.sum(in_run, 0)
     tl.debug_barrier()  # other threads read what this one stored
     return count
 

@@ -79,8 +79,10 @@ _WARP_MMA = Tiles(
         MatmulTile(features=128, tokens=128, steps=1, warps=8, stages=3),
         MatmulTile(features=64, tokens=128, steps=1, warps=8, stages=4, experts=False),
         MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=4, registers=168),
-        MatmulTile(features=64, tokens=32, steps=1, warps=4, stages=6, experts=False),
-        MatmulTile(features=32, tokens=16, steps=2, warps=4, stages=5),
+        MatmulTile(
+            features=64, tokens=32, steps=1, warps=4, stages=6, experts=False, registers=168
+        ),
+        MatmulTile(features=32, tokens=16, steps=2, warps=4, stages=5, registers=128),
     ),
     paged={
         128: PagedTiles(64, AttentionTile(16, warps=4, stages=5), AttentionTile(128, 8, 5)),
