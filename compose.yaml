@@ -57,6 +57,7 @@ services:
       EPD_PORT: 8000
       EPD_GRPC_PORT: 50051
       EPD_API_KEY:
+      EPD_API_SERVER_COUNT:
     ports:
       - ${PUBLISH_HOST:-127.0.0.1}:${EPD_PORT:-8000}:8000
       - ${PUBLISH_HOST:-127.0.0.1}:${EPD_GRPC_PORT:-50051}:50051

@@ -69,6 +69,7 @@ def test_settings_come_from_the_environment_and_from_dotenv():
     assert (decode["model"], decode["block_size"], decode["port"]) == ("some/model", 32, 50061)
     assert gateway["max_model_len"] == decode["max_model_len"] == 4096
     assert services["encoder"]["deploy"]["replicas"] == 3
+    assert flags_of(resolve(EPD_API_SERVER_COUNT="4")["gateway"])["api_server_count"] == 4
     assert {services[name]["environment"]["HF_TOKEN"] for name in ("gateway", *WORKERS)} == {"hub"}
 
 

@@ -75,7 +75,7 @@ def test_a_holder_killed_during_a_copy_is_unmapped_and_its_successor_is_mapped(
     assert (counters_of(puller) - before)["ipc_bytes"] == 7 * BLOCK_BYTES
 
 
-def test_blocks_given_away_during_a_copy_are_a_miss_and_spoil_no_rows_here(fleet, reference):
+def test_blocks_given_away_during_a_copy_are_a_miss_and_spoil_no_rows_here(fleet):
     holder, puller = fleet.add("p"), fleet.one("d")
     (decode,) = fleet.workers("decode")
     prefill_and_release(fleet, TOKENS[:21])

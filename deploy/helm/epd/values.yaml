@@ -73,7 +73,8 @@ gateway:
     minReplicas: 2
     maxReplicas: 8
     cpuUtilization: 70
-  # Each worker role takes these too.
+  # Each worker role takes these too. With {api-server-count: 4} a gateway pod runs four
+  # processes: ask for four times the `resources`.
   flags: {}
   env: []
   maxUnavailable: 1 # pods that an eviction may take at once
