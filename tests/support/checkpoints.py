@@ -72,7 +72,8 @@ def save(model, folder, seed, dtype=torch.bfloat16, **options):
         for name, parameter in model.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if parameter.dim() > 1:
-                parameter.copy_(noise * 1.5 / parameter[0].numel() ** 0.5)
+                matrix = parameter[0] if ".experts." in name else parameter  # those are stacked
+                parameter.copy_(noise * 1.5 / matrix[0].numel() ** 0.5)
             else:
                 parameter.copy_(0.2 * noise + name.endswith("weight"))
     model.to(dtype).save_pretrained(folder, **options)

@@ -101,7 +101,7 @@ def _vary_the_rest(model):
             tensor.copy_(2 * noise)
         elif name.endswith("k_norm.weight"):  # attention has no scale of its own
             tensor.mul_(2 / len(tensor) ** 0.5)
-        elif name.endswith(("experts.gate_up_proj", "experts.down_proj", "router.proj.weight")):
+        elif name.endswith("router.proj.weight"):
             tensor.mul_(tensor.shape[1] ** 0.5)
 
 
