@@ -1,7 +1,6 @@
 """With `--quantization` it is another model, and as exact with itself."""
 
 import pytest
-import torch
 
 from epd.memory import Footprint
 from epd.models.registry import open_model
@@ -31,28 +30,23 @@ def test_the_bits_are_the_same_in_any_batch_chunk_and_topology(alone, new_fleet)
         assert [reply.bits for reply in fleet.ask_together(REQUESTS)] == references
 
 
-def assert_is_transformers_with_rounded_weights(fleet, largest, to_nearest):
+def assert_is_transformers_with_rounded_weights(fleet, quantization):
     oracle, parts = Oracle(fleet.model), [picture(2), "Describe the image."]
     reply = fleet.ask(chat(*parts, max_tokens=32))
     with pytest.raises(AssertionError):
         oracle.assert_agrees(reply, parts)
-    for name, layer in oracle.model.named_modules():
-        if isinstance(layer, torch.nn.Linear) and ("text_model" in name or name == "lm_head"):
-            step = layer.weight.data.abs().amax(1, keepdim=True) * (1 / largest)
-            layer.weight.data = to_nearest(layer.weight.data / step) * step
+    oracle.round_language_weights(quantization)
     oracle.assert_agrees(reply, parts)
 
 
 def test_it_is_transformers_model_with_the_language_weights_rounded(alone):
-    assert_is_transformers_with_rounded_weights(alone, 127, torch.round)
+    assert_is_transformers_with_rounded_weights(alone, "int8")
 
 
 def test_fp8_is_too_and_has_the_same_bits_alone_batched_and_warm(tiny_vlm):
     flags = {"quantization": "fp8", "max_num_batched_tokens": 37}
     with Fleet(tiny_vlm).with_workers("epd", **flags) as fleet:
-        assert_is_transformers_with_rounded_weights(
-            fleet, 448, lambda x: x.to(torch.float8_e4m3fn).float()
-        )
+        assert_is_transformers_with_rounded_weights(fleet, "fp8")
         references = [fleet.cold(body).bits for body in REQUESTS]
         fleet.reset()
         for _ in ("cold", "warm"):

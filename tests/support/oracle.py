@@ -130,6 +130,23 @@ class Oracle:
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True)
         return {**self.tokenizer(text, return_tensors="pt"), "pixel_values": torch.cat(pixels, 1)}
 
+    def logprobs(self, inputs, answer):
+        """[tokens, vocabulary]: what the model expects at each place in `answer`."""
+        from epd_cli.reference_model import ReferenceModel
+
+        return ReferenceModel.logprobs(self.reference, inputs, answer)  # which needs only `model`
+
+    def round_language_weights(self, quantization):
+        """As `--quantization` does, for an Idefics3."""
+        largest, to_nearest = {
+            "int8": (127, torch.round),
+            "fp8": (448, lambda x: x.to(torch.float8_e4m3fn).float()),
+        }[quantization]
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, torch.nn.Linear) and ("text_model" in name or name == "lm_head"):
+                step = layer.weight.data.abs().amax(1, keepdim=True) * (1 / largest)
+                layer.weight.data = to_nearest(layer.weight.data / step) * step
+
     @torch.inference_mode()
     def assert_agrees(self, reply, parts, split=True, tolerance=1e-3, **options):
         """`reply` is greedy: its tokens must be transformers', and its logprobs close."""

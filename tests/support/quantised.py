@@ -230,11 +230,11 @@ def text_model(folder, **changes):
     return checkpoints.save(hf.Qwen2ForCausalLM(hf.Qwen2Config(**config)), folder, 0)
 
 
-def _maker(form):
+def text_model_in(form, folder):
     """The head is quantised, and two layers that are stacked with others are not."""
-    return lambda folder: quantise(text_model(folder), form, r"0\.self_attn\.k_proj|1\.mlp\.up_")
+    return quantise(text_model(folder), form, r"0\.self_attn\.k_proj|1\.mlp\.up_")
 
 
 _SERVED = ("fp8_block", "compressed_fp8_channel", "w4a16_asymmetric", "w4a16_reordered", "awq")
-MAKERS = {name: _maker(name) for name in _SERVED}
+MAKERS = {name: partial(text_model_in, name) for name in _SERVED}
 """One of each way to compute. The other `FORMATS` load into the same kinds of weight."""
