@@ -3,7 +3,7 @@
 Usage: python benchmarks/gateway.py [--model NAME] [--tiny]
 
 The client and the workers share the machine with it, so each rate is also given per second of the
-gateway's own CPU time.
+gateway's own CPU time. A step gives each stream one token, and each token is an event of its own.
 """
 
 import argparse

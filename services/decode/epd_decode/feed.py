@@ -65,11 +65,9 @@ class _Feed:
     async def write_until_idle(self, write: Write) -> None:
         while True:
             self.changed.clear()
-            message, last = self._step()
+            message = self._step()
             if message.choices or message.broken_off:
                 await write(message)
-                for choice in last:
-                    choice.over.set()
             elif self.choices:
                 await self.changed.wait()
             else:
@@ -79,9 +77,9 @@ class _Feed:
                 if not self.changed.is_set():
                     return
 
-    def _step(self) -> tuple[FeedResponse, list[FedChoice]]:
-        """The next token of each choice that has one, and the choices that this ends."""
-        message, last = FeedResponse(), []
+    def _step(self) -> FeedResponse:
+        """The next token of each choice that has one. Those that have sent all are let go."""
+        message = FeedResponse()
         numbers: list[int] = []
         indexes: list[int] = []
         tokens: list[int] = []
@@ -94,19 +92,18 @@ class _Feed:
                 if sequence.ended and (reason := finish_reason(sequence, sent)):
                     message.finish_reasons[len(numbers)] = reason
                     choice.finished = True
-                    last.append(choice)
                 numbers.append(number)
                 indexes.append(choice.first_index + sent)
                 tokens.append(sample.token)
                 choice.sent = sent + 1
-            elif sequence.ended and not choice.finished and not choice.over.is_set():
-                choice.over.set()  # its call now fails, and leaves the feed
+            elif sequence.ended:
+                choice.over.set()  # its call now ends, and leaves the feed
         message.choices.extend(numbers)
         message.indexes.extend(indexes)
         message.tokens.extend(tokens)
         message.broken_off.extend(self.broken_off)
         self.broken_off.clear()
-        return message, last
+        return message
 
 
 def _add_logprobs(message: FeedResponse, row: int, sample: Sample) -> None:

@@ -20,6 +20,7 @@ from epd.telemetry.exposition import serve_metrics
 from epd_gateway.api import servicer
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.app import create_app
+from epd_gateway.api.connection import http_protocol
 from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.siblings import Siblings
@@ -74,6 +75,7 @@ async def serve_gateway(
     http = _HttpServer(
         uvicorn.Config(
             create_app(pipeline, identity, policy, settings),
+            http=http_protocol(),
             log_config=None,
             log_level="warning",
             access_log=False,

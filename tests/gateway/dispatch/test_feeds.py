@@ -165,7 +165,10 @@ async def test_a_choice_that_nobody_reads_holds_up_no_other_and_loses_nothing(wo
         worker.step(a=number + 100, b=number, ends="a" * (number == 299))
         assert await quick.next_token() == Token(number, number)
     await until(lambda: "a" not in worker.sequences)
-    tokens = [await stalled.next_token() for _ in range(300)]
+    turn = asyncio.create_task(asyncio.sleep(0))
+    tokens = [await stalled.next_token() for _ in range(200)]
+    assert turn.done()
+    tokens += [await stalled.next_token() for _ in range(100)]
     assert tokens == [Token(n, n + 100, LENGTH * (n == 299)) for n in range(300)]
 
 

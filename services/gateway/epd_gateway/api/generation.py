@@ -9,7 +9,7 @@ from epd.telemetry import tracing
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.body import read_body
 from epd_gateway.api.errors import error_body
-from epd_gateway.api.middleware import record_of
+from epd_gateway.api.middleware import direct_send_of, record_of
 from epd_gateway.api.policy import fail
 from epd_gateway.api.replies import Replies
 from epd_gateway.api.schema import ChatBody, CompletionBody
@@ -24,8 +24,9 @@ _LINE_SEPARATORS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2
 class _EventStream:
     """Server-sent events. The status goes out with the first, so an early error keeps its own."""
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, direct_send: Send) -> None:
         self._send = send
+        self._direct_send = direct_send
         self.begun = False
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
@@ -41,7 +42,8 @@ class _EventStream:
             for separator, escape in _LINE_SEPARATORS:
                 data = data.replace(separator, escape)
         body = b"data: %b\n\n" % data
-        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+        send = self._send if last else self._direct_send
+        await send({"type": "http.response.body", "body": body, "more_body": not last})
 
 
 class GenerationResponse(Response):
@@ -72,7 +74,7 @@ class GenerationResponse(Response):
                 record.id, self._identity.name, pipeline.planner.tokenizer, body
             )
             if body.stream:
-                await self._stream(record, body, replies, _EventStream(send))
+                await self._stream(record, body, replies, _EventStream(send, direct_send_of(scope)))
             else:
                 record.summary = await pipeline.generate(
                     record.id, body.requests(), replies.collect

@@ -19,6 +19,12 @@ def record_of(scope: Scope) -> RequestRecord:
     return record
 
 
+def direct_send_of(scope: Scope) -> Send:
+    """The server's own, for the middle of a body: middleware only looks at a reply's ends."""
+    send: Send = scope["epd.direct_send"]
+    return send
+
+
 class RecordingMiddleware:
     """Gives a request its id, and notes how it ended."""
 
@@ -43,7 +49,7 @@ class RecordingMiddleware:
 
         kind = {"is_poll": method != "POST", "is_probe": path == "/health"}
         with self._policy.recording(f"{method} {path}", Headers(scope=scope), **kind) as record:
-            scope["epd.record"] = record
+            scope["epd.record"], scope["epd.direct_send"] = record, send
             await self._app(scope, receive, observe)
 
 

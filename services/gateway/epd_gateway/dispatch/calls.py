@@ -1,5 +1,7 @@
 """Opens the calls of an attempt."""
 
+import asyncio
+
 import grpc
 
 from epd.errors import Unavailable
@@ -40,8 +42,8 @@ class DecodeCall(StreamCall[DecodeRequest, DecodeResponse]):
         inbox = self._inbox
         if inbox.feed_id is None:
             return _token_from_proto((await self.receive()).token)
-        if not inbox.items:
-            await inbox.arrival()
+        # A choice that catches up on a backlog lets the others have their turns.
+        await (asyncio.sleep(0) if inbox.items else inbox.arrival())
         if isinstance(item := inbox.items.popleft(), Token):
             return item
         with attributed_to(self.address):

@@ -38,7 +38,7 @@ class Inbox:
             self._arrival.set_result(None)
 
     def arrival(self) -> "asyncio.Future[None]":
-        """Done with the next `put`. An asyncio.Queue would cost three times as much a token."""
+        """Done with the next `put`."""
         self._arrival = self._loop.create_future()
         return self._arrival
 
