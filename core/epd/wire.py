@@ -1,7 +1,7 @@
 """Converts between protobuf messages and the plain values that they carry."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -73,7 +73,7 @@ def plan_from_proto(message: plan_pb2.Plan, axes: int) -> Plan:
 
 
 def ticket_to_proto(ticket: Ticket) -> plan_pb2.Ticket:
-    return plan_pb2.Ticket(**asdict(ticket))
+    return plan_pb2.Ticket(**_values(ticket))
 
 
 def ticket_from_proto(message: plan_pb2.Ticket) -> Ticket:
@@ -81,11 +81,19 @@ def ticket_from_proto(message: plan_pb2.Ticket) -> Ticket:
 
 
 def sampling_to_proto(sampling: Sampling) -> decode_pb2.Sampling:
-    return decode_pb2.Sampling(**asdict(sampling))
+    values = _values(sampling)
+    if sampling.thinking:
+        values["thinking"] = _values(sampling.thinking)
+    return decode_pb2.Sampling(**values)
 
 
 def sampling_from_proto(message: decode_pb2.Sampling) -> Sampling:
-    fields = set_fields(message)
-    if "thinking" in fields:
-        fields["thinking"] = Thinking(**set_fields(message.thinking))
-    return Sampling(**fields)
+    values = set_fields(message)
+    if "thinking" in values:
+        values["thinking"] = Thinking(**set_fields(message.thinking))
+    return Sampling(**values)
+
+
+def _values(instance: Any) -> dict[str, Any]:
+    """As `asdict`, but without its deep copies."""
+    return {field.name: getattr(instance, field.name) for field in fields(instance)}
