@@ -39,7 +39,7 @@ class Sampler:
         """The seat after those of the sequences is for steps that belong to none."""
         self.scratch_seat = seats
         self._penalties = Penalties(seats + 1, vocabulary, device)
-        self._vocabulary = vocabulary
+        self.vocabulary = vocabulary
         self._kernels = device.kernels
         self._upload = device.upload_array
         # Two for each seat, used in turn, so that a step does not overwrite its own input.
@@ -89,7 +89,7 @@ class Sampler:
             temperature = np.array([s.temperature for s in samplings])
             batch = SamplingBatch(
                 self._upload(temperature * (temperature >= _LEAST_TEMPERATURE), np.float32),
-                self._upload(np.minimum([s.top_k for s in samplings], self._vocabulary), np.int32),
+                self._upload(np.minimum([s.top_k for s in samplings], self.vocabulary), np.int32),
                 self._upload([s.top_p for s in samplings], np.float32),
                 self._upload([s.min_p for s in samplings], np.float32),
                 self._upload(np.zeros(len(seats)), np.int64),
@@ -100,7 +100,7 @@ class Sampler:
                 self._penalties.batch(seats, samplings),
                 [row for row, s in enumerate(samplings) if s.logit_bias or s.min_tokens],
                 bool(temperature.any()),
-                min(max(wanted), self._vocabulary) if wanted else None,
+                min(max(wanted), self.vocabulary) if wanted else None,
             )
             self._last_settings = (seats, samplings), settings
         return self._last_settings[1]
@@ -115,7 +115,7 @@ class Sampler:
     ) -> Tensor:
         biases: dict[int, float] = {}
         for row in rows:
-            first, s = row * self._vocabulary, samplings[row]
+            first, s = row * self.vocabulary, samplings[row]
             if s.logit_bias:
                 biases.update((first + token, bias) for token, bias in s.logit_bias.items())
             if output_lens[row] < s.min_tokens and row not in masks:  # a mask minds it itself
@@ -133,7 +133,7 @@ class Sampler:
         row = self._upload(list(masks), np.int64)
         packed = self._upload(np.stack(list(masks.values())), np.uint8)
         bits = packed[:, :, None] & self._upload(1 << np.arange(8), np.uint8)
-        banned = bits.flatten(1)[:, : self._vocabulary] == 0
+        banned = bits.flatten(1)[:, : self.vocabulary] == 0
         return logits.index_copy(0, row, logits.index_select(0, row).masked_fill(banned, -math.inf))
 
 

@@ -10,7 +10,13 @@ from epd.plan import MAX_LOGPROBS, Sampling
 
 _GREEDY = Sampling(max_tokens=1)
 _EVERY_KERNEL = Sampling(
-    max_tokens=1, temperature=1, top_k=2, top_p=0.5, presence_penalty=1, logprobs=MAX_LOGPROBS
+    max_tokens=1,
+    temperature=1,
+    top_k=2,
+    top_p=0.5,
+    presence_penalty=1,
+    logprobs=MAX_LOGPROBS,
+    logit_bias={0: 1},
 )
 
 
@@ -35,9 +41,10 @@ def run_every_size(runner: Runner) -> None:
 def _run(runner: Runner, shapes: list[tuple[int, int]]) -> None:
     """Each shape is a chunk's tokens, and its context with them."""
     sampler = runner.sampler
+    mask = np.full(-(-sampler.vocabulary // 8), 255, np.uint8) if sampler else None
 
     def chunk(tokens: int, context: int, sampling: Sampling) -> Chunk:
-        first_token = FirstToken(sampling, sampler.scratch_seat, (0,)) if sampler else None
+        first_token = FirstToken(sampling, sampler.scratch_seat, (0,), 0, mask) if sampler else None
         positions = np.zeros((tokens, 1), np.int32)
         table, window = _scratch_table(runner.stores.kv, context), runner.stores.window
         window_table = _scratch_table(window, context) if window else None
