@@ -168,7 +168,7 @@ class QwenTower:
 
     def _transform(self, x: Tensor, orders: list[_Order]) -> Tensor:
         """[patches, hidden] -> [tokens, width]: the last layer's features, then earlier ones'."""
-        kernels, rows = self._kernels, len(x)
+        rows = len(x)
         places = np.concatenate([order.patches for order in orders])
         tables = rotations(self._frequencies, int(places.max()) + 1)
         cos, sin = (self._upload(table[places].reshape(rows, -1)) for table in tables)
@@ -176,15 +176,21 @@ class QwenTower:
         windows = self._segments([size for order in orders for size in order.windows])
         early = []
         for index, layer in enumerate(self._layers):
-            q, k, v = layer.qkv(layer.attention_norm(x)).view(rows, 3, self._heads, -1).unbind(1)
-            q, k = kernels.rope(q, cos, sin), kernels.rope(k, cos, sin)
-            starts, longest = wholes if index in self._unwindowed else windows
-            attended = kernels.varlen_attention(q, k, v, starts, longest, q.shape[2] ** -0.5)
-            x = layer.out(attended.view(rows, -1), x)
+            x = self._attend(layer, x, cos, sin, wholes if index in self._unwindowed else windows)
             x = layer.down(layer.up(layer.mlp_norm(x)), x)
             if index in self._early_mergers:
                 early.append(self._early_mergers[index](x))
         return torch.cat([self._merger(x), *early], dim=1)
+
+    def _attend(
+        self, layer: _Layer, x: Tensor, cos: Tensor, sin: Tensor, segments: tuple[Tensor, int]
+    ) -> Tensor:
+        """A function of its own, so that its rows are freed before the MLP takes more."""
+        kernels, rows = self._kernels, len(x)
+        q, k, v = layer.qkv(layer.attention_norm(x)).view(rows, 3, self._heads, -1).unbind(1)
+        q, k = kernels.rope(q, cos, sin), kernels.rope(k, cos, sin)
+        attended = kernels.varlen_attention(q, k, v, *segments, q.shape[2] ** -0.5)
+        return layer.out(attended.view(rows, -1), x)
 
     def _segments(self, lengths: list[int]) -> tuple[Tensor, int]:
         return self._upload(np.cumsum([0, *lengths], dtype=np.int32)), max(lengths)
