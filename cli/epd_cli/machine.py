@@ -21,7 +21,7 @@ print(json.dumps([torch.cuda.mem_get_info(i) for i in range(torch.cuda.device_co
 """
 
 
-def devices(settings: DeviceSettings) -> list[DeviceMemory]:
+def devices(settings: DeviceSettings, gateways: int = 1) -> list[DeviceMemory]:
     share = settings.gpu_memory_utilization
     gpus = [
         DeviceMemory(f"cuda:{index}", total, min(int(total * share), free))
@@ -29,7 +29,8 @@ def devices(settings: DeviceSettings) -> list[DeviceMemory]:
     ]
     if settings.device == "cpu" or (settings.device == "auto" and not gpus):
         total = host.memory_bytes()
-        usable = min(int(total * share), psutil.virtual_memory().available) - _GATEWAY_BYTES
+        usable = min(int(total * share), psutil.virtual_memory().available)
+        usable -= gateways * _GATEWAY_BYTES
         return [DeviceMemory("cpu", total, max(usable, 0))]
     if chosen := [gpu for gpu in gpus if settings.device in ("auto", "cuda", gpu.device)]:
         return chosen

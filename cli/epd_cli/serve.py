@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 from dataclasses import replace
 
 import httpx
@@ -24,9 +23,8 @@ from epd.telemetry.settings import TelemetrySettings
 from epd_cli import console, machine
 from epd_cli.flags import ENV_PREFIX, environment
 from epd_cli.placement import Assignment, Placement, place
-from epd_cli.process import LISTENING
 from epd_cli.settings import ListenSettings, ServeSettings
-from epd_cli.supervisor import Child, ProcessGroup, process_group
+from epd_cli.supervisor import Child, ProcessGroup, process_group, service_child
 from epd_gateway.media.options import ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import GatewaySettings, LimitSettings
@@ -53,7 +51,7 @@ def serve_all(
         console.say(f"Fetching {name}")
         model = open_model(name, naming.revision)
         ProcessorOptions(model.vision, media)  # refuses a bad flag before anything is loaded
-        placement = _place(model, naming.max_model_len, layout, compute)
+        placement = _place(model, naming.max_model_len, layout, compute, gateway.api_server_count)
         naming = replace(naming, revision=None, served_model_name=naming.served_model_name or name)
 
         children = stack.enter_context(process_group())
@@ -73,7 +71,7 @@ def serve_all(
         addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
         gateway = replace(gateway, workers=addresses, model_root=gateway.model_root or name)
         settings = environment(gateway, limits, media, telemetry)
-        front = _service("gateway", ["gateway"], shared | settings)
+        front = service_child("gateway", ["gateway"], shared | settings)
 
         host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
         url = f"http://{join_address(host, gateway.port)}"
@@ -88,9 +86,9 @@ def serve_all(
 
 
 def _place(
-    model: Model, max_model_len: int | None, layout: ServeSettings, compute: Compute
+    model: Model, max_model_len: int | None, layout: ServeSettings, compute: Compute, gateways: int
 ) -> Placement:
-    devices = machine.devices(compute.device)
+    devices = machine.devices(compute.device, gateways)
     footprint = Footprint.estimate(model, compute, on_gpu=devices[0].device != "cpu")
     length = model.context_length(max_model_len)
     placement = place(layout, footprint, devices, length, may_shorten=max_model_len is None)
@@ -143,14 +141,7 @@ def _worker(worker: Assignment, port: int, compute: Compute, shared: dict[str, s
     settings = environment(listen, device, compute.engine, compute.embeddings, compute.encoder)
     name = worker.roles.label
     command = [name] if len(worker.roles) == 1 else ["worker", "--roles", worker.roles.initials]
-    return _service(name, command, shared | settings)
-
-
-def _service(name: str, command: Sequence[str], settings: dict[str, str]) -> Child:
-    inherited = {key: value for key, value in os.environ.items() if not key.startswith(ENV_PREFIX)}
-    # -P: a folder named like one of our packages in the working directory must not be imported.
-    python = [sys.executable, "-P", "-m", "epd_cli"]
-    return Child(name, [*python, *command], inherited | settings, LISTENING)
+    return service_child(name, command, shared | settings)
 
 
 async def _supervise(

@@ -12,6 +12,7 @@ from epd.models.language import DecoderConfig
 from epd.models.weight_sizes import read_sizes, rounded_bytes_each
 from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
+from epd.step_memory import CardSteps
 
 HOST_POOL_BYTES = 2 << 30
 """A host's memory is not ours alone, so a pool takes no more unless one sequence needs it."""
@@ -22,9 +23,18 @@ LEAST_STATES = 8
 HOST_STEP_TOKENS, GPU_STEP_TOKENS = 512, 8192
 """The defaults of --max-num-batched-tokens."""
 
+GPU_SEQUENCES, GPU_STEP_PATCHES = 256, 32768
+"""The defaults of --max-num-seqs and --max-batched-patches on a card."""
+
+GPU_CONTEXT_BYTES = 768 << 20
+"""What a process takes on a card outside PyTorch's allocator: the context, kernels and graphs."""
+
 _HOST_RUNTIME_BYTES = 320 << 20
 _HOST_STEP_BYTES = 384 << 20
-_GPU_RUNTIME_BYTES = 2 << 30  # with a step's activations, which a worker on a card measures
+
+# The allocator rounds each matrix up, and leaves the ends of its segments unused.
+_STRANDED_SHARE, _STRANDED_BYTES = 0.005, 144 << 20
+_IPC_BUFFERS, _LEAST_IPC_BUFFER_BYTES = 3, 32 << 20
 
 _CPU_WIDEST_GROUP = 128  # inputs; the cpu kernels repeat the scale of a wider one
 
@@ -73,6 +83,7 @@ class Footprint:
     embedding_bytes_per_token: int = 0  # 0 on a card, since embeddings lie in the host's memory
     fixed_pool_bytes: int | None = None
     fixed_embedding_bytes: int | None = None
+    card_steps: CardSteps | None = None
 
     @staticmethod
     def estimate(model: Model, compute: Compute, *, on_gpu: bool) -> "Footprint":
@@ -86,7 +97,7 @@ class Footprint:
             vision_bytes=math.ceil(max(vision_bytes, 1)) if model.vision else 0,
             language_bytes=math.ceil(language_bytes),
             kv_bytes_per_token=language.kv_values_per_token * value_bytes,
-            runtime_bytes=_GPU_RUNTIME_BYTES if on_gpu else _HOST_RUNTIME_BYTES,
+            runtime_bytes=GPU_CONTEXT_BYTES if on_gpu else _HOST_RUNTIME_BYTES,
             step_bytes=0 if on_gpu else _HOST_STEP_BYTES,
             state_bytes=language.state_values * 4,
             window_bytes_per_token=language.window_values_per_token * value_bytes,
@@ -94,6 +105,7 @@ class Footprint:
             embedding_bytes_per_token=0 if on_gpu else model.embedding_bytes(1),
             fixed_pool_bytes=compute.engine.kv_cache_memory_bytes,
             fixed_embedding_bytes=compute.embeddings.embedding_cache_bytes,
+            card_steps=_card_steps(model, compute, value_bytes) if on_gpu else None,
         )
 
     def total_bytes(self, roles: Roles, max_model_len: int) -> int:
@@ -103,7 +115,23 @@ class Footprint:
         pool = self.fixed_pool_bytes or least
         vision = self.vision_bytes if Roles.ENCODER in roles else 0
         language = self.language_bytes + pool if roles & Roles.LANGUAGE else 0
-        return self.runtime_bytes + vision + language + self.working_bytes(roles, max_model_len)
+        working = self.working_bytes(roles, max_model_len) + self.card_bytes(roles, max_model_len)
+        return self.runtime_bytes + vision + language + working
+
+    def card_bytes(self, roles: Roles, max_model_len: int) -> int:
+        """What a worker on a card takes besides its context, weights and pool, and measures."""
+        if self.card_steps is None:
+            return 0
+        size: float = self.card_steps.bytes_of(roles, max_model_len)
+        if Roles.ENCODER in roles:
+            size += _STRANDED_BYTES + _STRANDED_SHARE * self.vision_bytes
+        if roles & Roles.LANGUAGE:
+            size += _STRANDED_BYTES + _STRANDED_SHARE * self.language_bytes
+            size += _IPC_BUFFERS * max(_LEAST_IPC_BUFFER_BYTES, self.state_bytes)
+            language = self.card_steps.model.language
+            rotary_values = sum({cache.head_dim for cache in language.caches})
+            size += 4 * rotary_values * (max_model_len + language.spare_positions)
+        return math.ceil(size)
 
     def working_bytes(self, roles: Roles, max_model_len: int) -> int:
         """The part that is taken only once requests come, and that start-up cannot measure."""
@@ -120,6 +148,20 @@ def window_tokens(config: DecoderConfig, step_tokens: int, block_size: int) -> i
 
 def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
+
+
+def _card_steps(model: Model, compute: Compute, value_bytes: int) -> CardSteps:
+    sequences = compute.engine.max_num_seqs or GPU_SEQUENCES
+    tokens = compute.engine.max_num_batched_tokens
+    return CardSteps(
+        model,
+        value_bytes,
+        compute.engine.block_size,
+        patches=compute.encoder.max_batched_patches or GPU_STEP_PATCHES,
+        sequences=min(sequences, tokens or sequences),
+        prefill_tokens=tokens or max(GPU_STEP_TOKENS, sequences),
+        decode_tokens=tokens or max(GPU_STEP_TOKENS // 4, sequences),
+    )
 
 
 def _weight_bytes(

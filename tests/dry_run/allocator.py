@@ -34,7 +34,8 @@ class Allocation:
 
     def __init__(self, block, freed):
         self.address, self.size = block.address, block.size
-        self.fed_by_host = False
+        self.is_upload = False  # it came from pinned memory
+        self.fed_by_host = False  # in place, directly or from an upload
         self.written_at = -1  # the card's count of replays then
         self._block, self._freed = block, freed
 
@@ -47,6 +48,7 @@ class Allocator:
 
     def __init__(self, card_free_bytes, pool_is_in_use):
         self.reserved = self.peak_reserved = 0
+        self.refusals = 0
         self._card_free_bytes, self._pool_is_in_use = card_free_bytes, pool_is_in_use
         self._cached = defaultdict(list)  # by pool: (size, address, block), in order
         self._freed = deque()
@@ -91,6 +93,7 @@ class Allocator:
         if size > self._card_free_bytes() and pool[0] is None:  # a capture cannot give any back
             self.empty_cache()
         if size > self._card_free_bytes():
+            self.refusals += 1
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size >> 20} MiB.")
         self.reserved += size
         self.peak_reserved = max(self.peak_reserved, self.reserved)

@@ -18,6 +18,8 @@ CONTEXT_BYTES = 512 * MIB
 """What the driver takes for each process. This is an assumption, and not a measurement."""
 
 _RUBBISH = 0x7F
+_LONGEST_STALL_S = 120
+_WATCHED_BYTES = 256 << 10  # of a copy, since touching all of a picture is slow
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Card:
         self.faults = []  # kept here too, since a worker survives a failed step
         self.waits = []
         self.launches = self.replays = self.captures = 0
+        self.taken_by_others = 0
         self.capturing = None
         self.graph_pools = defaultdict(weakref.WeakSet)
         self.pool_handles = itertools.count(1)
@@ -61,6 +64,17 @@ class Card:
         self.allocators = []
         self.lock = threading.RLock()
         self._thread = threading.local()
+        self._running = threading.Event()
+        self._running.set()
+
+    @contextlib.contextmanager
+    def stalled(self):
+        """Whoever waits for the card meanwhile, waits until the exit."""
+        self._running.clear()
+        try:
+            yield
+        finally:
+            self._running.set()
 
     def new_process(self):
         """What is allocated from now on counts as another process's."""
@@ -71,7 +85,8 @@ class Card:
         return self.allocators[-1]
 
     def free_bytes(self):
-        return self.kind.total_memory - sum(a.reserved + CONTEXT_BYTES for a in self.allocators)
+        taken = sum(each.reserved + CONTEXT_BYTES for each in self.allocators)
+        return self.kind.total_memory - taken - self.taken_by_others
 
     def fail(self, message):
         self.faults.append(message)
@@ -113,23 +128,28 @@ class Card:
     def upload(self, target, source):
         """From pinned memory."""
 
+        size = min(source.nbytes, _WATCHED_BYTES)
+
         def start():
-            before = ctypes.string_at(source.data_ptr(), source.nbytes)
+            before = ctypes.string_at(source.data_ptr(), size)
 
             def finish():
-                if ctypes.string_at(source.data_ptr(), source.nbytes) != before:
+                if ctypes.string_at(source.data_ptr(), size) != before:
                     self.fail("the host changed pinned memory before its upload was done")
 
             return finish
 
+        target.is_upload = True
         self.run("an upload", [target], [target], start)
 
     def download(self, target, source):
         """To pinned memory."""
 
+        size = min(target.nbytes, _WATCHED_BYTES)
+
         def start():
-            ctypes.memset(target.data_ptr(), _RUBBISH, target.nbytes)
-            return lambda: ctypes.memset(target.data_ptr(), 0, target.nbytes)
+            ctypes.memset(target.data_ptr(), _RUBBISH, size)
+            return lambda: ctypes.memset(target.data_ptr(), 0, size)
 
         self.run("a download", [source], effect=start)
 
@@ -140,6 +160,8 @@ class Card:
         if position > stream.done:
             thread = threading.current_thread().name
             self.waits.append(Wait(cause, thread, asked_for, position < stream.queued))
+            if not self._running.wait(_LONGEST_STALL_S):
+                self.fail(f"{cause} waited for a card that was stalled")
             stream.catch_up(position)
 
     def synchronize(self):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils import _python_dispatch as dispatch
 
+from epd.models.checkpoint import Checkpoint
 from epd.models.networks.weights import Weights
 from epd_kernels.triton.launch import Launcher
 from tests.dry_run.card import Card, Event, Graph, Stream
@@ -44,8 +45,9 @@ def simulated(kind):
 def _stand_ins(card):
     yield torch.cuda, _cuda(card)
     yield torch, {"tensor": functools.partial(_tensor, torch.tensor)}
-    yield Tensor, {"pin_memory": lambda t: _pin(t.clone()), "is_pinned": _is_pinned}
+    yield Tensor, {"pin_memory": _pinned_copy, "is_pinned": _is_pinned}
     yield Weights, {"raw": _weight}
+    yield Checkpoint, {"weights_digest": "0" * 64}  # or it would read gigabytes of zeros
 
     def launch(launcher, kernel, grid, *arguments, **options):
         tensors = _tensors((*arguments, *options.values()))
@@ -134,6 +136,11 @@ def _weight(weights, name):
 def _pin(tensor):
     tensor.untyped_storage().pinned = True
     return tensor
+
+
+def _pinned_copy(tensor):
+    """No value is ever read from it, and copying a large picture is slow."""
+    return _pin(tensor.clone() if tensor.nbytes < 1 << 16 else torch.empty_like(tensor))
 
 
 def _is_pinned(tensor):
@@ -241,7 +248,8 @@ class _Operations(dispatch.TorchDispatchMode):
     def _copy(self, target, source, non_blocking=False, *, in_place=True):
         card, to, of = self._card, _allocation(target), _allocation(source)
         if not (target.is_meta or source.is_meta):
-            return target.copy_(source)
+            is_embedding = _is_pinned(source) and source.is_floating_point()
+            return target if is_embedding and source.nbytes > 1 << 20 else target.copy_(source)
         source.expand(target.shape)  # raises if the shapes do not agree
         host = source if to else target
         if to and of:
@@ -253,7 +261,7 @@ class _Operations(dispatch.TorchDispatchMode):
             card.wait(f"a blocking copy {'to' if to else 'from'} the card", card.stream)
             if of:
                 target.zero_()
-        if to and not of and in_place:
+        if to and in_place and (not of or of.is_upload):
             to.fed_by_host = True
         return target
 

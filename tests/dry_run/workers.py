@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from unittest import mock
 
 from epd import host
@@ -11,17 +11,10 @@ from epd.roles import Roles
 from epd.settings import Compute, FleetSettings, ModelSettings
 from epd.tasks import task_group
 from epd.telemetry.settings import TelemetrySettings
-from epd_cli import process, worker
-from epd_cli.settings import ListenSettings
+from epd_cli import machine, process, serve, worker
+from epd_cli.settings import ListenSettings, ServeSettings
+from tests.dry_run.card import CONTEXT_BYTES
 from tests.support import published
-
-# Qwen3-30B-A3B, in the format that Qwen3-32B-AWQ has.
-QWEN3_MOE_AWQ = replace(
-    published.QWEN3_MOE,
-    config=published.QWEN3_MOE.config
-    | {"quantization_config": published.AWQ.config["quantization_config"]},
-    quantised=r"_proj$",
-)
 
 
 def write_checkpoint(facts, folder):
@@ -29,6 +22,13 @@ def write_checkpoint(facts, folder):
     published.write_description(facts, folder)
     published.write_weights(published.stored_tensors(facts, shapes), folder / "model.safetensors")
     return open_model(str(folder))
+
+
+def placed(model, kind, compute, **layout):
+    """What `epd serve` decides on a machine with one such card."""
+    memory = [(kind.total_memory - CONTEXT_BYTES, kind.total_memory)]
+    with mock.patch.object(machine, "_gpu_memory", lambda: memory):
+        return serve._place(model, None, ServeSettings(**layout), compute, gateways=1)
 
 
 @dataclass

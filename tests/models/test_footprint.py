@@ -106,6 +106,7 @@ def test_the_smallest_pool_of_a_hybrid_model_has_room_for_its_states(folder_of):
     assert footprint.kv_bytes_per_token == 2 * 256 * 2  # and one layer of one KV head
     pool = 100 * footprint.kv_bytes_per_token + LEAST_STATES * footprint.state_bytes
     rest = footprint.runtime_bytes + footprint.language_bytes
+    rest += footprint.card_bytes(Roles.DECODE, 100)
     assert footprint.total_bytes(Roles.DECODE, 100) == pool + rest
 
 

@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 
 from epd.device.base import Computation, Device, Graph, Tuning, padded_batch_sizes
-from epd.memory import GPU_STEP_TOKENS
+from epd.memory import GPU_CONTEXT_BYTES, GPU_SEQUENCES, GPU_STEP_PATCHES, GPU_STEP_TOKENS
 from epd.pool_size import Memory
 from epd.settings import DeviceSettings
-
-_CONTEXT_BYTES = 768 << 20
-"""What a process takes on a card outside PyTorch's allocator: the context, kernels and graphs."""
 
 _LARGEST_MIXED_GRAPH = 1024
 """The device takes longer over more tokens than Python takes to launch them."""
@@ -20,9 +17,9 @@ _LARGEST_MIXED_GRAPH = 1024
 
 class CudaDevice(Device):
     tuning = Tuning(
-        max_num_seqs=256,
+        max_num_seqs=GPU_SEQUENCES,
         max_num_batched_tokens=GPU_STEP_TOKENS,
-        max_batched_patches=32768,
+        max_batched_patches=GPU_STEP_PATCHES,
         prefault_tokens=0,
         async_scheduling=True,
         profiles_steps=True,
@@ -110,6 +107,6 @@ class CudaDevice(Device):
         free, total = torch.cuda.mem_get_info(self.torch)
         return Memory(
             allowance=int(total * self._share),
-            used=torch.cuda.memory_reserved(self.torch) + self._step_bytes + _CONTEXT_BYTES,
-            free=free - self._step_bytes - _CONTEXT_BYTES // 2,
+            used=torch.cuda.memory_reserved(self.torch) + self._step_bytes + GPU_CONTEXT_BYTES,
+            free=free - self._step_bytes - GPU_CONTEXT_BYTES // 2,
         )

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
@@ -61,6 +61,12 @@ class Vision(ABC):
     def largest_shape(self, context_tokens: int) -> UnitShape:
         """Under the checkpoint's settings, no unit that fits the context has more patches."""
         return self.sample_shape()
+
+    def step_values_per_patch(self, tower: Mapping[str, Any]) -> int:
+        """At least what a step takes on a card, with the allocator's waste."""
+        hidden = tower.get("embed_dim") or tower["hidden_size"]
+        inner = tower.get("intermediate_size") or hidden * tower["mlp_ratio"]
+        return int(4 * hidden + 3 * inner + self.width // 2)
 
     @abstractmethod
     def load_tower(self, load: "Loader") -> Tower: ...

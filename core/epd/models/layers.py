@@ -45,6 +45,9 @@ class FeedForwardConfig(Protocol):
 
     def parameters(self, hidden_size: int) -> int: ...
 
+    def activations(self, hidden_size: int) -> int:
+        """The values that it makes for a token on the way to its result."""
+
 
 @dataclass(frozen=True, eq=False)
 class RopeConfig:
@@ -162,6 +165,9 @@ class MlpConfig:
     def parameters(self, hidden_size: int) -> int:
         return 3 * self.intermediate_size * hidden_size
 
+    def activations(self, hidden_size: int) -> int:
+        return self.intermediate_size
+
 
 @dataclass(frozen=True)
 class ExpertsConfig:
@@ -177,6 +183,10 @@ class ExpertsConfig:
         shared = self.shared.parameters(hidden_size) + hidden_size if self.shared else 0
         return self.experts * (self.expert.parameters(hidden_size) + hidden_size) + shared
 
+    def activations(self, hidden_size: int) -> int:
+        mlps = [self.expert] * self.chosen + ([self.shared] if self.shared else [])
+        return sum(mlp.activations(hidden_size) + hidden_size for mlp in mlps)
+
 
 @dataclass(frozen=True)
 class GemmaFeedForwardConfig:
@@ -191,6 +201,10 @@ class GemmaFeedForwardConfig:
         gate = 2 * self.layer_embedding_size * hidden_size
         return self.mlp.parameters(hidden_size) + experts + gate
 
+    def activations(self, hidden_size: int) -> int:
+        experts = self.experts.activations(hidden_size) if self.experts else 0
+        return self.mlp.activations(hidden_size) + experts + self.layer_embedding_size
+
 
 @dataclass(frozen=True)
 class OptMlpConfig:
@@ -202,3 +216,6 @@ class OptMlpConfig:
 
     def parameters(self, hidden_size: int) -> int:
         return 2 * self.intermediate_size * hidden_size
+
+    def activations(self, hidden_size: int) -> int:
+        return self.intermediate_size

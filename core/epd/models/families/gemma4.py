@@ -1,7 +1,8 @@
 """Gemma 4: a picture or a frame is one unit, resized to about a chosen number of tokens."""
 
 import math
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -117,6 +118,10 @@ class Gemma4Vision(Vision):
         longest = self._longest // self._step
         rows, columns = min(28, longest), min(_MOST_TOKENS // 28, longest)
         return 1, rows * self._step, columns * self._step, 3
+
+    def step_values_per_patch(self, tower: Mapping[str, Any]) -> int:
+        """Its MLP keeps gates and values apart, and each norm and clamp makes a copy."""
+        return 2 * super().step_values_per_patch(tower)
 
     def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.gemma4_vision import Gemma4Tower

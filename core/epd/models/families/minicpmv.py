@@ -4,6 +4,7 @@ Its checkpoints name code of their own, which is never run. transformers does no
 """
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -111,6 +112,10 @@ class ResampledVision(SlicedVision):
         if self.patches(shape) < self._queries:
             raise InvalidRequest(f"a unit needs at least {self._queries} patches, unlike {shape}")
         return self._queries
+
+    def step_values_per_patch(self, tower: Mapping[str, Any]) -> int:
+        """The resampler has each patch at the language model's width, several times."""
+        return super().step_values_per_patch(tower) + 4 * self.width
 
     def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.minicpm import ResamplingTower
