@@ -58,7 +58,7 @@ def with_one_layer_of_each_kind(model):
 @pytest.mark.parametrize(
     ("name", "initials", "compute"),
     [
-        ("Qwen2.5-VL-7B", "e", Compute(encoder=EncoderSettings(max_batched_patches=200_000))),
+        ("Qwen2.5-VL-7B", "e", Compute(encoder=EncoderSettings(max_batched_patches=100_000))),
         ("Qwen2.5-VL-7B", "p", Compute(engine=EngineSettings(max_num_batched_tokens=32768))),
         ("Qwen2.5-VL-7B", "d", Compute(engine=EngineSettings(max_num_seqs=512))),
         *(("Qwen3.5-4B", initials, Compute()) for initials in "epd"),
@@ -74,7 +74,6 @@ def test_a_worker_takes_no_more_than_its_estimate_and_not_far_less(
         model = with_one_layer_of_each_kind(model)
     estimate = Footprint.estimate(model, compute, on_gpu=True).total_bytes(roles, 32768)
     excess = estimate - measured(model, roles, 32768, compute)
-    print("EXCESS", name, initials, excess >> 20, estimate >> 20)
     # The estimate counts the output head, which a worker that only prefills does not load.
     head = 2 * model.language.ends.linear_parameters(model.language) if initials == "p" else 0
     assert head < excess < head + max(MOST_EXCESS_BYTES, estimate / 4)

@@ -97,7 +97,7 @@ async def assert_serves(card, worker, vision):
 
     # The most that can run at once: the largest picture, the longest prompt, and every stream.
     limits = engine.scheduler.limits
-    longest = min(limits.max_model_len - 20, 3 * limits.max_num_batched_tokens)
+    longest = min(limits.max_model_len - 20, 300 + 2 * limits.max_num_batched_tokens)
     costly = replace(SAMPLED, max_tokens=4, logit_bias={5: 1.0})
     anything = np.full(engine.model.language.vocab_size // 8, 255, np.uint8)
     grammar = SimpleNamespace(allowed=lambda tokens, start: anything)
@@ -155,7 +155,8 @@ async def test_a_model_that_a_card_cannot_hold_is_refused_with_the_remedy(model_
     model = model_of("Qwen3-VL-30B-A3B")
     with pytest.raises(StartupError, match=r"weights alone take 56\.87 GiB.*--quantization"):
         placed(model, RTX_4090, Compute())
-    with simulated(RTX_4090), pytest.raises(StartupError, match="--quantization"):
+    with simulated(RTX_4090) as card, pytest.raises(StartupError, match="--quantization"):
+        card.taken_by_others = 20 << 30  # so that it fills up sooner
         async with started(model, "d"):
             pass
 

@@ -105,8 +105,12 @@ class CudaDevice(Device):
 
     def memory(self) -> Memory:
         free, total = torch.cuda.mem_get_info(self.torch)
+        reserved = torch.cuda.memory_reserved(self.torch)
+        # Warm-up ran on the stream that loaded the weights, and could use the gaps between them.
+        # A role's own stream cannot.
+        steps = self._step_bytes + reserved - torch.cuda.memory_allocated(self.torch)
         return Memory(
             allowance=int(total * self._share),
-            used=torch.cuda.memory_reserved(self.torch) + self._step_bytes + GPU_CONTEXT_BYTES,
-            free=free - self._step_bytes - GPU_CONTEXT_BYTES // 2,
+            used=reserved + steps + GPU_CONTEXT_BYTES,
+            free=free - steps - GPU_CONTEXT_BYTES // 2,
         )
