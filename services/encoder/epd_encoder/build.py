@@ -31,7 +31,7 @@ def build_encoder(
     device: Device,
     held: HeldKeys,
     counters: Counters,
-    max_model_len: int | None = None,
+    max_model_len: int,
 ) -> Encoder:
     vision = model.vision
     if vision is None:
@@ -48,7 +48,7 @@ def build_encoder(
     sample = torch.zeros(vision.sample_shape(), dtype=torch.uint8)
     largest_patches = math.inf
     if device.tuning.profiles_steps:
-        largest = vision.largest_shape(model.context_length(max_model_len))
+        largest = vision.largest_shape(max_model_len)
         largest_patches = max(vision.patches(largest), step_patches)
         device.forget_peak_memory()
         for step in _warm_up_steps(vision, sample, largest, step_patches):
