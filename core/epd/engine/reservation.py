@@ -1,7 +1,8 @@
 """A servicer's hold on a sequence and its blocks."""
 
 import asyncio
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 
 from epd.engine.sequence import Sequence
 from epd.errors import Preempted
@@ -13,15 +14,15 @@ class Reservation:
         self._changed = asyncio.Event()
         sequence.on_change = self._changed.set
 
-    def also_set(self, event: asyncio.Event) -> None:
-        """At each change. Many sequences can share `event`, and so one wake-up a step."""
-        set_own, set_shared = self._changed.set, event.set
-
-        def on_change() -> None:
-            set_own()
-            set_shared()
-
-        self.sequence.on_change = on_change
+    @contextlib.contextmanager
+    def reporting_to(self, event: asyncio.Event) -> Iterator[None]:
+        """Many sequences can share `event`, and so one wake-up a step. `until` hears afterwards."""
+        self.sequence.on_change = event.set
+        try:
+            yield
+        finally:
+            self.sequence.on_change = self._changed.set
+            self._changed.set()
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Wait for `condition`, or raise the error that ended the sequence before it held."""

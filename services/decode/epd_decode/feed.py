@@ -132,10 +132,10 @@ class Feeds:
             raise InvalidRequest(f"the caller's feed already has a choice {wish.choice}")
         sequence = reservation.sequence
         choice = feed.choices[wish.choice] = FedChoice(feed.id, sequence, first_index(sequence))
-        reservation.also_set(feed.changed)
         feed.changed.set()
         try:
-            yield choice
+            with reservation.reporting_to(feed.changed):
+                yield choice
         finally:
             del feed.choices[wish.choice]
             if not choice.finished:
