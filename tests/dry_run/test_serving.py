@@ -118,7 +118,7 @@ async def assert_serves(card, worker, vision):
 @pytest.mark.parametrize(
     ("name", "kind", "compute", "least_len"),
     [
-        ("Qwen2.5-VL-7B", RTX_4090, Compute(), 8192),
+        ("Qwen2.5-VL-7B", RTX_4090, Compute(), 16384),
         ("Qwen2.5-VL-7B", H100, Compute(), 128_000),
         ("Qwen3-VL-30B-A3B", H100, FEW_STREAMS, 65536),
         ("Qwen3-32B-AWQ", RTX_4090, FEW_STREAMS, 4096),

@@ -1,7 +1,8 @@
 """Qwen2-VL and Qwen2.5-VL. The second adds window attention, and positions that count seconds."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -73,6 +74,11 @@ class Qwen2Vision(QwenVision):
         interval = seconds * np.float32(config["vision_config"]["tokens_per_second"])
         times = np.arange(units, dtype=np.float32) * interval
         return [int(time) for time in np.minimum(times, 2**30)]
+
+    def step_values_per_patch(self, tower: Mapping[str, Any]) -> int:
+        """Unlike most towers, this one adds no learned positions to its patches."""
+        hidden: int = tower.get("embed_dim") or tower["hidden_size"]
+        return super().step_values_per_patch(tower) - 2 * hidden
 
     def load_tower(self, load: "Loader") -> Tower:
         from epd.models.networks.qwen_vl import QwenTower
