@@ -77,7 +77,9 @@ _WARP_MMA = Tiles(
     matmul=(
         MatmulTile(features=128, tokens=256, steps=1, warps=8, stages=3, lean=True, experts=False),
         MatmulTile(features=128, tokens=128, steps=1, warps=8, stages=3),
-        MatmulTile(features=64, tokens=128, steps=1, warps=8, stages=4, experts=False),
+        MatmulTile(
+            features=64, tokens=128, steps=1, warps=8, stages=4, experts=False, registers=255
+        ),
         MatmulTile(features=64, tokens=64, steps=1, warps=4, stages=4, registers=168),
         MatmulTile(
             features=64, tokens=32, steps=1, warps=4, stages=6, experts=False, registers=168
