@@ -180,6 +180,8 @@ def plan_attention(launch: Launcher, batch: PagedBatch, layer: LayerShape) -> Pl
             "SLICES": slices,
             "ROWS": tile.rows,
             "KEYS": tiles.step,
+            "HOISTS": tile.hoists,
+            "maxnreg": tile.registers,
             "num_warps": tile.warps,
             "num_stages": tile.stages,
         },

@@ -71,6 +71,7 @@ def _walk(
     BODY: tl.constexpr,
     TAIL: tl.constexpr,
     KEYS: tl.constexpr,
+    HOISTS: tl.constexpr,
 ) -> tl.tuple:
     """The merged state of the positions from `begin` to `end`. No other is read.
 
@@ -81,7 +82,7 @@ def _walk(
     merged = empty_state(ROWS, BODY, TAIL)
     piece = empty_state(ROWS, BODY, TAIL)
     step = tl.arange(0, KEYS)
-    for start in range(begin // KEYS * KEYS, end, KEYS):
+    for start in tl.range(begin // KEYS * KEYS, end, KEYS, disable_licm=not HOISTS):
         # The table is read some steps ahead of the keys. A vector that both loads used would wait
         # in registers for all those steps, so each load derives its own from `start`.
         sources = start + step
@@ -151,6 +152,7 @@ def paged_attention_kernel(
     TAIL: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    HOISTS: tl.constexpr,
 ) -> None:
     HEADS: tl.constexpr = KV_HEADS * GROUP * SLICES
     PAGE: tl.constexpr = BLOCK_SIZE * SLICES * DIM
@@ -208,6 +210,7 @@ def paged_attention_kernel(
             BODY,
             TAIL,
             KEYS,
+            HOISTS,
         )
         index = token * HEADS + head * SLICES + part
         if slot >= 0:

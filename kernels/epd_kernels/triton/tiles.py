@@ -35,6 +35,8 @@ class AttentionTile:
     rows: int  # (token, query head) pairs
     warps: int
     stages: int
+    registers: int | None = None  # as in `MatmulTile`
+    hoists: bool = True  # has the registers to keep addresses from one step of keys to the next
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ _WARPGROUP_MMA = Tiles(
         MatmulTile(features=64, tokens=16, steps=2, warps=4, stages=6),
     ),
     paged={
-        128: PagedTiles(64, AttentionTile(64, warps=4, stages=5), AttentionTile(128, 8, 5)),
+        128: PagedTiles(64, AttentionTile(64, 4, 5, hoists=False), AttentionTile(128, 8, 5)),
         256: PagedTiles(32, AttentionTile(64, warps=4, stages=5), AttentionTile(128, 8, 5)),
         512: PagedTiles(32, AttentionTile(64, warps=4, stages=5), AttentionTile(128, 8, 3)),
     },
@@ -87,7 +89,7 @@ _WARP_MMA = Tiles(
         MatmulTile(features=32, tokens=16, steps=2, warps=4, stages=5, registers=128),
     ),
     paged={
-        128: PagedTiles(64, AttentionTile(16, warps=4, stages=5), AttentionTile(128, 8, 5)),
+        128: PagedTiles(64, AttentionTile(16, 4, 5, registers=255), AttentionTile(128, 8, 5)),
         256: PagedTiles(16, AttentionTile(16, warps=4, stages=7), AttentionTile(128, 8, 5)),
         512: PagedTiles(32, AttentionTile(16, warps=4, stages=3), AttentionTile(32, 4, 3)),
     },
