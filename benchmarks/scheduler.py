@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import cast
 
 import torch
+import uvloop
 from torch import Tensor
 
 from epd.device.base import Computation, Graph, padded_batch_sizes
@@ -170,9 +171,10 @@ def main() -> None:
 
     def best_s(size: Size, clock: Callable[[], float], device_s: float, in_flight: int) -> float:
         runs = (per_step_s(size, steps, clock, device_s, in_flight) for _ in range(3))
-        return min(map(asyncio.run, runs))
+        return min(map(uvloop.run, runs))
 
-    times_s = {size: best_s(size, time.process_time, 0, 2) for size in (usual, *larger, loaded)}
+    # One at a time, or with no device to wait for, the threads would only fight over the GIL.
+    times_s = {size: best_s(size, time.process_time, 0, 1) for size in (usual, *larger, loaded)}
     for size, host_s in times_s.items():
         print(f"{size}: {host_s * 1e6:.0f} microseconds a step ({host_s / times_s[usual]:.1f}x)")
     for in_flight in (1, 2):
