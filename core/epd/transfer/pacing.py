@@ -13,15 +13,23 @@ MESSAGE_BYTES = 256 << 10
 _READS_PER_PEER = 2
 
 
+class Turns:
+    def __init__(self) -> None:
+        self._lock = asyncio.Lock()
+
+    async def take(self) -> None:
+        """Returns in a turn of the loop in which no other caller does."""
+        async with self._lock:
+            await asyncio.sleep(0)
+
+
 class Sending:
     def __init__(self) -> None:
-        self._turn = asyncio.Lock()
+        self._turns = Turns()
 
     async def chunks(self, data: memoryview) -> AsyncIterator[bytes]:
-        """Each comes in a turn of the loop in which no other does."""
         for start in range(0, len(data), MESSAGE_BYTES):
-            async with self._turn:
-                await asyncio.sleep(0)
+            await self._turns.take()
             yield bytes(data[start : start + MESSAGE_BYTES])
 
 

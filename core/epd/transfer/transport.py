@@ -4,7 +4,7 @@ from collections.abc import AsyncGenerator
 from typing import Any, NamedTuple, Protocol
 
 from epd.fleet.channels import Channels, attributed_to
-from epd.transfer.pacing import Receiving
+from epd.transfer.pacing import Receiving, Turns
 from epd.v1.transfer_pb2 import PullBlocksRequest, PullEmbeddingRequest
 from epd.v1.transfer_pb2_grpc import TransferServiceStub
 
@@ -27,8 +27,10 @@ class GrpcTransport:
     def __init__(self, channels: Channels) -> None:
         self._channels = channels
         self._receiving = Receiving()
+        self._openings = Turns()
 
     async def pull(self, address: str, request: PullRequest) -> AsyncGenerator[Piece, None]:
+        await self._openings.take()  # a call costs the loop as much as a message
         stub: Any = TransferServiceStub(self._channels.to(address))
         method = stub.PullBlocks if isinstance(request, PullBlocksRequest) else stub.PullEmbedding
         call = method(request, metadata=self._channels.metadata)
