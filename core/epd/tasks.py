@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @contextlib.asynccontextmanager
@@ -26,11 +28,11 @@ async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
             task.cancel()
 
 
-async def in_thread(function: Callable[..., object], *arguments: object) -> None:
+async def in_thread(function: Callable[..., T], *arguments: object) -> T:
     """A cancelled caller still waits for the call's end, so the memory that it uses outlives it."""
     call = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
     try:
-        await asyncio.shield(call)
+        return await asyncio.shield(call)
     finally:
         while not call.done():
             with contextlib.suppress(asyncio.CancelledError):

@@ -20,6 +20,7 @@ from epd.models.registry import open_model
 from epd.settings import Compute
 from epd_decode.grammar import Grammars
 from epd_gateway import request
+from epd_gateway.budget import Account, MemoryBudget
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planner
@@ -65,7 +66,8 @@ async def plan_of(model, prompt):
     length = model.context_length(None)
     planner = Planner(model, length, MediaSettings(), LimitSettings(), GatewaySettings())
     asked = request.Request(prompt, request.Options())
-    planned = await planner.plan(asked, planner.media.parts_of(asked), Group(b"", b"", 16, length))
+    parts, group = planner.media.parts_of(asked), Group(b"", b"", 16, length)
+    planned = await planner.plan(asked, parts, group, Account(MemoryBudget(4 << 30)))
     await planner.media.close()
     return planned.plan
 

@@ -11,6 +11,7 @@ from epd.errors import InvalidRequest, Overloaded
 from epd.models.family import Model
 from epd.plan import Sampling, Ticket
 from epd.tasks import task_group
+from epd_gateway.budget import Account, MemoryBudget
 from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
@@ -61,7 +62,9 @@ class Pipeline:
         limits: LimitSettings,
         name: str,
         siblings: Siblings,
+        budget: MemoryBudget,
     ) -> None:
+        self.budget = budget
         self.planner = planner
         self.cluster = cluster
         self.limits = limits
@@ -82,7 +85,7 @@ class Pipeline:
         return (self.cluster.group(media=False) or self.cluster).max_model_len
 
     @contextlib.contextmanager
-    def admit(self) -> Iterator[None]:
+    def admit(self) -> Iterator[Account]:
         """Take a place for one request, before its body is read."""
         most = self.limits.max_concurrent_requests
         with (
@@ -90,20 +93,28 @@ class Pipeline:
         ):  # first, so that two processes cannot take one place
             if self.requests > most:
                 raise Overloaded(f"{most} requests are in progress (--max-concurrent-requests)")
-            yield
+            with self.budget.account() as account:
+                yield account
 
     def reset_caches(self) -> None:
         """Those of the gateway. Its other processes follow before they plan again."""
         self._siblings.note_reset()
         self._follow_resets()
 
-    async def tokenize(self, request: Request) -> list[int]:
+    async def tokenize(self, request: Request, account: Account) -> list[int]:
         """The tokens that `generate` would start from, even if they pass the context."""
-        tokens, _ = await self.planner.tokenize(request, *await self._media_and_group(request))
+        media, group = await self._media_and_group(request)
+        tokens, _ = await self.planner.tokenize(request, media, group, account)
         return tokens
 
     async def generate(
-        self, id: str, requests: Sequence[Request], send: Send, *, progress: bool = False
+        self,
+        id: str,
+        requests: Sequence[Request],
+        send: Send,
+        account: Account,
+        *,
+        progress: bool = False,
     ) -> Summary:
         """Answers prompts that share their options. A slow `send` holds up this request alone."""
         options = requests[0].options
@@ -113,7 +124,7 @@ class Pipeline:
                 f"n times the number of prompts must be at most {self.limits.max_n} (--max-n)",
                 "n" if options.n > 1 else "prompt",
             )
-        prompts = [await self._prepare(request) for request in requests]
+        prompts = [await self._prepare(request, account) for request in requests]
         await send(Started(tuple(prompt.planned.plan.tokens for prompt in prompts)))
         async with task_group() as tasks:
             if progress and prompts[0].planned.units:
@@ -136,14 +147,14 @@ class Pipeline:
         media = self.planner.media.parts_of(request)
         return media, await self.cluster.wait_for(lambda: self.cluster.group(media=bool(media)))
 
-    async def _prepare(self, request: Request) -> _Prompt:
+    async def _prepare(self, request: Request, account: Account) -> _Prompt:
         emit = Observer(self.metrics)
         self.planner.reasoning.check(request.chat)
         grammar = await self._rules.grammar(request)
         emit(events.GrammarCompiled())
         media, group = await self._media_and_group(request)
         emit(events.GroupFound())
-        planned = await self.planner.plan(request, media, group)
+        planned = await self.planner.plan(request, media, group, account)
         sampling = self._rules.sampling(request, planned, grammar)
         emit(events.PlanBuilt(len(planned.plan.tokens)))
         others = (Observer(self.metrics) for _ in range(request.options.n - 1))

@@ -22,6 +22,7 @@ from epd_gateway.api.admin import Identity
 from epd_gateway.api.app import create_app
 from epd_gateway.api.connection import http_protocol
 from epd_gateway.api.policy import RequestPolicy
+from epd_gateway.budget import default_capacity
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.media.settings import MediaSettings
@@ -58,7 +59,11 @@ async def serve_gateway(
         model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s
     )
     planner = Planner(model, max_model_len, media, limits, settings)
-    pipeline = Pipeline(model, planner, cluster, limits, name, siblings)
+    budget = siblings.new_budget(
+        (limits.request_memory_bytes or 0) // siblings.processes
+        or default_capacity(siblings.processes, media.pixel_cache_bytes)
+    )
+    pipeline = Pipeline(model, planner, cluster, limits, name, siblings, budget)
 
     # Only now, since a shared port gives this process its part of the connections at once.
     shares_ports = siblings.folder is not None

@@ -58,6 +58,15 @@ class LimitSettings:
     max_body_bytes: int = option(
         128 << 20, "Largest request, and the most media that one may fetch.", min=1, max=2**31 - 1
     )
+    request_memory_bytes: int | None = option(
+        None,
+        "Memory for all requests' bodies, prompts, media and answers. "
+        "Default: 3/4 of what the machine or container has spare, and at most 4 GiB a process.",
+        min=1 << 20,
+    )
+    max_json_values: int = option(
+        1 << 21, "Most values in a request. A string, an array or an object counts as 8.", min=64
+    )
     max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
     max_n: int = option(128, "Most choices in one request, over all its prompts.", min=1)
     max_grammar_bytes: int = option(

@@ -59,12 +59,12 @@ async def test_a_reset_in_one_process_empties_anothers_media_cache_before_it_pla
     cluster = (await fleet_of("pd")).cluster
     planners = [MagicMock(tokenize=AsyncMock(return_value=([], None))) for _ in range(2)]
     asked, other = (
-        Pipeline(MagicMock(), planner, cluster, LimitSettings(), "", siblings)
+        Pipeline(MagicMock(), planner, cluster, LimitSettings(), "", siblings, MagicMock())
         for planner, siblings in zip(planners, family[1:], strict=True)
     )
     planners[1].media.parts_of.return_value = []
-    await other.tokenize(None)
+    await other.tokenize(None, None)
     asked.reset_caches()
     assert [planner.media.reset.call_count for planner in planners] == [1, 0]
-    await other.tokenize(None), await other.tokenize(None)
+    await other.tokenize(None, None), await other.tokenize(None, None)
     assert [planner.media.reset.call_count for planner in planners] == [1, 1]

@@ -106,10 +106,10 @@ def _token_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     @routes.post("/tokenize", openapi_extra=_takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
         """The tokens of a prompt or a chat, its media included."""
-        with pipeline.admit():
+        with pipeline.admit() as account:
             body = await read_body(TokenizeBody, request, pipeline.limits)
             identity.check_model(body.model)
-            tokens = await pipeline.tokenize(body.request())
+            tokens = await pipeline.tokenize(body.request(), account)
         pieces = map(pipeline.planner.tokenizer.piece, tokens)
         return JSONResponse(
             {

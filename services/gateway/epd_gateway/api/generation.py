@@ -13,6 +13,7 @@ from epd_gateway.api.middleware import direct_send_of, record_of
 from epd_gateway.api.policy import fail
 from epd_gateway.api.replies import Replies
 from epd_gateway.api.schema import ChatBody, CompletionBody
+from epd_gateway.budget import Account
 from epd_gateway.output import Output
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.telemetry.request_log import RequestRecord
@@ -74,16 +75,18 @@ class GenerationResponse(Response):
                 record.id, self._identity.name, pipeline.planner.tokenizer, body
             )
             if body.stream:
-                await self._stream(record, body, replies, _EventStream(send, direct_send_of(scope)))
+                await self._stream(
+                    record, account, body, replies, _EventStream(send, direct_send_of(scope))
+                )
             else:
                 record.summary = await pipeline.generate(
-                    record.id, body.requests(), replies.collect
+                    record.id, body.requests(), replies.collect, account
                 )
                 whole = to_json(replies.whole(record.summary))
                 await Response(whole, media_type="application/json")(scope, receive, send)
 
         request = Request(scope, receive)
-        with tracing.serving(f"POST {scope['path']}", request.headers), pipeline.admit():
+        with tracing.serving(f"POST {scope['path']}", request.headers), pipeline.admit() as account:
             tracing.annotate(request_id=record.id)
             body = await read_body(self._body, request, pipeline.limits)
             assert isinstance(body, ChatBody | CompletionBody)
@@ -93,6 +96,7 @@ class GenerationResponse(Response):
     async def _stream(
         self,
         record: RequestRecord,
+        account: Account,
         body: ChatBody | CompletionBody,
         replies: Replies,
         events: _EventStream,
@@ -103,7 +107,7 @@ class GenerationResponse(Response):
 
         try:
             record.summary = await self._pipeline.generate(
-                record.id, body.requests(), write, progress=body.return_progress
+                record.id, body.requests(), write, account, progress=body.return_progress
             )
         except Exception as error:
             if not events.begun:

@@ -46,8 +46,8 @@ class GatewayServicer:
             else:
                 body = wire.set_fields(request) | {"prompt": request.text}
                 prompt = validate(TokenizeBody, body).request()
-            with self._pipeline.admit():
-                tokens = await self._pipeline.tokenize(prompt)
+            with self._pipeline.admit() as account:
+                tokens = await self._pipeline.tokenize(prompt, account)
             pieces = map(self._pipeline.planner.tokenizer.piece, tokens)
             return pb.TokenizeResponse(
                 tokens=tokens, token_strs=pieces if request.return_token_strs else ()
@@ -128,8 +128,8 @@ class GatewayServicer:
                     for tokens in output.prompts:
                         await context.write(response(prompt=pb.Prompt(tokens=tokens)))
 
-        with self._pipeline.admit():
+        with self._pipeline.admit() as account:
             record.summary = await self._pipeline.generate(
-                record.id, requests, send, progress=options.return_progress
+                record.id, requests, send, account, progress=options.return_progress
             )
         await context.write(response(usage=messages.usage_message(record.summary)))

@@ -12,9 +12,12 @@ import time
 import zlib
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-_TALLIES = ("requests", "sequences", "prefill_tokens")
+from epd_gateway.budget import MemoryBudget
+
+_TALLIES = ("requests", "sequences", "prefill_tokens", "memory")
 _CELLS = 4096
 """Of a tally. Names that hash to one cell are added up, which only blurs an estimate of load."""
 
@@ -35,13 +38,13 @@ class Tally:
 
     @contextlib.contextmanager
     def counting(self, name: str, amount: int = 1) -> Iterator[None]:
-        self._add(name, amount)
+        self.add(name, amount)
         try:
             yield
         finally:
-            self._add(name, -amount)
+            self.add(name, -amount)
 
-    def _add(self, name: str, amount: int) -> None:
+    def add(self, name: str, amount: int) -> None:
         self.own[name] += amount
         if not self.own[name]:
             del self.own[name]
@@ -63,7 +66,7 @@ class Siblings:
             {int(p.suffix[1:]): _map(p) for p in folder.glob("counts.*")} if folder else {}
         )
         self._times = _map(folder / "times") if folder else memoryview(_times()).cast("q")
-        self._requests, self.sequences, self.prefill_tokens = (
+        self._requests, self.sequences, self.prefill_tokens, self._memory = (
             self._tally(place * _CELLS, number) for place in range(len(_TALLIES))
         )
 
@@ -82,6 +85,24 @@ class Siblings:
 
     def counting_request(self) -> contextlib.AbstractContextManager[None]:
         return self._requests.counting("")
+
+    @property
+    def processes(self) -> int:
+        return len(self._counts) or 1
+
+    @property
+    def memory_used(self) -> int:
+        """Of the processes' budgets, in bytes."""
+        return self._memory["used"]
+
+    @property
+    def memory_capacity(self) -> int:
+        return self._memory["capacity"]
+
+    def new_budget(self, capacity: int) -> MemoryBudget:
+        """This process's own, which the others only see."""
+        self._memory.add("capacity", capacity)
+        return MemoryBudget(capacity, partial(self._memory.add, "used"))
 
     @property
     def started_s(self) -> int:

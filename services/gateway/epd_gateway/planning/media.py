@@ -11,6 +11,7 @@ from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.models.layout import Pixels, Preprocessing, UnitShape
 from epd.tasks import task_group
+from epd_gateway.budget import Account
 from epd_gateway.media.options import VIDEO_FIELDS, ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.sources import MediaSources
@@ -84,7 +85,9 @@ class MediaPlanner:
     async def close(self) -> None:
         await self._sources.aclose()
 
-    async def load(self, parts: Sequence[Media], options: Options, group: Group) -> LoadedMedia:
+    async def load(
+        self, parts: Sequence[Media], options: Options, group: Group, account: Account
+    ) -> LoadedMedia:
         """Stops as soon as the items so far are too many bytes or too many tokens."""
         fields = self._options.resolve(options.mm_processor_kwargs, options.media_io_kwargs)
         images = sum(isinstance(part, Image) for part in parts)

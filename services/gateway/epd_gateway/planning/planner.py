@@ -11,6 +11,7 @@ from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.plan import Plan, check_tokens
 from epd.thinking import Thinking
+from epd_gateway.budget import Account
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.media import LoadedMedia, MediaPlanner, UnitSource
@@ -53,8 +54,10 @@ class Planner:
         self.max_model_len = max_model_len
         self._language = model.language
 
-    async def plan(self, request: Request, parts: Sequence[Media], group: Group) -> Planned:
-        tokens, media = await self.tokenize(request, parts, group)
+    async def plan(
+        self, request: Request, parts: Sequence[Media], group: Group, account: Account
+    ) -> Planned:
+        tokens, media = await self.tokenize(request, parts, group, account)
         param = _param(request)
         group.check_length(len(tokens), param)
         check_tokens(tokens, self._language.vocab_size, param)
@@ -69,14 +72,14 @@ class Planner:
         return Planned(plan, group, media.units, media.sizes)
 
     async def tokenize(
-        self, request: Request, parts: Sequence[Media], group: Group
+        self, request: Request, parts: Sequence[Media], group: Group, account: Account
     ) -> tuple[list[int], LoadedMedia]:
         """Text that no tokenizer could fit in the context is refused before memory is spent."""
         prompt = request.prompt
         least_tokens = _characters(request) // self.tokenizer.longest_token
         least_tokens += len(prompt) if request.is_chat else 0
         group.check_length(least_tokens, _param(request), "at least ")
-        media = await self.media.load(parts, request.options, group)
+        media = await self.media.load(parts, request.options, group, account)
         if request.token_ids is not None:
             return list(request.token_ids), media
         if isinstance(prompt, str):
