@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from grpc import StatusCode
 from grpc.aio import AioRpcError
@@ -21,6 +22,15 @@ class UnknownModel(errors.InvalidRequest):
     """The request names a model that is not served here."""
 
 
+class ContextExceeded(errors.InvalidRequest):
+    """Frameworks know it by its code or by OpenAI's words, and then shorten the chat."""
+
+    @classmethod
+    def of(cls, max_model_len: int, reason: str, param: str | None = None) -> Self:
+        limit = f"This model's maximum context length is {max_model_len} tokens"
+        return cls(f"{limit}. However, {reason}", param)
+
+
 @dataclass(frozen=True)
 class Status:
     grpc: StatusCode
@@ -38,6 +48,7 @@ _STATUSES: dict[type[RequestError], Status] = {
         StatusCode.RESOURCE_EXHAUSTED, 413, _INVALID, "request_too_large", {"Connection": "close"}
     ),
     UnknownModel: Status(StatusCode.INVALID_ARGUMENT, 404, _INVALID, "model_not_found"),
+    ContextExceeded: Status(StatusCode.INVALID_ARGUMENT, 400, _INVALID, "context_length_exceeded"),
     errors.InvalidRequest: Status(StatusCode.INVALID_ARGUMENT, 400, _INVALID),
     errors.Unauthenticated: Status(
         StatusCode.UNAUTHENTICATED,
