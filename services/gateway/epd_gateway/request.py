@@ -1,5 +1,6 @@
 """What the pipeline is asked, whichever API carries it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, Self
 
@@ -23,12 +24,14 @@ class Image:
     source: str | bytes  # a URL, or the file itself
     detail: Detail
     param: str  # where it is in the request, for errors
+    kwargs: Mapping[str, Any] = field(default_factory=dict)  # `mm_processor_kwargs`, for it alone
 
 
 @dataclass(frozen=True)
 class Video:
     source: str | bytes
     param: str
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 Media = Image | Video
@@ -71,6 +74,10 @@ StopString = Annotated[str, Field(max_length=1024)]
 
 def _clamped(bias: float) -> float:
     return min(max(bias, -100.0), 100.0)
+
+
+def _unless_any(seed: int | None) -> int | None:
+    return None if seed == -1 else seed
 
 
 def _parsed(value: Any) -> Any:
@@ -119,7 +126,7 @@ class Options(Lenient):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Annotated[int | None, Field(ge=-(2**63), lt=2**64), AfterValidator(_unless_any)] = None
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)

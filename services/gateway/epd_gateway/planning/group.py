@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from epd.errors import InvalidRequest
+from epd.status import ContextExceeded
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Group:
 
     def check_length(self, tokens: int, param: str, qualifier: str = "") -> None:
         if tokens >= self.max_model_len:
-            raise InvalidRequest(
-                f"the prompt has {qualifier}{tokens} tokens, and the maximum context length is "
-                f"{self.max_model_len} tokens with the output ({self.limiting_flag})",
-                param,
-            )
+            reason = f"the prompt has {qualifier}{tokens} tokens, which leaves none for the output"
+            raise self.exceeded(reason, param)
+
+    def exceeded(self, reason: str, param: str) -> ContextExceeded:
+        return ContextExceeded.of(self.max_model_len, f"{reason} ({self.limiting_flag})", param)

@@ -77,9 +77,9 @@ class SamplingRules:
         options, group, prompt_len = request.options, planned.group, len(planned.plan.tokens)
         servable = group.max_model_len - prompt_len
         if options.max_tokens is not None and options.max_tokens > servable:
-            raise InvalidRequest(
-                f"the prompt's {prompt_len} tokens and {options.max_tokens} more pass the maximum "
-                f"context length of {group.max_model_len} tokens ({group.limiting_flag})",
+            raise group.exceeded(
+                f"you requested {prompt_len + options.max_tokens} tokens: {prompt_len} in the "
+                f"prompt and {options.max_tokens} for the output",
                 "max_tokens",
             )
         if options.min_tokens > (most := options.max_tokens or servable):
