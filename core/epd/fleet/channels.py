@@ -31,6 +31,9 @@ KEEPALIVE_OPTIONS = (
 _CLIENT_OPTIONS = (
     *KEEPALIVE_OPTIONS,
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    # Left to itself, gRPC reads tens of MB of a pull ahead, and frees them on the event loop.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 1 << 20),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
