@@ -107,11 +107,18 @@ class Ticket:
     arrival_ns: int = 0
     resumed: bool = False
     alone: bool = False
+    request: str = ""
+    priority_step_s: float = 0.0
 
     @property
-    def rank(self) -> tuple[int, int, str]:
+    def rank(self) -> tuple[int, int, int, str]:
         """The lowest is served first, and the highest is preempted first."""
-        return self.priority, self.arrival_ns, self.id
+        priority, arrival_ns = self.priority, self.arrival_ns
+        if 0 < self.priority_step_s < math.inf:
+            # A logarithm keeps any two priorities in order, and bounds the wait of the last.
+            steps = math.copysign(math.log2(1 + abs(priority)), priority)
+            priority, arrival_ns = 0, arrival_ns + round(steps * self.priority_step_s * 1e9)
+        return priority, arrival_ns, len(self.id), self.id  # choice 9 comes before choice 10
 
 
 @dataclass(frozen=True)

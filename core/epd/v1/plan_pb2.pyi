@@ -152,6 +152,8 @@ class Ticket(_message.Message):
     ARRIVAL_NS_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
     ALONE_FIELD_NUMBER: _builtins.int
+    REQUEST_FIELD_NUMBER: _builtins.int
+    PRIORITY_STEP_S_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names one attempt at one choice. A worker that has both roles joins the prefill and the
     decode call of one id into one sequence.
@@ -164,6 +166,14 @@ class Ticket(_message.Message):
     """The request was accepted before, so a full queue does not refuse it."""
     alone: _builtins.bool
     """The request may be what killed two workers: it shares no step until its next token."""
+    request: _builtins.str
+    """The same in all of a request's choices and prompts, which together get one share of a busy
+    worker's batch. If it is empty, the sequence is a request of its own.
+    """
+    priority_step_s: _builtins.float
+    """If not 0, waiting makes up for priority: a priority of p counts as arriving log2(1 + p) times
+    this many seconds later, and one of -p as that much earlier.
+    """
     def __init__(
         self,
         *,
@@ -172,10 +182,12 @@ class Ticket(_message.Message):
         arrival_ns: _builtins.int = ...,
         resumed: _builtins.bool = ...,
         alone: _builtins.bool = ...,
+        request: _builtins.str = ...,
+        priority_step_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "arrival_ns", b"arrival_ns", "id", b"id", "priority", b"priority", "resumed", b"resumed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alone", b"alone", "arrival_ns", b"arrival_ns", "id", b"id", "priority", b"priority", "priority_step_s", b"priority_step_s", "request", b"request", "resumed", b"resumed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -118,7 +118,8 @@ class Pipeline:
     ) -> Summary:
         """Answers prompts that share their options. A slow `send` holds up this request alone."""
         options = requests[0].options
-        ticket = Ticket(id, options.priority, time.time_ns())
+        step_s = self.limits.priority_step_s
+        ticket = Ticket(id, options.priority, time.time_ns(), request=id, priority_step_s=step_s)
         if len(requests) * options.n > self.limits.max_n:
             raise InvalidRequest(
                 f"n times the number of prompts must be at most {self.limits.max_n} (--max-n)",

@@ -69,6 +69,13 @@ class LimitSettings:
     )
     max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
     max_n: int = option(128, "Most choices in one request, over all its prompts.", min=1)
+    priority_step_s: float = option(
+        10.0,
+        "A `priority` of 1 counts as arriving this much later, and each doubling as much again. "
+        "With 0, a lower priority always goes first, however long others have waited.",
+        min=0,
+        max=86400,
+    )
     max_grammar_bytes: int = option(
         1 << 20, "Largest grammar or schema, or all the schemas of a request's tools.", min=1
     )
