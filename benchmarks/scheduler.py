@@ -104,7 +104,7 @@ def new_engine(size: Size, max_len: int, device: TimedDevice, steps_in_flight: i
     runner.capture_graphs(padded_batch_sizes(size.running), [])
     executor = Executor("engine", device, runner.start, bool)
     scheduler, model = Scheduler(cache, limits), cast(Model, None)
-    return Engine(model, {}, scheduler, stores, executor, Counters(), 0, steps_in_flight)
+    return Engine(model, {}, scheduler, stores, executor, Counters(), 0, steps_in_flight, 1)
 
 
 def load(scheduler: Scheduler, size: Size) -> list[Sequence]:

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -36,6 +37,12 @@ def memory_bytes(cgroup: Path = _CGROUP) -> int:
         "memory/memory.limit_in_bytes", root=cgroup
     )
     return min([psutil.virtual_memory().total, *limits])
+
+
+def lower_thread_priority() -> None:
+    """Where the cores are all busy, the calling thread then gets about a tenth of one."""
+    if sys.platform == "linux":  # elsewhere the whole process has one priority
+        os.nice(10)
 
 
 def boot_id() -> str:

@@ -107,6 +107,9 @@ class EngineSettings:
         min=1,
     )
     max_queued_requests: int = option(1024, "Sequences that may wait in one worker.", min=1)
+    mask_timeout_s: float = option(
+        2.0, "Processor time that a grammar may take to say which tokens can come next.", min=0
+    )
     max_local_prefill_tokens: int = option(
         64, "Decode computes up to this many uncached text tokens without prefill.", min=0
     )

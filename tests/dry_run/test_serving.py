@@ -48,8 +48,7 @@ async def generate(engine, length, sampling=SAMPLED, picture=None, grammar=None)
     async with engine.reserve(Ticket(str(number), arrival_ns=number), plan, sampling) as held:
         sequence = held.sequence
         sequence.embeddings[number.to_bytes(32)] = picture
-        sequence.constraint = grammar
-        engine.allow(sequence, engine.scheduler.limits.max_model_len)
+        engine.generate(sequence, grammar)
         await held.until(lambda: len(sequence.samples) == sampling.max_tokens)
         assert [sample.token for sample in sequence.samples] == [0] * sampling.max_tokens
 

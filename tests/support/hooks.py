@@ -63,6 +63,18 @@ class Gate:
 
         Grammars._compile = held
 
+    def at_masks(self):
+        """The same for the making of a grammar's masks."""
+        from epd_decode.matcher import Matcher
+
+        original = Matcher.allowed
+
+        def held(*arguments):
+            self._pass(None)
+            return original(*arguments)
+
+        Matcher.allowed = held
+
     def _pass(self, step):
         while (self.folder / "shut").exists():
             if permit := next(self.folder.glob("step-*"), None):

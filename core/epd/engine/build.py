@@ -96,6 +96,7 @@ def build_engine(
         counters,
         prefault_blocks=device.tuning.prefault_tokens // block_size if decodes else 0,
         steps_in_flight=2 if looks_ahead else 1,
+        mask_timeout_s=settings.mask_timeout_s,
     )
 
 

@@ -12,10 +12,11 @@ from collections.abc import AsyncIterator, Mapping
 
 from epd.device.executor import Executor
 from epd.engine.kv_store import Stores
+from epd.engine.masks import Masks
 from epd.engine.prefault import Prefaulter
 from epd.engine.reservation import Reservation
 from epd.engine.scheduler import Scheduled, Scheduler
-from epd.engine.sequence import Sequence
+from epd.engine.sequence import Constraint, Sequence
 from epd.engine.step import Sample, Step
 from epd.engine.step_builder import StepBuilder
 from epd.errors import InvalidRequest, Refused
@@ -41,6 +42,7 @@ class Engine:
         counters: Counters,
         prefault_blocks: int,
         steps_in_flight: int,
+        mask_timeout_s: float,
     ) -> None:
         self.model = model
         self.fingerprint = fingerprint
@@ -52,12 +54,11 @@ class Engine:
         self.decoding: dict[str, Reservation] = {}  # by ticket id
         self.seconds_per_token: float | None = None
         self._fingerprint_digest = fingerprint_digest(fingerprint)
-        self._steps = StepBuilder(
-            scheduler.limits.max_num_seqs, self.store.block_size, scheduler.end
-        )
+        self._steps = StepBuilder(scheduler.limits.max_num_seqs, self.store.block_size)
         self._steps_in_flight = steps_in_flight
         self._prefaulter = Prefaulter(scheduler, stores.kv.touch, prefault_blocks)
         self._wake = asyncio.Event()
+        self._masks = Masks(mask_timeout_s, self._wake.set, scheduler.end)
 
     async def run(self) -> None:
         """Never returns. If it raises, the worker must exit."""
@@ -65,12 +66,13 @@ class Engine:
         while True:
             self._wake.clear()
             if len(launched) < self._steps_in_flight and (scheduled := self.scheduler.schedule()):
-                self.executor.launch(await self._steps.build(scheduled))
+                self.executor.launch(self._steps.build(scheduled))
                 launched.append(scheduled)
             elif launched:
-                result = await self.executor.collect()
-                self._account(launched[0], result.elapsed_s)
-                self.scheduler.commit(launched.popleft(), result.outputs)
+                result, oldest = await self.executor.collect(), launched.popleft()
+                self._account(oldest, result.elapsed_s)
+                self.scheduler.commit(oldest, result.outputs)
+                await self._masks.follow(oldest, result.elapsed_s)
             else:
                 await self._prefaulter.run_until(self._wake)
 
@@ -106,6 +108,13 @@ class Engine:
             raise InvalidRequest("a sequence that is pulling blocks cannot be computed")
         sequence.allowed = max(sequence.allowed, length)
         self._wake.set()
+
+    def generate(self, sequence: Sequence, constraint: Constraint | None) -> None:
+        """Run it to its end. Under a constraint, each token waits for its mask."""
+        sequence.constraint = constraint
+        self.allow(sequence, 0 if constraint else self.scheduler.limits.max_model_len)
+        if constraint:
+            self._masks.request([sequence])
 
     def report(self, load: worker_pb2.Load) -> None:
         scheduler, pool = self.scheduler, self.scheduler.cache.pool

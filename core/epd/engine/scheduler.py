@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.sequence import Sequence
+from epd.engine.shares import Shares
 from epd.engine.step import Sample
 from epd.errors import Overloaded, Preempted, RequestError
 
@@ -33,6 +34,8 @@ class Scheduler:
         self.preemptions = 0
         self._prompts: dict[Sequence, None] = {}
         self._decoding: dict[Sequence, int] = {}  # with the most tokens that each may come to have
+        self._ending: set[Sequence] = set()  # whose blocks a step in flight still writes
+        self._shares = Shares(limits.max_num_seqs)
         self._steps_in_flight = 0
 
     @property
@@ -45,9 +48,12 @@ class Scheduler:
         return len(self.waiting) + max(len(self._prompts) - self._places, 0)
 
     def add(self, sequence: Sequence) -> None:
-        most = self.limits.max_queued_requests
-        if self.queue_len >= most and not sequence.ticket.resumed:
+        most, ahead = self.limits.max_queued_requests, self.queue_len
+        if not self._shares.is_full(sequence.ticket.request):
+            ahead -= sum(not s.admitted for s in self._shares.extras)
+        if ahead >= most and not sequence.ticket.resumed:
             raise Overloaded(f"{most} requests are waiting (--max-queued-requests)")
+        self._shares.enter(sequence)
         bisect.insort(self.waiting, sequence, key=lambda s: s.rank)
         self.admit()
 
@@ -67,13 +73,16 @@ class Scheduler:
                 first.on_change()
             elif first.is_stream and (newcomers := self._newcomers_behind(first)):
                 self._preempt_last(newcomers)
+            elif not self._ending and (extras := self._extras_behind(first)):
+                self._preempt_last(extras)
             else:
                 return
 
     def schedule(self) -> Scheduled:
         """Empty if there is nothing to run, or if what runs next depends on a step in flight."""
-        if self._steps_in_flight and any(s.constraint for s in self._decoding):
+        if self._steps_in_flight and [s for s in self._decoding if s.constraint and s.in_flight]:
             return {}
+        self._take_places_from_extras()
         while not self.cache.grow(scheduled := self._choose()):
             if self._steps_in_flight:
                 return {}
@@ -117,7 +126,11 @@ class Scheduler:
         alone = [s for s in ready if s.ticket.alone][:1]
 
         decoding = () if alone else self._decoding.items()
-        scheduled = {s: 1 for s, most in decoding if s.computed + s.in_flight + 1 < most}
+        scheduled = {
+            s: 1
+            for s, most in decoding
+            if (planned := s.computed + s.in_flight) < s.allowed and planned + 1 < most
+        }
         budget = self.limits.max_num_batched_tokens - len(scheduled)
         for sequence in alone or ready:
             if budget > 0:
@@ -128,7 +141,16 @@ class Scheduler:
     def _has_place(self, sequence: Sequence) -> bool:
         """A prompt that waits for the encoder takes none, or pictures would hold up all text."""
         ahead = (s for s in self._prompts if s.rank <= sequence.rank)
-        return sum(s.is_stream or not s.awaits_encoder for s in ahead) < self._places
+        lent = sum(s in self._decoding for s in self._extras_behind(sequence))
+        return sum(s.is_stream or not s.awaits_encoder for s in ahead) < self._places + lent
+
+    def _extras_behind(self, sequence: Sequence) -> list[Sequence]:
+        return [] if sequence.extra else [s for s in self._shares.extras if s.admitted]
+
+    def _take_places_from_extras(self) -> None:
+        wanted = sum(not s.extra and s.runnable > 0 for s in self._prompts)
+        while wanted > self._places and (extras := self._shares.extras & self._decoding.keys()):
+            self._preempt_last(extras)
 
     def _newcomers_behind(self, stream: Sequence) -> list[Sequence]:
         younger = (s for s in self._prompts if s.rank > stream.rank)
@@ -136,7 +158,7 @@ class Scheduler:
 
     def _preempt_last(self, sequences: Iterable[Sequence]) -> None:
         self.preemptions += 1
-        self._end(max(sequences, key=lambda s: s.rank), Preempted("the KV pool is full"))
+        self._end(max(sequences, key=lambda s: s.rank), Preempted("the worker is full"))
 
     def _end(self, sequence: Sequence, error: RequestError | None) -> None:
         if sequence.ended:
@@ -148,8 +170,13 @@ class Scheduler:
             self._release(sequence)
         else:
             self.waiting.remove(sequence)
+        if (heir := self._shares.leave(sequence)) and not heir.admitted:
+            self.waiting.sort(key=lambda s: s.rank)
         sequence.on_change()
 
     def _release(self, sequence: Sequence) -> None:
-        if not sequence.in_flight:  # or else the device is still writing its blocks
+        if sequence.in_flight:
+            self._ending.add(sequence)
+        else:
+            self._ending.discard(sequence)
             self.cache.release(sequence)

@@ -36,7 +36,8 @@ class Sequence:
         two_way_spans: bool = False,
     ) -> None:
         self.ticket = ticket
-        self.rank = ticket.rank
+        self._ticket_rank = ticket.rank
+        self.extra = False  # beyond its request's share of the batch
         self.plan = plan
         self.sampling = sampling
         self._two_way_spans = two_way_spans
@@ -49,6 +50,8 @@ class Sequence:
         self.keys = PrefixKeys(plan, self.tokens, block_size)
         self.embeddings: dict[bytes, Any] = {}  # by unit key; only the runner looks inside
         self.constraint: Constraint | None = None
+        self.mask: Mask | None = None  # the constraint's, for the token after the first `allowed`
+        self.masks_s = 0.0  # the processor time that its masks have taken
 
         self.admitted = False
         self.too_few_blocks = -math.inf  # the most spare blocks with which it was found not to fit
@@ -77,6 +80,11 @@ class Sequence:
     def state_at(self, length: int) -> int:
         """The slot of its recurrent state after `computed` tokens, or at the end of a step."""
         return self.next_states.get(length, self.state)
+
+    @property
+    def rank(self) -> tuple[object, ...]:
+        """The lowest is served first, and the highest is preempted first."""
+        return self.extra, self._ticket_rank
 
     @property
     def planned(self) -> int:

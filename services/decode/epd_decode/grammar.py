@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
+from epd.budget import Budget
 from epd.engine.sequence import Constraint
 from epd.errors import InvalidRequest
 from epd.models.family import Model
-from epd.plan import Sampling
+from epd.plan import Sampling, Ticket
 from epd_decode.matcher import Matcher
 from epd_decode.thinking import ThinkingConstraint
 
@@ -28,15 +29,20 @@ class Grammars:
         self._tokenizer = _load_tokenizer(model)
         self._vocabulary = model.language.vocab_size
         self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
+        self._turns = Budget(_COMPILER_THREADS)
 
-    async def compile(self, sampling: Sampling, generated: Sequence[int]) -> Constraint | None:
+    async def compile(
+        self, ticket: Ticket, sampling: Sampling, generated: Sequence[int]
+    ) -> Constraint | None:
         """None if the output is free."""
         if not sampling.grammar:
             if sampling.thinking is None or sampling.thinking.budget is None:
                 return None
             return self._after_thinking(sampling, None)
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._threads, self._compile, sampling, generated)
+        # Every request's first choice goes before any second one.
+        async with self._turns.hold(1, (sampling.choice, ticket.rank)):
+            return await loop.run_in_executor(self._threads, self._compile, sampling, generated)
 
     def _compile(self, sampling: Sampling, generated: Sequence[int]) -> Constraint:
         if (tokenizer := self._tokenizer) is None:
@@ -47,7 +53,7 @@ class Grammars:
             raise InvalidRequest(f"the grammar cannot be followed: {compiled.get_error()}")
         matcher = Matcher(compiled, tokenizer.eos_token, sampling, self._vocabulary)
         constraint = self._after_thinking(sampling, matcher) if sampling.thinking else matcher
-        constraint.allowed(list(generated), 0)  # so that the replay happens here and not in a step
+        constraint.allowed(list(generated), 0)  # so that no other's mask waits for the replay
         return constraint
 
     def _after_thinking(self, sampling: Sampling, grammar: Matcher | None) -> Constraint:

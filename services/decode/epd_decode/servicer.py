@@ -36,10 +36,9 @@ class DecodeServicer:
         sampling.check_tokens(language.vocab_size)
         output = plan.tokens[len(plan.tokens) - generated :]
         check_tokens(output, language.vocab_size, "plan")
-        constraint = await self._grammars.compile(sampling, output)
+        constraint = await self._grammars.compile(ticket, sampling, output)
         async with self._engine.reserve(ticket, plan, sampling, generated) as reservation:
             sequence = reservation.sequence
-            sequence.constraint = constraint
             await self._puller.prefix_if_cheaper(reservation, start.source)
             reserved = DecodeResponse.Reserved(
                 cached_tokens=sequence.computed,
@@ -53,7 +52,7 @@ class DecodeServicer:
                     self._pull(reservation, requests),
                     reservation.until(lambda: sequence.computed >= sequence.prefill_len),
                 )
-            self._engine.allow(sequence, self._engine.scheduler.limits.max_model_len)
+            self._engine.generate(sequence, constraint)
             await send_tokens(start, reservation, self._feeds, context)
 
     @serves_running_calls

@@ -75,7 +75,7 @@ class Bench:
     def schedule(self, held_up=()):
         """The inputs of all but those that are `held_up` are at hand."""
         for sequence in self.scheduler.admitted:
-            if sequence not in held_up:
+            if sequence not in held_up and not sequence.constraint:
                 sequence.allowed = self.scheduler.limits.max_model_len
         return self.scheduler.schedule()
 

@@ -33,11 +33,12 @@ class Anything(RuleBasedStateMachine):
         priority=st.integers(0, 1),
         resumes=st.booleans(),
         stops=st.booleans(),
+        request=st.sampled_from(["", "a", "b"]),
     )
-    def add(self, zeros, tail, max_tokens, priority, resumes, stops):
+    def add(self, zeros, tail, max_tokens, priority, resumes, stops, request):
         generated = int(resumes and zeros > 0 and (max_tokens or 0) > 1)
         tokens = [0] * zeros + tail
-        options = {"priority": priority, "history_len": zeros}
+        options = {"priority": priority, "history_len": zeros, "request": request}
         options["sampling"] = {"stop_token_ids": (1,) * stops}
         self.sequences.append(self.bench.add(tokens, max_tokens, generated, **options))
 
@@ -106,6 +107,14 @@ class Anything(RuleBasedStateMachine):
         assert sum(bool(s.samples) for s in scheduler.admitted) <= scheduler.limits.max_num_seqs
 
     @invariant()
+    def a_request_has_extras_only_beyond_its_share_and_they_wait_last(self):
+        for request in "ab":
+            live = [s for s in self.sequences if s.ticket.request == request and not s.ended]
+            assert sum(not s.extra for s in live) == min(len(live), 1)
+        ranks = [sequence.rank for sequence in self.bench.scheduler.waiting]
+        assert ranks == sorted(ranks)
+
+    @invariant()
     def the_index_names_only_what_is_held(self):
         assert all(self.bench.pool.find(key) is not None for key in self.bench.indexed)
 
@@ -154,7 +163,9 @@ def test_a_sequence_that_stops_is_cached_at_once_and_keeps_its_blocks_from_the_s
 
 def test_a_grammar_or_a_full_pool_waits_for_the_step_in_flight():
     constrained, full = Bench(), Bench(blocks=1)
-    constrained.add([1], max_tokens=9).constraint = object()
+    sequence = constrained.add([1], max_tokens=9)
+    sequence.constraint, sequence.allowed = object(), 1
+    constrained.add([2], max_tokens=9)
     full.add([1] * BLOCK, max_tokens=9)
     for bench in (constrained, full):
         assert bench.schedule()

@@ -1,39 +1,36 @@
 import pickle
 
-import numpy as np
-
 from epd.engine.step_builder import StepBuilder
-from epd.errors import InvalidRequest
 from tests.core.engine.bench import BLOCK, Bench
 
 PENALISED = {"repetition_penalty": 1.1}
 
 
 def builder_for(bench):
-    return StepBuilder(bench.scheduler.limits.max_num_seqs, BLOCK, bench.scheduler.end)
+    return StepBuilder(bench.scheduler.limits.max_num_seqs, BLOCK)
 
 
 def stepper(bench):
     builder = builder_for(bench)
 
-    async def step():
-        built = await builder.build(scheduled := bench.schedule())
+    def step():
+        built = builder.build(scheduled := bench.schedule())
         bench.compute(scheduled)
         return built
 
     return step
 
 
-async def test_a_step_is_plain_values_that_later_steps_leave_alone():
+def test_a_step_is_plain_values_that_later_steps_leave_alone():
     bench = Bench(step_tokens=5)
     step = stepper(bench)
     bench.add([1], 9)
-    await step()
+    step()
     bench.add([5, 6, 7, 8, 9], 9, media=True, sampling=PENALISED).embeddings[b"unit"] = "rows"
-    first = await step()
+    first = step()
     sent = pickle.dumps(first)
     for _ in range(6):
-        await step()
+        step()
 
     assert pickle.dumps(first) == sent
     assert b"epd.engine.sequence" not in sent
@@ -42,22 +39,22 @@ async def test_a_step_is_plain_values_that_later_steps_leave_alone():
     assert (chunk.block_table.tolist(), chunk.media[0][1]) == ([1, 2], ("rows",))
 
 
-async def test_a_sequence_sends_its_history_once_and_then_nothing_that_grows():
-    async def sizes(context):
+def test_a_sequence_sends_its_history_once_and_then_nothing_that_grows():
+    def sizes(context):
         bench = Bench(blocks=300, step_tokens=1000, max_len=1100)
         step = stepper(bench)
         sequence = bench.add([3] * context, 9, generated=1, sampling=PENALISED)
-        first = (await step()).chunks[0].first_token
+        first = step().chunks[0].first_token
         assert (first.history, first.output_len) == (sequence.plan.tokens, 1)
-        return [len(pickle.dumps(await step())) for _ in range(4)]
+        return [len(pickle.dumps(step())) for _ in range(4)]
 
-    assert await sizes(3) == await sizes(999)
+    assert sizes(3) == sizes(999)
 
 
-async def test_a_decode_is_built_before_its_token_is_known():
+def test_a_decode_is_built_before_its_token_is_known():
     bench = Bench(states=8)
     builder, sequence = builder_for(bench), bench.add([3, 4, 5, 6], 9, generated=1)
-    first, second = [await builder.build(bench.schedule()) for _ in range(2)]
+    first, second = [builder.build(bench.schedule()) for _ in range(2)]
     (chunk,), decodes = first.chunks, second.decodes
     assert sequence.samples == []
     assert decodes.seats.tolist() == [chunk.first_token.seat]
@@ -66,47 +63,25 @@ async def test_a_decode_is_built_before_its_token_is_known():
     assert dict(chunk.next_states)[4] == decodes.states[0] != decodes.next_states[0]
 
 
-async def test_seats_are_never_shared_and_are_used_again():
+def test_seats_are_never_shared_and_are_used_again():
     bench = Bench(blocks=32, max_num_seqs=2)
     step = stepper(bench)
     sequences = [bench.add([n], 1 + n % 3) for n in range(7)]
-    while built := await step():
+    while built := step():
         seats = [*built.decodes.seats, *(chunk.first_token.seat for chunk in built.chunks)]
         assert len(set(seats)) == len(seats)
         assert set(seats) <= {0, 1}
     assert all(sequence.samples for sequence in sequences)
 
 
-async def test_the_halves_of_a_step_hold_its_items_in_order():
+def test_the_halves_of_a_step_hold_its_items_in_order():
     bench = Bench(blocks=32, max_num_seqs=8)
     step = stepper(bench)
     for n in range(3):
         bench.add([n] * (n + 1), 9)
-    await step()
+    step()
     bench.add([7, 7], 9), bench.add([8], 9)
-    first, second = (await step()).halves()
+    first, second = step().halves()
     assert (first.decodes.indexes.tolist(), first.chunks) == ([1, 2], ())
     assert second.decodes.indexes.tolist() == [3]
     assert [chunk.tokens for chunk in second.chunks] == [(7, 7), (8,)]
-
-
-class Grammar:
-    def __init__(self, error=None):
-        self._error = error
-
-    def allowed(self, tokens, start):
-        if self._error:
-            raise self._error
-        return np.array([len(tokens) - start], np.uint8)
-
-
-async def test_a_grammar_gives_each_token_its_mask_and_one_that_breaks_fails_alone():
-    bench = Bench()
-    step = stepper(bench)
-    sound, stuck, buggy = (bench.add([n], 5) for n in range(3))
-    errors = (None, InvalidRequest("stuck"), KeyError("a secret"))
-    sound.constraint, stuck.constraint, buggy.constraint = map(Grammar, errors)
-    assert (await step()).chunks[0].first_token.mask.tolist() == [0]
-    assert [mask.tolist() for mask in (await step()).decodes.masks] == [[1]]
-    assert (stuck.error, stuck.samples, len(stuck.block_table)) == (errors[1], [], 0)
-    assert str(buggy.error) == "following the grammar failed with KeyError"
