@@ -32,6 +32,7 @@ class FleetSettings:
     """Fleet"""
 
     redis: str | None = option(None, "URL of the Redis that holds membership and the cache index.")
+    redis_password: str | None = option(None, "Password of --redis, if its URL has none.")
     cluster_token_file: Path | None = option(
         None,
         "File with the secret that workers demand of their callers; made if it is missing. "

@@ -18,6 +18,18 @@ class TooLarge(errors.InvalidRequest):
     """The body is over the limit."""
 
 
+class HeadersTooLarge(errors.InvalidRequest):
+    """The request's line and headers are over the limit."""
+
+
+class TooSlow(errors.InvalidRequest):
+    """The client has stopped sending its request, or reading the reply."""
+
+
+class ForeignOrigin(errors.InvalidRequest):
+    """The request comes from a web page that may not call the API."""
+
+
 class UnknownModel(errors.InvalidRequest):
     """The request names a model that is not served here."""
 
@@ -47,6 +59,9 @@ _STATUSES: dict[type[RequestError], Status] = {
     TooLarge: Status(
         StatusCode.RESOURCE_EXHAUSTED, 413, _INVALID, "request_too_large", {"Connection": "close"}
     ),
+    HeadersTooLarge: Status(StatusCode.RESOURCE_EXHAUSTED, 431, _INVALID, "headers_too_large"),
+    TooSlow: Status(StatusCode.DEADLINE_EXCEEDED, 408, _INVALID, "request_timeout"),
+    ForeignOrigin: Status(StatusCode.PERMISSION_DENIED, 403, _INVALID, "origin_not_allowed"),
     UnknownModel: Status(StatusCode.INVALID_ARGUMENT, 404, _INVALID, "model_not_found"),
     ContextExceeded: Status(StatusCode.INVALID_ARGUMENT, 400, _INVALID, "context_length_exceeded"),
     errors.InvalidRequest: Status(StatusCode.INVALID_ARGUMENT, 400, _INVALID),

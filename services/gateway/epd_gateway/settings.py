@@ -1,6 +1,7 @@
 """The gateway's flags."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from epd.options import option
 
@@ -28,6 +29,10 @@ class GatewaySettings:
     allowed_origins: tuple[str, ...] = option(
         (), "Origin whose web pages may call the API (CORS), or '*'. By default, none."
     )
+    ssl_certfile: Path | None = option(
+        None, "PEM certificate and its chain; turns on TLS on the HTTP and the gRPC port."
+    )
+    ssl_keyfile: Path | None = option(None, "PEM key of --ssl-certfile. Default: in that file.")
     chat_template: str | None = option(
         None, "A Jinja chat template, or its file, in place of the model's."
     )
@@ -54,6 +59,18 @@ class LimitSettings:
 
     max_concurrent_requests: int = option(
         512, "Requests in progress in one gateway; more get a 429.", min=1
+    )
+    max_connections: int | None = option(
+        None,
+        "Open connections on each port of a process. Over HTTP, one more ends the longest idle. "
+        "Default: 2048, or twice --max-concurrent-requests.",
+        min=2,
+    )
+    client_timeout_s: float = option(
+        60.0, "How long a client may stall while it sends a request or reads a reply.", min=0.1
+    )
+    keep_alive_timeout_s: float = option(
+        620.0, "How long an idle connection stays open. Keep it above your proxy's.", min=0.1
     )
     max_body_bytes: int = option(
         128 << 20, "Largest request, and the most media that one may fetch.", min=1, max=2**31 - 1
