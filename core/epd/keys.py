@@ -51,12 +51,11 @@ def noise_keys(samplings: Sequence[Sampling], output_lens: Sequence[int]) -> NDA
 
     It is the start of `digest("noise", seed + choice + output_len)`, spelt out for speed.
     """
-    tag, pack = _VERSION + b"noise", _NOISE_MESSAGE.pack
-    keys = [
-        blake3(pack(len(tag), tag, 24, s.seed, s.choice, length)).digest(8)
-        for s, length in zip(samplings, output_lens, strict=True)
-    ]
-    return np.frombuffer(bytearray().join(keys), "<i8")
+    tag, pack, hasher, keys = _VERSION + b"noise", _NOISE_MESSAGE.pack, blake3(), bytearray()
+    for s, length in zip(samplings, output_lens, strict=True):
+        keys += hasher.update(pack(len(tag), tag, 24, s.seed, s.choice, length)).digest()
+        hasher.reset()
+    return np.frombuffer(keys, "<i8")[:: KEY_BYTES // 8].copy()
 
 
 class PrefixKeys:

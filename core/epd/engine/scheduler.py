@@ -71,10 +71,10 @@ class Scheduler:
                 self._prompts[self.waiting.pop(0)] = None
                 first.admitted = True
                 first.on_change()
-            elif first.is_stream and (newcomers := self._newcomers_behind(first)):
-                self._preempt_last(newcomers)
             elif not self._ending and (extras := self._extras_behind(first)):
                 self._preempt_last(extras)
+            elif first.is_stream and (newcomers := self._newcomers_behind(first)):
+                self._preempt_last(newcomers)
             else:
                 return
 

@@ -26,6 +26,15 @@ class Sequence:
     short of its last token.
     """
 
+    # Past thirty attributes Python keeps them in a dictionary, and every step reads many.
+    __slots__ = (
+        "_stop_tokens", "_ticket_rank", "_two_way_spans", "admitted", "allowed", "block_table",
+        "computed", "constraint", "embeddings", "ended", "error", "extra", "imports",
+        "in_flight", "keys", "mask", "masks_s", "most_tokens", "next_states", "on_change",
+        "plan", "prefill_len", "prompt_len", "pulled", "samples", "sampling", "state", "ticket",
+        "tokens", "too_few_blocks", "window_table",
+    )  # fmt: skip
+
     def __init__(
         self,
         ticket: Ticket,
