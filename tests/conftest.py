@@ -35,6 +35,7 @@ settings.load_profile("seeded")
 # Tests here start processes, download a model or run Triton's interpreter: `make quick` skips them.
 SLOW = (
     *("api", "bench/test_bench.py", "bench/test_scripts.py", "cli/test_serve.py", "deploy"),
+    "cli/test_supervision.py",
     *("dry_run/test_estimate.py", "dry_run/test_serving.py", "dry_run/test_transfer.py"),
     *("core/fleet/test_directory.py", "gateway/page", "kernels/gpu", "real", "stack", "transport"),
     *("models/test_families.py", "models/test_media_requests.py", "models/test_verify.py"),

@@ -44,6 +44,7 @@ def run_gateway(
     media: MediaSettings,
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
+    watchdog_timeout_s: float,
 ) -> None:
     if not fleet.redis and not gateway.workers:
         raise StartupError("the gateway finds its workers through --redis or --workers: give one")
@@ -62,7 +63,10 @@ def run_gateway(
         settings = environment(naming, limits, media, fleet, replace(telemetry, metrics_port=None))
         # As a folder, so that a restart gets the same files without the hub.
         settings[f"{ENV_PREFIX}MODEL"] = str(model.checkpoint.folder)
-        asyncio.run(_supervise(served_name, gateway, settings, fleet, telemetry))
+        settings[f"{ENV_PREFIX}WATCHDOG_TIMEOUT_S"] = str(watchdog_timeout_s)
+        asyncio.run(
+            _supervise(served_name, gateway, settings, fleet, telemetry, watchdog_timeout_s)
+        )
         return
 
     from epd_gateway.service import serve_gateway
@@ -80,7 +84,7 @@ def run_gateway(
             media,
             fleet,
             siblings,
-            process.listening,
+            partial(process.listening, watchdog_timeout_s=watchdog_timeout_s),
             metrics_port=telemetry.metrics_port,
         )
     )
@@ -92,6 +96,7 @@ async def _supervise(
     settings: dict[str, str],
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
+    watchdog_timeout_s: float,
 ) -> None:
     """Returns once every child has drained."""
     if sys.platform != "linux":
@@ -111,11 +116,12 @@ async def _supervise(
         async def serve_until_drained() -> None:
             for child in children:
                 await child.ready.wait()
-            await process.listening(join_address(gateway.host, gateway.port)).wait()
+            address = join_address(gateway.host, gateway.port)
+            await process.listening(address, watchdog_timeout_s).wait()
             await asyncio.gather(*(child.stop(fleet.drain_timeout_s + 3) for child in children))
 
         async def keep_running(child: Child) -> None:
-            await child.keep_running(group.id)
+            await child.keep_running(group.id, watchdog_timeout_s)
             await asyncio.Event().wait()  # it has drained, and the others may not have
 
         await race(serve_until_drained(), *map(keep_running, children))

@@ -75,6 +75,15 @@ def serve(
 def gateway(
     *,
     model: ModelName,
+    watchdog_timeout_s: Annotated[
+        float,
+        typer.Option(
+            envvar="EPD_WATCHDOG_TIMEOUT_S",
+            show_envvar=False,
+            min=2,
+            help="A process is killed if its event loop stands still for this long.",
+        ),
+    ] = DeviceSettings.watchdog_timeout_s,
     gateway: GatewaySettings,
     naming: ModelSettings,
     media: MediaSettings,
@@ -86,7 +95,7 @@ def gateway(
     from epd_cli.gateway import run_gateway
 
     with process.reporting("gateway", fleet.log_level, telemetry.log_format):
-        run_gateway(model, naming, gateway, limits, media, fleet, telemetry)
+        run_gateway(model, naming, gateway, limits, media, fleet, telemetry, watchdog_timeout_s)
 
 
 @app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)

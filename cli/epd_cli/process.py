@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import faulthandler
 import gc
 import logging
 import os
@@ -12,6 +13,7 @@ from typing import Any
 
 from epd.errors import StartupError
 from epd.telemetry import logs
+from epd_cli.watchdog import BEAT_S, STACKS_SIGNAL, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +58,11 @@ def run(service: Coroutine[Any, Any, None]) -> None:
         os._exit(1)  # a normal exit would wait for a device thread that may never return
 
 
-def listening(address: str) -> asyncio.Event:
-    """Say that the service is up. The event is set by SIGTERM or SIGINT; a second one kills."""
+def listening(address: str, watchdog_timeout_s: float) -> asyncio.Event:
+    """Say that the service is up. The event is set by SIGTERM or SIGINT; a second one kills.
+
+    From now on the process is killed if its event loop stands still for `watchdog_timeout_s`.
+    """
     gc.freeze()  # or every full collection would walk the libraries' objects, and pause streams
     stop = asyncio.Event()
 
@@ -68,5 +73,12 @@ def listening(address: str) -> asyncio.Event:
 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    faulthandler.register(STACKS_SIGNAL)
+    _keep_beating(Watchdog(watchdog_timeout_s))
     print(LISTENING + address, flush=True)
     return stop
+
+
+def _keep_beating(watchdog: Watchdog) -> None:
+    watchdog.beat()
+    asyncio.get_running_loop().call_later(BEAT_S, _keep_beating, watchdog)

@@ -71,6 +71,8 @@ def serve_all(
         addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
         gateway = replace(gateway, workers=addresses, model_root=gateway.model_root or name)
         settings = environment(gateway, limits, media, telemetry)
+        watchdog_s = compute.device.watchdog_timeout_s
+        settings[f"{ENV_PREFIX}WATCHDOG_TIMEOUT_S"] = str(watchdog_s)
         front = service_child("gateway", ["gateway"], shared | settings)
 
         host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
@@ -82,7 +84,7 @@ def serve_all(
             needs_key=bool(gateway.api_key),
         )
         stages = [redis, [*workers, front]]
-        asyncio.run(_supervise(children, stages, url, greeting, fleet.drain_timeout_s))
+        asyncio.run(_supervise(children, stages, url, greeting, fleet.drain_timeout_s, watchdog_s))
 
 
 def _place(
@@ -150,6 +152,7 @@ async def _supervise(
     url: str,
     greeting: str,
     drain_timeout_s: float,
+    watchdog_timeout_s: float,
 ) -> None:
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -159,7 +162,7 @@ async def _supervise(
         async with task_group() as running:
             for stage in stages:
                 for child in stage:
-                    running.create_task(child.keep_running(children.id))
+                    running.create_task(child.keep_running(children.id, watchdog_timeout_s))
                 await console.show_loading(stage)
             await _until_healthy(url)
             print(greeting, flush=True)

@@ -175,7 +175,7 @@ async def serve_worker(
     if port := telemetry.metrics_port or 0:
         serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), counters))
     await server.start()
-    stop = process.listening(identity.address)
+    stop = process.listening(identity.address, compute.device.watchdog_timeout_s)
     await race(
         worker.serve(directory, held, stop, fleet.drain_timeout_s),
         watch(loader.executors, loader.device, compute.device.watchdog_timeout_s),

@@ -85,7 +85,7 @@ class DeviceSettings:
         max=1,
     )
     watchdog_timeout_s: float = option(
-        60.0, "A worker exits if a step makes no progress for this long.", min=2
+        60.0, "A process ends if a step or its event loop makes no progress for this long.", min=2
     )
 
 

@@ -8,11 +8,13 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.support.client import eventually
+from tests.support.client import Client, eventually
 from tests.support.oracle import Oracle
 from tests.support.requests import chat, image_part, picture
 from tests.support.stack import Served, all_gone
@@ -54,6 +56,34 @@ def test_it_serves_restarts_its_children_and_leaves_none_when_it_is_killed(tiny_
         stack.process.kill()
         eventually(lambda: all_gone(children))
         assert not folder.exists()
+
+
+def test_a_frozen_child_is_replaced_and_a_suspension_of_all_replaces_none(tiny_vlm, cold):
+    flags = ["--topology", "epd", "--device", "cpu", "--api-server-count", 2]
+    with Served(tiny_vlm, *flags, "--watchdog-timeout-s", 6) as stack:
+        everyone = [psutil.Process(stack.process.pid), *stack.descendants()]
+        for process in everyone:
+            process.suspend()
+        time.sleep(7)
+        for process in everyone:
+            process.resume()
+        assert stack.ask(BODY).bits == cold(BODY).bits
+        time.sleep(1)  # for whatever would fire on waking
+        assert all(process.is_running() for process in everyone)
+
+        (worker,) = stack.workers()
+        (redis,) = (p for p in everyone if p.name() == "redis-server")
+        gateway = next(
+            p for p in everyone if "gateway" in p.cmdline() and "_EPD_GATEWAY_CHILD" in p.environ()
+        )
+        frozen = [psutil.Process(worker["pid"]), redis, gateway]
+        for process in frozen:
+            process.suspend()
+        eventually(lambda: stack.log().count("was killed by SIGKILL; restarting it") == 3)
+        assert all_gone(frozen)
+        client = Client(stack.url)
+        eventually(client.is_healthy, timeout_s=180)
+        assert client.ask(BODY).bits == cold(BODY).bits
 
 
 def test_two_copies_run_side_by_side_with_redis_and_without(tiny_vlm, cold, tmp_path):

@@ -242,13 +242,16 @@ def test_a_request_that_kills_workers_fails_after_three_and_takes_no_other_along
     assert sum(worker.is_alive() for worker in fleet.all("d")) == 1
 
 
-@pytest.mark.parametrize("effect", ["end the thread", "hang", "hold the GIL"])
-def test_a_worker_whose_engine_is_dead_or_stuck_exits(new_fleet, background, cold, effect):
+@pytest.mark.parametrize(
+    ("effect", "code"), [("end the thread", 1), ("hang", 1), ("hold the GIL", -signal.SIGKILL)]
+)
+def test_a_worker_whose_engine_is_dead_or_stuck_exits(new_fleet, background, cold, effect, code):
     fleet = new_fleet("p")
     broken = fleet.add("d", prepare=Poison(effect), watchdog_timeout_s=3)
     body = chat("Boo", cache_salt="poison")
     reply = background(fleet.ask, body)
-    assert eventually(lambda: broken.exit_code) == 1
+    assert eventually(lambda: broken.exit_code) == code
+    assert "in _check" in broken.log()  # the stack says where
     fleet.add("d")
     assert reply.result().bits == cold(body).bits
 
