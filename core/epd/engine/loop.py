@@ -22,9 +22,11 @@ from epd.engine.step_builder import StepBuilder
 from epd.errors import InvalidRequest, Refused
 from epd.keys import fingerprint_digest
 from epd.models.family import Model
+from epd.pace import PaceMeter, work_of
 from epd.plan import Plan, Sampling, Ticket
 from epd.telemetry import tracing
 from epd.telemetry.counters import Counters, microseconds_since
+from epd.tracking import Tracker
 from epd.v1 import worker_pb2
 
 _TIMED_STEP_TOKENS = 32
@@ -53,6 +55,8 @@ class Engine:
         self.counters = counters
         self.decoding: dict[str, Reservation] = {}  # by ticket id
         self.seconds_per_token: float | None = None
+        self.pace = PaceMeter("language")
+        self.tracker = Tracker()
         self._fingerprint_digest = fingerprint_digest(fingerprint)
         self._steps = StepBuilder(scheduler.limits.max_num_seqs, self.store.block_size)
         self._steps_in_flight = steps_in_flight
@@ -66,10 +70,13 @@ class Engine:
         while True:
             self._wake.clear()
             if len(launched) < self._steps_in_flight and (scheduled := self.scheduler.schedule()):
-                self.executor.launch(self._steps.build(scheduled))
+                step = self._steps.build(scheduled)
+                await self.tracker.begin(s.ticket for s in scheduled)
+                self.executor.launch(step)
                 launched.append(scheduled)
             elif launched:
                 result, oldest = await self.executor.collect(), launched.popleft()
+                self.tracker.end(s.ticket for s in oldest)
                 self._account(oldest, result.elapsed_s)
                 self.scheduler.commit(oldest, result.outputs)
                 await self._masks.follow(oldest, result.elapsed_s)
@@ -134,6 +141,7 @@ class Engine:
         counters.step_us += int(elapsed_s * 1e6)
         counters.computed_tokens += tokens
         counters.largest_step_sequences = max(counters.largest_step_sequences, len(scheduled))
+        self.pace.add(elapsed_s, work_of((n, s.computed + n) for s, n in scheduled.items()))
         if tokens >= _TIMED_STEP_TOKENS:
             cost = elapsed_s / tokens
             self.seconds_per_token = 0.8 * (self.seconds_per_token or cost) + 0.2 * cost

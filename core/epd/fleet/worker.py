@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Protocol
 
 from google.protobuf.descriptor import ServiceDescriptor
@@ -12,9 +12,11 @@ from epd import wire
 from epd.fleet.announcer import HeldKeys, announce
 from epd.fleet.directory import Directory, DirectoryDown
 from epd.fleet.server import Server
+from epd.pace import PaceMeter
 from epd.roles import Roles
 from epd.tasks import race
 from epd.telemetry.counters import Counters
+from epd.tracking import Tracker, track
 from epd.v1 import worker_pb2
 
 log = logging.getLogger(__name__)
@@ -24,6 +26,9 @@ SERVICE = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
 
 class Component(Protocol):
     """An engine or an encoder: it has a load, holds caches and runs a loop."""
+
+    pace: PaceMeter
+    tracker: Tracker
 
     def report(self, load: worker_pb2.Load) -> None: ...
 
@@ -53,6 +58,8 @@ class Worker:
         worker = worker_pb2.Worker(
             state=ready if self.accepting else draining,
             accepting=wire.roles_to_proto(self.accepting),
+            tracks=True,
+            paces={c.pace.stage: pace for c in self.components if (pace := c.pace.report())},
         )
         worker.MergeFrom(self.identity)
         for report in (*(component.report for component in self.components), *self.reports):
@@ -68,6 +75,9 @@ class Worker:
         for component in self.components:
             await component.reset()
         return worker_pb2.ResetCachesResponse()
+
+    async def Track(self, requests: AsyncIterator[worker_pb2.TrackRequest], context: Any) -> None:
+        await track([component.tracker for component in self.components], requests, context.write)
 
     async def serve(
         self,

@@ -143,10 +143,60 @@ class Load(_message.Message):
 Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
+class Pace(_message.Message):
+    """How long a stage's steps have lately taken: the means of a run of steps."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STEP_S_FIELD_NUMBER: _builtins.int
+    STEP_WORK_FIELD_NUMBER: _builtins.int
+    SUSTAINED_FIELD_NUMBER: _builtins.int
+    step_s: _builtins.float
+    step_work: _builtins.float
+    """Tokens or patches in a step, those with a long context counting for more."""
+    sustained: _builtins.bool
+    """Several runs, the last of them recent, were no quicker. If false, the stage may be quicker now."""
+    def __init__(
+        self,
+        *,
+        step_s: _builtins.float = ...,
+        step_work: _builtins.float = ...,
+        sustained: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["step_s", b"step_s", "step_work", b"step_work", "sustained", b"sustained"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pace: _TypeAlias = Pace  # noqa: Y015
+
+@_typing.final
 class Worker(_message.Message):
     """A worker's description of itself, which is also its heartbeat in Redis."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PacesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Pace: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Pace | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     ID_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
@@ -161,6 +211,8 @@ class Worker(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     ACCEPTING_FIELD_NUMBER: _builtins.int
+    TRACKS_FIELD_NUMBER: _builtins.int
+    PACES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     address: _builtins.str
@@ -174,6 +226,8 @@ class Worker(_message.Message):
     device: _builtins.str
     max_model_len: _builtins.int
     """The longest sequence that it takes, in tokens."""
+    tracks: _builtins.bool
+    """It has WorkerService.Track."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
         """The roles whose weights it holds."""
@@ -192,6 +246,10 @@ class Worker(_message.Message):
     def accepting(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
         """The roles for which it takes new calls now. A ready worker that lists none takes all of its."""
 
+    @_builtins.property
+    def paces(self) -> _containers.MessageMap[_builtins.str, Global___Pace]:
+        """By stage, "vision" or "language", for those that have taken a step."""
+
     def __init__(
         self,
         *,
@@ -208,10 +266,12 @@ class Worker(_message.Message):
         max_model_len: _builtins.int = ...,
         load: Global___Load | None = ...,
         accepting: _abc.Iterable[Global___Role.ValueType] | None = ...,
+        tracks: _builtins.bool = ...,
+        paces: _abc.Mapping[_builtins.str, Global___Pace] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "load", b"load", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "pid", b"pid", "roles", b"roles", "state", b"state", "vision", b"vision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "state", b"state", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -307,3 +367,42 @@ class ResetCachesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResetCachesResponse: _TypeAlias = ResetCachesResponse  # noqa: Y015
+
+@_typing.final
+class TrackRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TICKET_ID_FIELD_NUMBER: _builtins.int
+    ticket_id: _builtins.str
+    """Only in the first message."""
+    def __init__(
+        self,
+        *,
+        ticket_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ticket_id", b"ticket_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrackRequest: _TypeAlias = TrackRequest  # noqa: Y015
+
+@_typing.final
+class TrackResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_WORK_FIELD_NUMBER: _builtins.int
+    at_work: _builtins.bool
+    def __init__(
+        self,
+        *,
+        at_work: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_work", b"at_work"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrackResponse: _TypeAlias = TrackResponse  # noqa: Y015

@@ -45,6 +45,11 @@ class WorkerServiceStub:
                 request_serializer=epd_dot_v1_dot_worker__pb2.ResetCachesRequest.SerializeToString,
                 response_deserializer=epd_dot_v1_dot_worker__pb2.ResetCachesResponse.FromString,
                 _registered_method=True)
+        self.Track = channel.stream_stream(
+                '/epd.v1.WorkerService/Track',
+                request_serializer=epd_dot_v1_dot_worker__pb2.TrackRequest.SerializeToString,
+                response_deserializer=epd_dot_v1_dot_worker__pb2.TrackResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServiceServicer:
@@ -65,6 +70,18 @@ class WorkerServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Track(self, request_iterator, context):
+        """Says when the worker computes for one ticket, so that if the worker dies, the caller knows
+        whether that request may have killed it.
+
+        The caller names the ticket, and waits for the first answer before it sends the ticket to a
+        role. It acknowledges each `at_work: true` with an empty message. The work waits for that, for
+        at most a second, so the caller hears even of a step that is fatal at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +94,11 @@ def add_WorkerServiceServicer_to_server(servicer, server):
                     servicer.ResetCaches,
                     request_deserializer=epd_dot_v1_dot_worker__pb2.ResetCachesRequest.FromString,
                     response_serializer=epd_dot_v1_dot_worker__pb2.ResetCachesResponse.SerializeToString,
+            ),
+            'Track': grpc.stream_stream_rpc_method_handler(
+                    servicer.Track,
+                    request_deserializer=epd_dot_v1_dot_worker__pb2.TrackRequest.FromString,
+                    response_serializer=epd_dot_v1_dot_worker__pb2.TrackResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +156,33 @@ class WorkerService:
             '/epd.v1.WorkerService/ResetCaches',
             epd_dot_v1_dot_worker__pb2.ResetCachesRequest.SerializeToString,
             epd_dot_v1_dot_worker__pb2.ResetCachesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Track(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/epd.v1.WorkerService/Track',
+            epd_dot_v1_dot_worker__pb2.TrackRequest.SerializeToString,
+            epd_dot_v1_dot_worker__pb2.TrackResponse.FromString,
             options,
             channel_credentials,
             insecure,

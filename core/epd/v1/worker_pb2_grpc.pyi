@@ -38,6 +38,14 @@ class WorkerServiceStub:
     """Forgets every embedding and KV block, in memory and in the cache folder. Running requests
     are unharmed.
     """
+    Track: _grpc.StreamStreamMultiCallable[_worker_pb2.TrackRequest, _worker_pb2.TrackResponse]
+    """Says when the worker computes for one ticket, so that if the worker dies, the caller knows
+    whether that request may have killed it.
+
+    The caller names the ticket, and waits for the first answer before it sends the ticket to a
+    role. It acknowledges each `at_work: true` with an empty message. The work waits for that, for
+    at most a second, so the caller hears even of a step that is fatal at once.
+    """
 
 @_typing.type_check_only
 class WorkerServiceAsyncStub(WorkerServiceStub):
@@ -48,6 +56,14 @@ class WorkerServiceAsyncStub(WorkerServiceStub):
     ResetCaches: _aio.UnaryUnaryMultiCallable[_worker_pb2.ResetCachesRequest, _worker_pb2.ResetCachesResponse]  # type: ignore[assignment]
     """Forgets every embedding and KV block, in memory and in the cache folder. Running requests
     are unharmed.
+    """
+    Track: _aio.StreamStreamMultiCallable[_worker_pb2.TrackRequest, _worker_pb2.TrackResponse]  # type: ignore[assignment]
+    """Says when the worker computes for one ticket, so that if the worker dies, the caller knows
+    whether that request may have killed it.
+
+    The caller names the ticket, and waits for the first answer before it sends the ticket to a
+    role. It acknowledges each `at_work: true` with an empty message. The work waits for that, for
+    at most a second, so the caller hears even of a step that is fatal at once.
     """
 
 class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
@@ -68,6 +84,20 @@ class WorkerServiceServicer(metaclass=_abc_1.ABCMeta):
     ) -> _typing.Union[_worker_pb2.ResetCachesResponse, _abc.Awaitable[_worker_pb2.ResetCachesResponse]]:
         """Forgets every embedding and KV block, in memory and in the cache folder. Running requests
         are unharmed.
+        """
+
+    @_abc_1.abstractmethod
+    def Track(
+        self,
+        request_iterator: _MaybeAsyncIterator[_worker_pb2.TrackRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.TrackResponse], _abc.AsyncIterator[_worker_pb2.TrackResponse]]:
+        """Says when the worker computes for one ticket, so that if the worker dies, the caller knows
+        whether that request may have killed it.
+
+        The caller names the ticket, and waits for the first answer before it sends the ticket to a
+        role. It acknowledges each `at_work: true` with an empty message. The work waits for that, for
+        at most a second, so the caller hears even of a step that is fatal at once.
         """
 
 def add_WorkerServiceServicer_to_server(servicer: WorkerServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

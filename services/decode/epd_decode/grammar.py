@@ -13,6 +13,7 @@ from epd.engine.sequence import Constraint
 from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.plan import Sampling, Ticket
+from epd.tracking import Tracker
 from epd_decode.matcher import Matcher
 from epd_decode.thinking import ThinkingConstraint
 
@@ -25,7 +26,8 @@ _END = "<|end of grammar|>"
 class Grammars:
     """Compiles on threads of its own, and llguidance releases the GIL, so streams flow on."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, tracker: Tracker | None = None) -> None:
+        self._tracker = tracker or Tracker()
         self._tokenizer = _load_tokenizer(model)
         self._vocabulary = model.language.vocab_size
         self._threads = ThreadPoolExecutor(_COMPILER_THREADS, "grammar")
@@ -41,7 +43,10 @@ class Grammars:
             return self._after_thinking(sampling, None)
         loop = asyncio.get_running_loop()
         # Every request's first choice goes before any second one.
-        async with self._turns.hold(1, (sampling.choice, ticket.rank)):
+        async with (
+            self._turns.hold(1, (sampling.choice, ticket.rank)),
+            self._tracker.working(ticket),
+        ):
             return await loop.run_in_executor(self._threads, self._compile, sampling, generated)
 
     def _compile(self, sampling: Sampling, generated: Sequence[int]) -> Constraint:

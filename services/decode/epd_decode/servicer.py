@@ -24,7 +24,7 @@ class DecodeServicer:
         self._engine = engine
         self._puller = puller
         self._max_local = max_local_prefill_tokens
-        self._grammars = Grammars(engine.model)
+        self._grammars = Grammars(engine.model, engine.tracker)
         self._feeds = Feeds()
 
     async def Decode(self, requests: AsyncIterator[DecodeRequest], context: Any) -> None:

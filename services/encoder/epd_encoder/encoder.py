@@ -13,9 +13,11 @@ from epd.budget import Budget
 from epd.device.executor import Executor
 from epd.errors import InvalidRequest, Overloaded
 from epd.memory import EmbeddingBudget
+from epd.pace import PaceMeter, work_of
 from epd.plan import Ticket
 from epd.single_flight import SingleFlight
 from epd.telemetry.counters import Counters, microseconds_since
+from epd.tracking import Tracker
 from epd.v1 import worker_pb2
 from epd_encoder.cache import EmbeddingCache, Entry
 from epd_encoder.folder import EmbeddingFolder
@@ -72,6 +74,8 @@ class Encoder:
         """A unit past `step_patches` runs alone. Memory is kept for one of `largest_patches`."""
         self.executor = executor
         self.cache = cache
+        self.pace = PaceMeter("vision")
+        self.tracker = Tracker()
         self._budget = budget
         self._folder = folder
         self._step_patches = step_patches
@@ -136,8 +140,9 @@ class Encoder:
             if not (batch := self._next_batch()):
                 self._wake.clear()
                 continue
-            self.executor.launch(EncoderStep(tuple(queued.pixels for queued in batch)))
-            result = await self.executor.collect()
+            async with self.tracker.working(*(queued.job.ticket for queued in batch)):
+                self.executor.launch(EncoderStep(tuple(queued.pixels for queued in batch)))
+                result = await self.executor.collect()
             self._account(batch, result.elapsed_s)
             for queued, output in zip(batch, result.outputs, strict=True):
                 if isinstance(output, Tensor):
@@ -196,3 +201,4 @@ class Encoder:
         counters.encoder_steps += 1
         counters.encoder_step_us += int(elapsed_s * 1e6)
         counters.largest_step_patches = max(counters.largest_step_patches, patches)
+        self.pace.add(elapsed_s, work_of((q.job.patches, q.job.patches) for q in batch))

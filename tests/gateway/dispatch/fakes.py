@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -73,7 +74,9 @@ class FakeFleet:
         self.cluster.stub = self._stub
         self.dispatcher = Dispatcher(self.cluster, self, siblings or Siblings())
         self.index, self.events, self.pixel_holders = {}, [], 0
+        self.tracks = {}  # calls, by address and ticket id
         self._workers, self._opened = {}, asyncio.Queue()
+        self._ids = map(str, itertools.count())
 
     async def join(self, address, roles=None, max_len=CONTEXT, weights="w", accepting="", **load):
         """By default the address says the roles, as "pd1" does."""
@@ -88,8 +91,21 @@ class FakeFleet:
             vision=fields,
             max_model_len=max_len,
             load=load,
+            tracks=True,
         )
         await self.cluster.check(address)
+
+    async def report(self, address, **fields):
+        """The worker describes itself otherwise from now on."""
+        for name in fields:
+            self._workers[address].ClearField(name)
+        self._workers[address].MergeFrom(worker_pb2.Worker(**fields))
+        await self.cluster.check(address)
+
+    async def compute(self, call, at_work=True):
+        """A step with that call's request begins, or ends."""
+        if track := self.tracks.get((call.address, call.start.ticket.id)):
+            await track.answer(worker_pb2.TrackResponse(at_work=at_work))
 
     async def kill(self, address, call=None):
         del self._workers[address]
@@ -113,7 +129,7 @@ class FakeFleet:
     def ask(self, max_tokens=100, least_len=0, units=0):
         """Returns a task whose result is each token with its finish reason."""
         sampling, tokens = Sampling(max_tokens), []
-        choice = Choice(self.planned(units), Ticket("t"), sampling, least_len, {})
+        choice = Choice(self.planned(units), Ticket(next(self._ids)), sampling, least_len, {})
 
         async def on_token(token, member):
             tokens.append((token.token, token.finish_reason))
@@ -139,6 +155,12 @@ class FakeFleet:
 
     def encode(self, address, start):
         return self._open("encode", address, start)
+
+    def track(self, address, ticket_id):
+        call = self.tracks[address, ticket_id] = Call("track", address, None)
+        alive = address in self._workers
+        call._inbox.put_nowait(worker_pb2.TrackResponse() if alive else Unavailable("gone"))
+        return call
 
     def _open(self, *arguments):
         self._opened.put_nowait(call := Call(*arguments))

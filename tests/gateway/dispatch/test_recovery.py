@@ -23,6 +23,7 @@ DECODERS = [f"d{number}" for number in range(8)]
 
 async def die_under(fleet, *tokens):
     call = await fleet.next_call()
+    await fleet.compute(call)
     await call.run(*tokens)
     await fleet.kill(call.address, call)
     return call
@@ -70,6 +71,53 @@ async def test_after_two_deaths_it_runs_alone_and_a_third_fails_it():
     assert [call.start.ticket.alone for call in calls] == [False, False, True]
     with pytest.raises(RequestError, match="3 workers died"):
         await reply
+
+
+@pytest.mark.parametrize("had_a_step", [False, True])
+async def test_deaths_under_which_it_only_waits_make_it_no_suspect(had_a_step):
+    fleet = await fleet_of("p", *DECODERS)
+    reply = fleet.ask()
+    for _ in range(5):
+        call = await fleet.next_call()
+        assert not call.start.ticket.alone
+        await call.run()
+        if had_a_step:
+            await fleet.compute(call)
+            await fleet.compute(call, at_work=False)
+        await fleet.kill(call.address, call)
+    await (await fleet.next_call()).run(1, finish_reason=STOP)
+    assert await reply == [(1, STOP)]
+
+
+async def test_a_request_is_tracked_from_a_death_to_its_next_token():
+    fleet = await fleet_of("p", *DECODERS)
+    reply = fleet.ask()
+    await die_under(fleet)
+    call = await fleet.next_call()
+    (track,) = fleet.tracks.values()
+    await fleet.compute(call)
+    await fleet.compute(call, at_work=False)
+    assert (len(track.sent), track.closed) == (1, False)
+    await call.run(1)
+    assert track.closed
+
+    await fleet.kill(call.address, call)
+    await die_under(fleet)
+    last = await fleet.next_call()
+    await last.run(2, finish_reason=STOP)
+    assert (await reply, last.start.ticket.alone) == ([(1, 0), (2, STOP)], True)
+
+
+async def test_in_a_worker_that_cannot_track_every_death_counts():
+    fleet = await fleet_of("p", *DECODERS)
+    for address in DECODERS:
+        await fleet.report(address, tracks=False)
+    reply = fleet.ask()
+    for _ in range(3):
+        await die_under(fleet)
+    with pytest.raises(RequestError, match="3 workers died"):
+        await reply
+    assert not fleet.tracks
 
 
 async def test_a_token_clears_it_and_lets_the_next_suspect_run():

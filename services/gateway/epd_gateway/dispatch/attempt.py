@@ -11,6 +11,7 @@ from epd.v1.encoder_pb2 import EncodeRequest
 from epd.v1.plan_pb2 import PrefixSource
 from epd.v1.prefill_pb2 import PrefillRequest
 from epd_gateway.dispatch.calls import DecodeCall, PrefillCall, WorkerCalls
+from epd_gateway.dispatch.contacts import Contacts
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.routing import Route
 from epd_gateway.output import Token
@@ -30,15 +31,15 @@ class Attempt:
         ticket: Ticket,
         route: Route,
         calls: WorkerCalls,
+        contacts: Contacts,
         emit: events.Listener,
     ) -> None:
-        self.reached: dict[str, Member] = {}
-        """By address, the workers that were alive when the attempt came to them."""
         self._planned = planned
         self._plan = wire.plan_to_proto(planned.plan)
         self._ticket = wire.ticket_to_proto(ticket)
         self._route = route
         self._calls = calls
+        self._contacts = contacts
         self._emit = emit
 
     async def run(self, sampling: Sampling, generated: int, on_token: OnToken) -> None:
@@ -50,10 +51,12 @@ class Attempt:
             sampling=wire.sampling_to_proto(sampling),
             generated_tokens=generated,
         )
-        decode = self._calls.decode(self._approach(decoder), start)
-        with closing(decode), self._route.decoding(decoder):
+        with (
+            self._route.decoding(decoder),
+            closing(self._calls.decode(await self._contacts.approach(decoder), start)) as decode,
+        ):
             reserved = (await decode.receive()).reserved
-            self.reached[decoder.address] = decoder
+            self._contacts.answered(decoder)
             self._emit(events.DecodeReserved(reserved.cached_tokens, reserved.needs_prefill))
             if reserved.needs_prefill:
                 # Decode's next word is `running`, and then prefill's blocks are no longer needed.
@@ -69,10 +72,12 @@ class Attempt:
         member = await self._route.prefill(decoder, held)
         source = PrefixSource(address=decoder.address, tokens=held)
         start = PrefillRequest.Start(ticket=self._ticket, plan=self._plan, source=source)
-        prefill = self._calls.prefill(self._approach(member), start)
-        with closing(prefill), self._route.prefilling(member, held):
+        with (
+            self._route.prefilling(member, held),
+            closing(self._calls.prefill(await self._contacts.approach(member), start)) as prefill,
+        ):
             reserved = (await prefill.receive()).reserved
-            self.reached[member.address] = member
+            self._contacts.answered(member)
             self._emit(events.PrefillReserved(member.worker.id, reserved.cached_tokens))
             async with task_group() as group:
                 needed = reserved.needed_units
@@ -104,11 +109,9 @@ class Attempt:
         with ExitStack() as pin:
             with unit.keep_pixels():
                 member = await self._route.encoder(key)
-                encode = pin.enter_context(
-                    closing(self._calls.encode(self._approach(member), start))
-                )
-                response = await encode.receive()
-                self.reached[member.address] = member
+                encode = self._calls.encode(await self._contacts.approach(member), start)
+                response = await pin.enter_context(closing(encode)).receive()
+                self._contacts.answered(member)
                 self._emit(events.EncodeStarted(member.worker.id, key))
                 if response.HasField("send_pixels"):
                     for data in wire.chunks((await unit.pixels()).tobytes()):
@@ -119,9 +122,3 @@ class Attempt:
             ready = PrefillRequest.UnitReady(key=key, address=member.address)
             prefill.send(PrefillRequest(unit_ready=ready))
             await encode.receive()
-
-    def _approach(self, member: Member) -> str:
-        """A worker that is connected now is alive, and may die before its first answer is out."""
-        if self._calls.is_connected(member.address):
-            self.reached[member.address] = member
-        return member.address

@@ -12,11 +12,14 @@ from epd.v1.encoder_pb2 import EncodeRequest, EncodeResponse
 from epd.v1.encoder_pb2_grpc import EncoderServiceStub
 from epd.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 from epd.v1.prefill_pb2_grpc import PrefillServiceStub
+from epd.v1.worker_pb2 import TrackRequest, TrackResponse
+from epd.v1.worker_pb2_grpc import WorkerServiceStub
 from epd_gateway.dispatch.feeds import Feeds
 from epd_gateway.output import Token
 
 PrefillCall = StreamCall[PrefillRequest, PrefillResponse]
 EncodeCall = StreamCall[EncodeRequest, EncodeResponse]
+TrackCall = StreamCall[TrackRequest, TrackResponse]
 
 
 class DecodeCall(StreamCall[DecodeRequest, DecodeResponse]):
@@ -80,3 +83,7 @@ class WorkerCalls:
     def encode(self, address: str, start: EncodeRequest.Start) -> EncodeCall:
         method = EncoderServiceStub(self._channels.to(address)).Encode
         return StreamCall(address, method, self._channels, EncodeRequest(start=start))
+
+    def track(self, address: str, ticket_id: str) -> TrackCall:
+        method = WorkerServiceStub(self._channels.to(address)).Track
+        return StreamCall(address, method, self._channels, TrackRequest(ticket_id=ticket_id))

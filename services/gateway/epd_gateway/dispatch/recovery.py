@@ -7,6 +7,7 @@ by key what survived and compute the rest, and the next token is the one that wo
 import asyncio
 import contextlib
 import itertools
+import logging
 import random
 import time
 from collections import Counter
@@ -20,12 +21,15 @@ from epd.v1.decode_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED
 from epd_gateway.dispatch.attempt import Attempt, OnToken
 from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
+from epd_gateway.dispatch.contacts import Contacts
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.routing import Route, Router
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.output import Token
 from epd_gateway.planning.planner import Planned
 from epd_gateway.telemetry import events
+
+log = logging.getLogger(__name__)
 
 _DEATHS_BEFORE_ALONE = 2
 _RETRIES_BEFORE_GIVING_UP = 8
@@ -69,7 +73,7 @@ class _Attempts:
         self._avoid: set[str] = set()
         self._while_suspect = contextlib.AsyncExitStack()
         # Since the last new token:
-        self._deaths: Counter[Roles] = Counter()  # by the dead workers' roles
+        self._deaths: Counter[Roles] = Counter()  # that it may have caused, by the workers' roles
         self._retries = 0
         self._first_retry_s = 0.0
 
@@ -86,7 +90,9 @@ class _Attempts:
             route = await dispatcher.router.route(
                 planned.plan, planned.group, choice.least_len, self._avoid, choice.known_prefixes
             )
-            attempt = Attempt(planned, ticket, route, dispatcher.calls, self._emit)
+            contacts = Contacts(dispatcher.calls, ticket.id if self._deaths else None)
+            self._while_suspect.callback(contacts.stop_tracking)
+            attempt = Attempt(planned, ticket, route, dispatcher.calls, contacts, self._emit)
             try:
                 await self._try(attempt, route, alone=ticket.alone)
                 return
@@ -95,7 +101,7 @@ class _Attempts:
                     raise
                 self._emit(events.Resuming(ticket.id, error))
                 if not isinstance(error, Preempted):
-                    await self._recover(error, error.worker, attempt.reached)
+                    await self._recover(error, error.worker, contacts)
 
     async def _try(self, attempt: Attempt, route: Route, *, alone: bool) -> None:
         try:
@@ -138,26 +144,28 @@ class _Attempts:
         length = len(planned.plan.tokens) + len(self._tokens) + 1
         return await self._cluster.will_hold(planned.group, length)
 
-    async def _recover(
-        self, error: RequestError, address: str, reached: Mapping[str, Member]
-    ) -> None:
+    async def _recover(self, error: RequestError, address: str, contacts: Contacts) -> None:
         self._avoid = {address}
         if isinstance(error, Miss):
             # Either end of the pull may be at fault, or just the link between the two.
-            self._avoid = {other for other in reached if random.random() < 0.5}
+            self._avoid = {other for other in contacts.reached if random.random() < 0.5}
         answer = None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DEAD_AFTER_S):
                 answer = await self._cluster.check(address)
-        member = reached.get(address) if isinstance(error, Unavailable) else None
-        if member and (answer is None or answer.worker.id != member.worker.id):
+        member = contacts.reached.get(address) if isinstance(error, Unavailable) else None
+        died = member and (answer is None or answer.worker.id != member.worker.id)
+        # A first death counts for all who were there. It turns tracking on, until the next token.
+        if member and died and not (self._deaths and contacts.only_waited_in(address)):
             # A request that kills does so in one stage. Deaths all over the fleet are bad luck.
             self._deaths[member.roles] += 1
             if (deaths := self._deaths[member.roles]) > _DEATHS_BEFORE_ALONE:
                 raise RequestError(f"{deaths} workers died while serving this request")
+            if self._deaths.total() == _DEATHS_BEFORE_ALONE:
+                log.warning("Request %s may kill workers, and runs alone", self._choice.ticket.id)
             return
 
-        # Misses and refusals are nobody's fault, but those that never end must not hang a request.
+        # The rest is not this request's fault, but if it never ends it must not hang the request.
         if self._retries == 0:
             self._first_retry_s = time.monotonic()
         self._retries += 1

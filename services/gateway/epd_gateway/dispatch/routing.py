@@ -1,7 +1,8 @@
-"""Chooses a request's workers by what they hold and how busy they are."""
+"""Chooses a request's workers by what they hold, how busy they are and how slow."""
 
 import asyncio
 import contextlib
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from epd.v1 import plan_pb2
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member, accepting, prefill_for_others
 from epd_gateway.dispatch.siblings import Siblings
+from epd_gateway.dispatch.slowness import slowness
 from epd_gateway.planning.group import Group
 
 PREFIX_WORTH_SEQUENCES = 4
@@ -58,9 +60,14 @@ class Router:
         return Route(self, group, len(plan.tokens) - 1, least_len, held, holders, first_key, avoid)
 
 
-def rendezvous(key: bytes, member: Member) -> bytes:
-    """Every gateway ranks the workers for a key alike, and a restart changes nothing."""
-    return keys.digest("rendezvous", key, member.worker.address)
+def rendezvous(key: bytes, member: Member) -> float:
+    """Every gateway ranks the workers for a key alike, and a restart changes nothing.
+
+    The scores are exponential: one that is multiplied by n is the lowest an nth as often as each
+    of the others, and no key moves between those.
+    """
+    digest = keys.digest("rendezvous", key, member.worker.address)
+    return -math.log1p(-int.from_bytes(digest[:6]) / 2**48)
 
 
 @dataclass(frozen=True)
@@ -77,10 +84,11 @@ class Route:
     avoid: Collection[str]  # addresses that failed this request, used only for lack of others
 
     async def decode(self) -> Member:
-        def cost(member: Member) -> float:
+        def cost(member: Member, slow: float) -> float:
             load = member.worker.load
             sequences = max(load.running + load.waiting, self.router.sequences[member.worker.id])
-            return sequences - PREFIX_WORTH_SEQUENCES * self._held(member) / max(self.tokens, 1)
+            saved = PREFIX_WORTH_SEQUENCES * self._held(member) / max(self.tokens, 1)
+            return (sequences + 1) * slow - saved
 
         def candidates() -> list[Member]:
             members = accepting(self._fitting(), Roles.DECODE)
@@ -89,11 +97,12 @@ class Route:
         return self._cheapest(await self._available(candidates), cost)
 
     async def prefill(self, decode: Member, decode_holds: int) -> Member:
-        def cost(member: Member) -> float:
+        def cost(member: Member, slow: float) -> float:
             sent = self.router.prefill_tokens[member.worker.id]
             pulled = max(decode_holds - self._held(member), 0)
             computed = self.tokens - self._held(member) - pulled
-            return max(member.worker.load.queued_tokens, sent) + computed + _PULL_COST * pulled
+            queued = max(member.worker.load.queued_tokens, sent)
+            return (queued + computed) * slow + _PULL_COST * pulled
 
         if Roles.PREFILL in decode.accepting:
             return decode
@@ -106,7 +115,11 @@ class Route:
 
         holders = self.holders.get(key, ())
         members = await self._available(candidates)
-        return min(members, key=lambda m: (m.worker.id not in holders, rendezvous(key, m)))
+        slow = slowness(members, "vision")
+        return min(
+            members,
+            key=lambda m: (m.worker.id not in holders, rendezvous(key, m) * slow[m.address]),
+        )
 
     def source_for(self, decode: Member) -> plan_pb2.PrefixSource | None:
         """The worker that holds the longest prefix, if that is longer than `decode`'s."""
@@ -143,7 +156,9 @@ class Route:
         members = await self.router.cluster.wait_for(candidates)
         return [member for member in members if member.address not in self.avoid] or members
 
-    def _cheapest(self, members: list[Member], cost: Callable[[Member], float]) -> Member:
-        least = min(map(cost, members))
-        cheapest = (member for member in members if cost(member) == least)
+    def _cheapest(self, members: list[Member], cost: Callable[[Member, float], float]) -> Member:
+        slow = slowness(members, "language")
+        costs = [cost(member, slow[member.address]) for member in members]
+        least = min(costs)
+        cheapest = (member for member, each in zip(members, costs, strict=True) if each == least)
         return min(cheapest, key=lambda member: rendezvous(self.tie_key, member))
