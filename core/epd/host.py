@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import resource
 import sys
 from pathlib import Path
 
@@ -36,6 +37,8 @@ def memory_bytes(cgroup: Path = _CGROUP) -> int:
     limits = _numbers("memory.max", root=cgroup) + _numbers(
         "memory/memory.limit_in_bytes", root=cgroup
     )
+    if (ulimit := resource.getrlimit(resource.RLIMIT_DATA)[0]) != resource.RLIM_INFINITY:
+        limits.append(ulimit)
     return min([psutil.virtual_memory().total, *limits])
 
 

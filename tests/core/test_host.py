@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import psutil
 import pytest
 
@@ -24,6 +27,11 @@ def test_a_containers_limits_count(tmp_path, files, memory):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert (host.memory_bytes(tmp_path), host.cores(tmp_path)) == (memory, 1)
+
+
+def test_a_ulimit_counts():
+    script = 'ulimit -d 524288; "$0" -c "from epd import host; print(host.memory_bytes())"'
+    assert int(subprocess.check_output(["sh", "-c", script, sys.executable])) == 1 << 29
 
 
 def test_without_limits_the_machine_counts(tmp_path):
