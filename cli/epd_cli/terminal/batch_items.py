@@ -1,6 +1,7 @@
 """The requests of a batch. Each is held in memory only during its turn."""
 
 import codecs
+import contextlib
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -59,32 +60,57 @@ def _pictures(folder: Path, prompt: str, asking: Asking) -> Iterator[Item]:
 
 
 def _lines(path: Path) -> Iterator[Item]:
-    def load(offset: int) -> tuple[str, Json]:
+    def load(number: int, offset: int) -> tuple[str, Json]:
         with path.open("rb") as file:
             file.seek(offset)
-            request = json.loads(file.readline())
-        if request.get("url", CHAT) not in _ROUTES or not isinstance(request.get("body"), dict):
-            raise CommandError(f"a request needs a `body`, and a `url` of {' or '.join(_ROUTES)}")
-        return request.get("url", CHAT), request["body"]
+            return _route_and_body(_request(file.readline(), number), number)
 
     def refuse(reason: str) -> tuple[str, Json]:
         raise CommandError(reason)
 
-    seen: set[str] = set()
+    seen: dict[str, int] = {}  # the line that has each custom_id
     offset = 0
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):
             if number == 1 and line.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 raise CommandError(f"{path} is in UTF-16; save it as UTF-8")
             start, offset = offset, offset + len(line)
-            if not (line := line.removeprefix(codecs.BOM_UTF8).strip()):
+            if not (content := line.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
-            name, loader = f"line-{number}", partial(load, start)
-            try:
-                name = str(json.loads(line).get("custom_id", name))
-            except (ValueError, AttributeError, RecursionError):
-                loader = partial(refuse, "the line is not a JSON object")
+            name, loader = f"line-{number}", partial(load, number, start)
+            with contextlib.suppress(CommandError):  # reported when the item's turn comes
+                given = _request(line, number).get("custom_id")
+                name = name if given is None else str(given)
             if name in seen:
-                name, loader = f"line-{number}", partial(refuse, f"custom_id {name!r} is taken")
-            seen.add(name)
-            yield Item(name, _id(line), loader)
+                taken = f"line {number}: custom_id {name!r} is taken by line {seen[name]}"
+                name, loader = f"line-{number}", partial(refuse, taken)
+            while name in seen:  # as someone's custom_id
+                name += "+"
+            seen[name] = number
+            yield Item(name, _id(content), loader)
+
+
+def _request(line: bytes, number: int) -> Json:
+    try:
+        request = json.loads(line.decode("utf-8-sig").rstrip("\r\n"))
+    except UnicodeDecodeError as error:
+        raise CommandError(f"line {number} is not UTF-8: {error}") from None
+    except json.JSONDecodeError as error:
+        reason = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        raise CommandError(f"line {number} is not valid JSON: {reason}") from None
+    except (ValueError, RecursionError) as error:
+        raise CommandError(f"line {number} cannot be read: {error}") from None
+    if not isinstance(request, dict):
+        raise CommandError(f"line {number} is not a JSON object; put one request on each line")
+    return request
+
+
+def _route_and_body(request: Json, number: int) -> tuple[str, Json]:
+    url, body = request.get("url") or CHAT, request.get("body")
+    # Azure's batch files leave out the version.
+    route = next((route for route in _ROUTES if url in (route, route.removeprefix("/v1"))), None)
+    if route is None:
+        raise CommandError(f"line {number}: `url` must be {' or '.join(_ROUTES)}")
+    if not isinstance(body, dict):
+        raise CommandError(f"line {number}: `body` must be an object, which holds the request")
+    return route, body
