@@ -68,7 +68,8 @@ BAD = [
             "use_beam_search": [True],
             "chat_template": ["{{ 1 }}"],
             "guided_regex": ["a"],
-            "functions": [[{"name": "look"}]],
+            "functions": ["look"],
+            "function_call": [{"name": "look"}],
             "truncate_prompt_tokens": [5],
             "allowed_token_ids": [[1]],
         }.items()

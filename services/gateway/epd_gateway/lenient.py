@@ -37,6 +37,10 @@ def renamed(name: str) -> Spelling:
     return lambda value: {name: value}
 
 
+def within(parent: str, name: str) -> Spelling:
+    return lambda value: {parent: {name: value}}
+
+
 class Lenient(BaseModel):
     """A null is as good as an omitted field, and a field that no table names is ignored."""
 
@@ -74,7 +78,7 @@ class Lenient(BaseModel):
                     continue
                 if not _agree(given := fields.get(name, value), value):
                     raise FieldError(spelling, f" contradicts {name[:64]}; give only one")
-                fields[name] = given | value if isinstance(value, dict) else value
+                fields[name] = given | value if isinstance(given, dict) else value
                 if name in cls.spellings:
                     pending.append(name)
 

@@ -1,14 +1,12 @@
 """What the pipeline is asked, whichever API carries it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     field_validator,
     model_validator,
@@ -17,6 +15,10 @@ from pydantic_core import from_json
 
 from epd.errors import InvalidRequest
 from epd.models.layout import Detail
+from epd_gateway.lenient import EMPTY, FieldError, Lenient, Unsupported, renamed, within
+
+MAX_TOOLS = 512
+_MAX_BIASES = 4096
 
 
 @dataclass(frozen=True)
@@ -52,20 +54,10 @@ class Message:
     reasoning: str | None = None
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
+    reasoning_is_content: bool = False  # so it is text to a template that shows no reasoning
 
 
-class Lenient(BaseModel):
-    """Unknown fields are ignored, and a null is as good as an omitted field."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return {k: v for k, v in data.items() if v is not None} if isinstance(data, dict) else data
-
-
-def as_list(value: Any) -> Any:
+def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
@@ -74,6 +66,16 @@ StopString = Annotated[str, Field(max_length=1024)]
 
 def _clamped(bias: float) -> float:
     return min(max(bias, -100.0), 100.0)
+
+
+Bias = Annotated[float, AfterValidator(_clamped)]
+
+
+def _few_biases(biases: Any) -> Any:
+    """pydantic would check every entry, and describe each bad one, before it counted them."""
+    if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
+        raise ValueError(f"at most {_MAX_BIASES} tokens may have a bias")
+    return biases
 
 
 def _unless_any(seed: int | None) -> int | None:
@@ -85,17 +87,27 @@ def _parsed(value: Any) -> Any:
 
 
 class JsonSchema(Lenient):
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: Annotated[dict[str, Any], BeforeValidator(_parsed)] = Field(alias="schema")
+    strict: bool = True
 
 
 class ResponseFormat(Lenient):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchema | None = None
 
+    spellings: ClassVar = dict.fromkeys(
+        ("schema", "response_schema", "value"), within("json_schema", "schema")
+    )
+    unsupported: ClassVar = dict.fromkeys(
+        ("grammar", "regex"), Unsupported(EMPTY, "structured_outputs")
+    )
+
     @model_validator(mode="after")
     def _has_its_schema(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError("this type needs `json_schema`")
+        if self.type == "text" and self.json_schema is not None:
+            raise FieldError("type", " must be json_schema for a schema to hold")
         return self
 
 
@@ -103,11 +115,13 @@ class StructuredOutputs(Lenient):
     json_: Annotated[dict[str, Any] | None, BeforeValidator(_parsed)] = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
     grammar: str | None = None
     disable_any_whitespace: bool = False
     whitespace_pattern: str | None = None
     disable_additional_properties: Literal[False] = False
+
+    unsupported: ClassVar = {"structural_tag": Unsupported()}
 
     @model_validator(mode="after")
     def _names_one_form(self) -> Self:
@@ -130,19 +144,21 @@ class Options(Lenient):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    stop: Annotated[list[StopString], BeforeValidator(as_list)] = Field([], max_length=64)
-    stop_token_ids: list[int] = Field([], max_length=1024)
+    stop: Annotated[list[StopString], BeforeValidator(_as_list)] = Field(
+        [], max_length=64, fail_fast=True
+    )
+    stop_token_ids: list[int] = Field([], max_length=1024, fail_fast=True)
     include_stop_str_in_output: bool = False
     min_tokens: int = Field(0, ge=0)
     ignore_eos: bool = False
-    logit_bias: dict[int, Annotated[float, AfterValidator(_clamped)]] = Field({}, max_length=4096)
+    logit_bias: Annotated[dict[int, Bias], BeforeValidator(_few_biases)] = Field({})
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     cache_salt: str = Field("", max_length=1024)
-    mm_processor_kwargs: dict[str, Any] = {}
-    media_io_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = Field({})
+    media_io_kwargs: dict[str, Any] = Field({})
 
 
 class Function(Lenient):
@@ -150,6 +166,8 @@ class Function(Lenient):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool = False
+
+    spellings: ClassVar = dict.fromkeys(("input_schema", "inputSchema"), renamed("parameters"))
 
     @field_validator("parameters")
     @classmethod
@@ -167,26 +185,58 @@ class Tool(Lenient):
     type: Literal["function"] = "function"
     function: Function
 
+    # Anthropic's API and OpenAI's Responses have these on the tool itself.
+    spellings: ClassVar = {
+        name: within("function", name)
+        for name in ("name", "description", "parameters", "input_schema", "strict")
+    }
+
 
 def _as_tool_choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
+class AllowedTools(Lenient):
+    mode: Literal["auto", "required"]
+    tools: list[Tool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
 class ToolChoice(Lenient):
-    type: Literal["none", "auto", "required", "function"] = "function"
+    type: Literal["none", "auto", "required", "function", "allowed_tools"] = "function"
     function: Function | None = None
+    allowed_tools: AllowedTools | None = None
+
+    spellings: ClassVar = {"name": within("function", "name")}
+    unsupported: ClassVar = {
+        "disable_parallel_tool_use": Unsupported((False,), "parallel_tool_calls")
+    }
+
+    @property
+    def is_free(self) -> bool:
+        """Whether the reply may do without a call."""
+        return (self.allowed_tools.mode if self.allowed_tools else self.type) in ("none", "auto")
+
+    def among(self, functions: Sequence[Function]) -> list[Function]:
+        """Those that the reply may call."""
+        if self.type == "function":
+            names = {self.function.name} if self.function else set()
+        elif self.allowed_tools:
+            names = {tool.function.name for tool in self.allowed_tools.tools}
+        else:
+            return list(functions) if self.type in ("auto", "required") else []
+        return [function for function in functions if function.name in names]
 
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ChatOptions(Lenient):
-    tools: list[Tool] = Field(default=[], max_length=512)
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default={})
     reasoning_effort: Effort | None = None
     thinking_token_budget: int | None = Field(default=None, ge=-1, lt=2**31)
     include_reasoning: bool = True
@@ -195,7 +245,7 @@ class ChatOptions(Lenient):
     def _is_consistent(self) -> Self:
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
             raise InvalidRequest("tools: two tools have one name", "tools")
-        if self.tool_choice.type in ("required", "function") and not self.callable:
+        if not self.tool_choice.is_free and not self.callable:
             raise InvalidRequest("tool_choice asks for a tool that is not in tools", "tool_choice")
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequest(
@@ -217,10 +267,7 @@ class ChatOptions(Lenient):
     @property
     def callable(self) -> list[Function]:
         """The tools that the reply may call."""
-        choice, functions = self.tool_choice, [tool.function for tool in self.tools]
-        if choice.type == "function":
-            return [f for f in functions if choice.function and f.name == choice.function.name]
-        return [] if choice.type == "none" else functions
+        return self.tool_choice.among([tool.function for tool in self.tools])
 
 
 @dataclass(frozen=True)

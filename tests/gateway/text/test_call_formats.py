@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import numpy as np
@@ -11,15 +12,17 @@ from hypothesis import strategies as st
 from pydantic import BaseModel, ConfigDict, Field
 
 from epd.errors import InvalidRequest
-from epd.plan import Sampling
+from epd.plan import Sampling, Ticket
 from epd_gateway.request import ChatOptions, Function, Message, Options, Request, ToolCall
 from epd_gateway.text.calls.gemma_calls import GEMMA
 from epd_gateway.text.calls.grammar import call_source
+from epd_gateway.text.calls.json_calls import BARE, TAGGED
 from epd_gateway.text.calls.parser import CallParser
 from epd_gateway.text.calls.rules import Rules
 from epd_gateway.text.calls.xml_calls import XML
 from epd_gateway.text.chat import ChatTemplate
-from epd_gateway.text.grammar import Compiler
+from epd_gateway.text.compiler import Compiler
+from epd_gateway.text.schemas import Schemas
 from tests.support.thinkers import GEMMA_TEMPLATE, XML_TEMPLATE
 
 both = pytest.mark.parametrize("format", [XML, GEMMA], ids=["xml", "gemma"])
@@ -117,8 +120,11 @@ def matcher(words, grammars):
         tools = [{"function": {"name": "f", "parameters": parameters, "strict": strict}}]
         request = Request((), Options(), chat=ChatOptions(tools=tools, tool_choice=tool_choice))
         ends = (words.special["<|im_end|>"],)
-        grammar = call_source(request, format, Rules(words.added, max_bytes), ends).text
-        return grammars.compile(Sampling(max_tokens=1, grammar=grammar, stop_token_ids=ends), [])
+        rules, schemas = Rules(words.added, max_bytes), Schemas(max_bytes)
+        grammar = call_source(request, format, rules, schemas, ends).text
+        return grammars.compile(
+            Ticket(), Sampling(max_tokens=1, grammar=grammar, stop_token_ids=ends), []
+        )
 
     return compile
 
@@ -201,8 +207,11 @@ async def test_a_tool_may_have_hundreds_of_optional_parameters(format, words):
     parameters = {"properties": {f"p{n}": {"type": "boolean"} for n in range(500)}}
     tools = [{"function": {"name": "f", "parameters": parameters}}]
     request = Request((), Options(), chat=ChatOptions(tools=tools, tool_choice="required"))
-    source = call_source(request, format, Rules(words.added, 1 << 20), [0])
-    assert "p499" in await Compiler(1 << 20).compile(source)
+
+    def build(schemas):
+        return call_source(request, format, Rules(words.added, 1 << 20), schemas, [0])
+
+    assert "p499" in await Compiler(1 << 20).compile(b"", build)
 
 
 @both
@@ -225,3 +234,35 @@ def test_a_template_shows_its_format_and_loses_no_arguments(thinker, words, form
     text = words.decode(template.encode(messages, [], ChatOptions()))
     assert template.dialect.call_format is format and format.spell(whole) in text
     assert text.index("w0") < text.index("w1") < text.index("w2")
+
+
+@both
+def test_a_thought_and_a_call_without_an_id_reach_the_template(thinker, words, format):
+    template, call = ChatTemplate(thinker, words, TEMPLATES[format]), ToolCall("", "f", {})
+    answer = Message("assistant", (), reasoning="w0", tool_calls=(call, call))
+
+    def prompt(answer):
+        results = [Message("tool", (text,)) for text in ("w1", "w2")]
+        messages = [Message("user", ("Go.",)), answer, *results]
+        return words.decode(template.encode(messages, [], ChatOptions()))
+
+    text = prompt(replace(answer, reasoning_is_content=True))
+    assert text == prompt(answer) and text.index("w0") < text.index("w1") < text.index("w2")
+    assert text.count("w1") == 1
+
+
+PIECES = [*'a1 \n"\\{}[],:<>é', "</parameter>", "\n</parameter>\n", "<parameter=a>\n", '<|"|>']
+PIECES += ["<parameter=", "</function>", "None", "1e999", "[" * 300, "\ud7ff", "\x00"]
+ODD = {"properties": {"a": {"type": ["string", "array"]}}, "additionalProperties": {"$ref": "#"}}
+
+
+@pytest.mark.parametrize("format", [TAGGED, BARE, XML, GEMMA], ids=["json", "bare", "xml", "gemma"])
+@given(data=st.data(), parameters=st.sampled_from([None, ODD, {"$ref": "#"}, {"anyOf": [1]}]))
+def test_any_text_is_read_alike_wherever_it_is_cut(format, data, parameters):
+    own = [format.header("f"), format.header("f2")[:-2], format.footer, format.opening_tag]
+    pieces = st.sampled_from(own) | st.sampled_from(PIECES) | st.text(max_size=3)
+    text = data.draw(st.sampled_from(["", own[0]])) + "".join(data.draw(st.lists(pieces)))
+    function = Function(name="f", parameters=parameters)
+    said, calls = read(format, function, text, data.draw(st.integers(1, 9)))
+    assert (said, calls) == read(format, function, text, len(text) + 1)
+    assert calls or said == text

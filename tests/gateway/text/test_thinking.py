@@ -8,7 +8,7 @@ import pytest
 from epd import wire
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
-from epd.plan import Sampling
+from epd.plan import Sampling, Ticket
 from epd.thinking import Thinking
 from epd.v1 import decode_pb2
 from epd_gateway.media.settings import MediaSettings
@@ -151,10 +151,12 @@ def allowed(words, grammars):
         thinking, ends = Thinking(opening, closing, budget), (words.special["<|im_end|>"],)
         sampling = Sampling(max_tokens=9, stop_token_ids=ends, thinking=thinking, **fields)
         sampling = wire.sampling_from_proto(wire.sampling_to_proto(sampling))
-        tokens, running = words.encode(text), await grammars.compile(sampling, [])
+        tokens, running = words.encode(text), await grammars.compile(Ticket(), sampling, [])
         for count in range(len(tokens) + 1):
             mask = running.allowed([0, *tokens[:count]], 1)
-        assert np.array_equal((await grammars.compile(sampling, tokens)).allowed(tokens, 0), mask)
+        assert np.array_equal(
+            (await grammars.compile(Ticket(), sampling, tokens)).allowed(tokens, 0), mask
+        )
         if mask is None:
             return None
         return {words.decode([t]) for t in np.unpackbits(mask, bitorder="little").nonzero()[0]}
@@ -167,7 +169,10 @@ async def test_a_budget_masks_nothing_until_it_closes_the_thinking(allowed, gram
         assert await allowed(free, budget=2) is None
     assert await allowed("<think>\n12", budget=2) == await allowed("<think>12", 2) == {"</think>"}
     assert await allowed("<think>", budget=0) == {"\n"}
-    assert await grammars.compile(Sampling(max_tokens=1, thinking=Thinking((), (1,))), []) is None
+    assert (
+        await grammars.compile(Ticket(), Sampling(max_tokens=1, thinking=Thinking((), (1,))), [])
+        is None
+    )
 
 
 async def test_a_grammar_starts_after_the_thinking(allowed):

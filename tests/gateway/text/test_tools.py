@@ -13,7 +13,7 @@ from tokenizers import Tokenizer as Backend
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
 from epd.models.registry import open_model
-from epd.plan import Sampling
+from epd.plan import Sampling, Ticket
 from epd_decode.grammar import Grammars
 from epd_gateway.request import ChatOptions, Function, Image, Message, Options, Request, ToolCall
 from epd_gateway.text.calls.grammar import call_source
@@ -21,6 +21,7 @@ from epd_gateway.text.calls.json_calls import BARE, TAGGED
 from epd_gateway.text.calls.parser import CallParser
 from epd_gateway.text.calls.rules import Rules
 from epd_gateway.text.chat import ChatTemplate
+from epd_gateway.text.schemas import Schemas
 from epd_gateway.text.tokenizer import Tokenizer
 
 IMAGE = Image(b"", "low", "")
@@ -203,15 +204,19 @@ async def test_the_grammar_of_auto_allows_any_text_and_only_good_calls(model, wi
     tokenizer, grammars = Tokenizer(model.checkpoint), Grammars(model)
     end = tokenizer.special["<end_of_utterance>"]
     request = Request((), Options(), chat=ChatOptions(tools=TOOLS))
-    grammar = call_source(request, format, Rules(tokenizer.added, 1 << 20), [end]).text
+    rules = Rules(tokenizer.added, 1 << 20)
+    grammar = call_source(request, format, rules, Schemas(1 << 20), [end]).text
     sampling = Sampling(max_tokens=1, grammar=grammar, stop_token_ids=(end,))
 
     async def allows(text):
         """Each mask is also asked for twice, and rebuilt from the tokens as a resumption does."""
-        tokens, running = [*tokenizer.encode(text), end], await grammars.compile(sampling, [])
+        tokens, running = (
+            [*tokenizer.encode(text), end],
+            await grammars.compile(Ticket(), sampling, []),
+        )
         for count, token in enumerate(tokens):
             mask = running.allowed(tokens[:count], 0)
-            for matcher in (running, await grammars.compile(sampling, tokens[:count])):
+            for matcher in (running, await grammars.compile(Ticket(), sampling, tokens[:count])):
                 assert np.array_equal(matcher.allowed(tokens[:count], 0), mask)
             if not np.unpackbits(mask, bitorder="little")[token]:
                 return False

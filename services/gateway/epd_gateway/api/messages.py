@@ -11,7 +11,9 @@ from epd.plan import MAX_LOGPROBS
 from epd.v1 import decode_pb2
 from epd.v1 import gateway_pb2 as pb
 from epd_gateway.api.body import parse_json
-from epd_gateway.api.schema import CompletionBody, MessageHead, validate
+from epd_gateway.api.chat_schema import MessageHead
+from epd_gateway.api.schema import CompletionBody
+from epd_gateway.lenient import validate
 from epd_gateway.output import Delta, Summary
 from epd_gateway.request import ChatOptions, Image, Media, Message, Options, Request, Video
 from epd_gateway.settings import LimitSettings
@@ -75,7 +77,7 @@ def _part(part: pb.Part, param: str) -> str | Media:
     if not part.HasField("image"):
         return part.text
     image, param = part.image, f"{param}.image"
-    if image.detail not in ("", "auto", "low", "high"):
+    if image.detail not in ("", "auto", "low", "high", "original"):
         raise InvalidRequest(f"{param}.detail must be 'auto', 'low' or 'high'", f"{param}.detail")
     return Image(image.url or image.data, "low" if image.detail == "low" else "high", param)
 

@@ -2,7 +2,11 @@
 
 import asyncio
 import secrets
+from functools import partial
 from typing import Any
+
+from blake3 import blake3
+from pydantic_core import to_json
 
 from epd.errors import InvalidRequest
 from epd.models.family import Model
@@ -12,7 +16,9 @@ from epd_gateway.request import Request
 from epd_gateway.settings import LimitSettings
 from epd_gateway.text.calls.grammar import call_source
 from epd_gateway.text.calls.rules import Rules
-from epd_gateway.text.grammar import Compiler, output_source
+from epd_gateway.text.compiler import Compiler
+from epd_gateway.text.grammar import GrammarSource, output_source
+from epd_gateway.text.schemas import Schemas
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16
@@ -23,7 +29,6 @@ class SamplingRules:
     def __init__(self, model: Model, planner: Planner, limits: LimitSettings) -> None:
         self._planner = planner
         self._vocabulary = model.language.vocab_size
-        self._max_grammar_bytes = limits.max_grammar_bytes
         self._compiler = Compiler(limits.max_grammar_bytes)
         config = model.checkpoint.read_json("generation_config.json")
         self._defaults = {
@@ -38,14 +43,25 @@ class SamplingRules:
 
     async def grammar(self, request: Request) -> str:
         """Empty if the output is free."""
-        source = output_source(request.options)
-        if request.chat.callable:
-            format = self._planner.template.dialect.call_format
-            rules = Rules(self._planner.tokenizer.added, self._max_grammar_bytes)
-            source = await asyncio.to_thread(call_source, request, format, rules, self._end_tokens)
-        if source and request.options.ignore_eos:
-            raise InvalidRequest(f"ignore_eos cannot be combined with {source.param}", "ignore_eos")
-        return await self._compiler.compile(source) if source else ""
+        options = request.options
+        forms = {
+            "tools": request.chat.callable,
+            "structured_outputs": options.structured_outputs,
+            "response_format": options.response_format.type != "text",
+        }
+        if not (demand := next((name for name, form in forms.items() if form), None)):
+            return ""
+        if options.ignore_eos:
+            raise InvalidRequest(f"ignore_eos cannot be combined with {demand}", "ignore_eos")
+        key = await asyncio.to_thread(_form_key, request)
+        return await self._compiler.compile(key, partial(self._source, request))
+
+    def _source(self, request: Request, schemas: Schemas) -> GrammarSource:
+        if not request.chat.callable:
+            return output_source(request.options, schemas)
+        format = self._planner.template.dialect.call_format
+        rules = Rules(self._planner.tokenizer.added, schemas.max_bytes)
+        return call_source(request, format, rules, schemas, self._end_tokens)
 
     def sampling(self, request: Request, planned: Planned, grammar: str) -> Sampling:
         options = request.options
@@ -87,6 +103,18 @@ class SamplingRules:
         room = self._planner.max_model_len - prompt_len
         default = (self._max_new_tokens or room) if request.is_chat else _COMPLETION_TOKENS
         return options.max_tokens or min(max(default, options.min_tokens), room)
+
+
+def _form_key(request: Request) -> bytes:
+    """A digest of all that a request's grammar depends on."""
+    chat, options = request.chat, request.options
+    choice = chat.tool_choice
+    tools = [
+        (tool.name, tool.strict, tool.parameters if tool.strict or not choice.is_free else None)
+        for tool in chat.callable
+    ]
+    calls = (tools, choice.type, choice.is_free, chat.parallel_tool_calls)
+    return blake3(to_json([calls, options.response_format, options.structured_outputs])).digest()
 
 
 def least_len(request: Request, planned: Planned) -> int:

@@ -1,6 +1,7 @@
 """Finds out, by rendering small chats, what a chat template can be given without losing it."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -49,22 +50,29 @@ class Dialect:
         if "d4e5f6" in text and self._learn("tool", called):
             self._own_format = next((f for f in _FORMATS if f.spell(_CALL) in text), None)
         self.call_format = self._own_format or TAGGED
+        unpaired = [*called, Message("tool", (_MARK,))]
+        self._pairs_by_id = self._own_format is not None and _MARK not in self._try(unpaired)
         self._results_show_media = self._own_format is not None and self._shows_media(called)
         busy = Message("assistant", (_MARK,), tool_calls=(_CALL, _CALL))
         text = self._try([*question, busy], _TOOLS)
         self._calls_stand_alone = _MARK not in text
         thinks = replace(busy, parts=(), reasoning=_MARK)
         text_follows = 0 <= text.find(self.call_format.header(_CALL.name)) < text.find(_MARK)
-        self._text_ends_the_turn = text_follows and _MARK in self._try([*question, thinks], _TOOLS)
+        thinks_before_calls = _MARK in self._try([*question, thinks], _TOOLS)
+        self._text_ends_the_turn = text_follows and thinks_before_calls
+        answer = Message("assistant", ("b",), reasoning=_MARK)
+        self._knows_reasoning = thinks_before_calls or _MARK in self._try([*question, answer])
 
     def translate(
         self, messages: Sequence[Message], tools: Sequence[Json]
     ) -> tuple[list[Json], list[Json] | None]:
         """The template's `messages` and `tools`."""
-        messages = _with_one_system_first(messages)
+        messages = _with_one_system_first(list(map(self._with_thought_placed, messages)))
         if self._own_format is None:
             messages, tools = as_plain_chat(messages, tools), ()
         else:
+            if self._pairs_by_id:
+                messages = list(_with_call_ids(messages))
             if self._own_format.needs_mapping:
                 messages = list(map(_with_mappings, messages))
             if self._calls_stand_alone:
@@ -82,6 +90,11 @@ class Dialect:
         if self._alternates:
             shown = list(_with_users_joined(shown))
         return [self._message(message) for message in shown], _tools(tools)
+
+    def _with_thought_placed(self, message: Message) -> Message:
+        if message.reasoning and message.reasoning_is_content and not self._knows_reasoning:
+            return replace(message, parts=(message.reasoning, *message.parts), reasoning=None)
+        return message
 
     def _learn(self, role: str, before: list[Message], after: Sequence[Message] = ()) -> bool:
         """Returns whether the template shows such a message at all."""
@@ -160,6 +173,20 @@ def _with_users_joined(messages: Sequence[Message]) -> Iterator[Message]:
             yield replace(first, parts=(*first.parts, *more))
         else:
             yield from run
+
+
+def _with_call_ids(messages: Sequence[Message]) -> Iterator[Message]:
+    """The template would drop a result without an id, as a function's and Ollama's are."""
+    numbers, unanswered = itertools.count(), deque[str]()
+    for message in messages:
+        if message.tool_calls:
+            calls = [replace(c, id=c.id or f"call{next(numbers):05}") for c in message.tool_calls]
+            unanswered = deque(call.id for call in calls)
+            message = replace(message, tool_calls=tuple(calls))
+        elif message.role == "tool" and unanswered:
+            in_order = unanswered.popleft()
+            message = replace(message, tool_call_id=message.tool_call_id or in_order)
+        yield message
 
 
 def _with_mappings(message: Message) -> Message:

@@ -1,29 +1,18 @@
-"""What a request demands of its output's form, as a grammar that is known to compile."""
+"""What a request demands of its output's form, as the text of a grammar."""
 
-import asyncio
 import json
-import subprocess
-import sys
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
-from cachetools import LRUCache
-
 from epd.errors import InvalidRequest
-from epd.single_flight import SingleFlight
 from epd_gateway.request import Options, StructuredOutputs
-
-_TRIAL = Path(__file__).with_name("grammar_trial.py")
-_TRIAL_TIMEOUT_S = 30
-_PARALLEL_TRIALS = 2
-_REMEMBERED_CHARACTERS = 16 << 20
+from epd_gateway.text.schemas import Schemas
 
 # With free whitespace, a model that is unsure writes blanks until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# llguidance cannot tell that the branches of a `oneOf` are apart if they are references.
+_GUIDANCE = _SPACING | {"coerce_one_of": True}
 
 
 @dataclass(frozen=True)
@@ -35,32 +24,32 @@ class GrammarSource:
 
 def json_rule(schema: Mapping[str, Any], **options: object) -> str:
     """A Lark expression for JSON that is valid under `schema`."""
-    return "%json " + json.dumps({**schema, "x-guidance": _SPACING | options})
+    return "%json " + json.dumps({**schema, "x-guidance": _GUIDANCE | options})
 
 
-def format_rule(options: Options) -> str | None:
+def format_rule(options: Options, schemas: Schemas) -> str | None:
     """The Lark expression for `response_format`, unless that is plain text."""
     wanted = options.response_format
     if wanted.type == "text":
         return None
-    if wanted.type == "json_object":
+    if not (given := wanted.json_schema):
         return json_rule({"type": "object"})
-    assert wanted.json_schema is not None
-    return json_rule(wanted.json_schema.schema_)
+    return json_rule(schemas.read(given.schema_, given.strict, "response_format").schema)
 
 
-def output_source(options: Options) -> GrammarSource | None:
-    rule = format_rule(options)
+def output_source(options: Options, schemas: Schemas) -> GrammarSource:
+    """For options that demand a form."""
+    rule = format_rule(options, schemas)
     if rule and options.structured_outputs:
         raise InvalidRequest(
             "give either response_format or structured_outputs", "structured_outputs"
         )
     if options.structured_outputs:
-        return _structured_source(options.structured_outputs)
-    return GrammarSource("lark", f"start: {rule}", "response_format") if rule else None
+        return _structured_source(options.structured_outputs, schemas)
+    return GrammarSource("lark", f"start: {rule}", "response_format")
 
 
-def _structured_source(wanted: StructuredOutputs) -> GrammarSource:
+def _structured_source(wanted: StructuredOutputs, schemas: Schemas) -> GrammarSource:
     if wanted.regex is not None:
         return GrammarSource("regex", wanted.regex, "structured_outputs.regex")
     if wanted.choice is not None:
@@ -73,60 +62,7 @@ def _structured_source(wanted: StructuredOutputs) -> GrammarSource:
         spacing = {"item_separator": ",", "key_separator": ":"}
     if wanted.whitespace_pattern:
         spacing["whitespace_pattern"] = wanted.whitespace_pattern
-    schema = {"type": "object"} if wanted.json_ is None else wanted.json_
-    return GrammarSource(
-        "lark", f"start: {json_rule(schema, **spacing)}", "structured_outputs.json"
-    )
-
-
-class Compiler:
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._threads = ThreadPoolExecutor(_PARALLEL_TRIALS, "grammar")
-        self._known = LRUCache[GrammarSource, str](max(_REMEMBERED_CHARACTERS, 8 * max_bytes), len)
-        self._trials = SingleFlight[GrammarSource, str | InvalidRequest]()
-
-    async def compile(self, source: GrammarSource) -> str:
-        """Raises InvalidRequest for a grammar that a worker could not use."""
-        if len(source.text) > self._max_bytes:
-            raise InvalidRequest(
-                f"{source.param}: the grammar is more than {self._max_bytes} bytes "
-                "(--max-grammar-bytes)",
-                source.param,
-            )
-        if source in self._known:
-            return self._known[source]
-        # It outlasts a client that times out, so that the retry joins it or finds its result.
-        trial = self._trials.run(source, partial(self._compile_anew, source))
-        if isinstance(outcome := await asyncio.shield(trial), InvalidRequest):
-            raise outcome
-        return outcome
-
-    async def _compile_anew(self, source: GrammarSource) -> str | InvalidRequest:
-        loop = asyncio.get_running_loop()
-        try:
-            self._known[source] = grammar = await loop.run_in_executor(self._threads, _try, source)
-        except InvalidRequest as error:
-            return error
-        return grammar
-
-
-def _try(source: GrammarSource) -> str:
-    grammar, error = "", "it is too deep or too complex to compile"
-    try:
-        trial = subprocess.run(
-            [sys.executable, "-P", _TRIAL],
-            input=json.dumps([source.kind, source.text]).encode(),
-            capture_output=True,
-            timeout=_TRIAL_TIMEOUT_S,
-        )
-    except subprocess.TimeoutExpired:
-        error = f"it took more than {_TRIAL_TIMEOUT_S} s to compile"
-    else:
-        if trial.returncode >= 0:  # and not a signal's number
-            grammar, error = json.loads(trial.stdout)
-    if error:
-        # The lines after the first quote our own Lark text, which the client has never seen.
-        reason = error.strip().splitlines()[0][:500]
-        raise InvalidRequest(f"{source.param} cannot be enforced: {reason}", source.param)
-    return str(grammar)
+    param = "structured_outputs.json"
+    given = {"type": "object"} if wanted.json_ is None else wanted.json_
+    rule = json_rule(schemas.read(given, True, param).schema, **spacing)
+    return GrammarSource("lark", f"start: {rule}", param)

@@ -6,18 +6,19 @@ from epd.errors import InvalidRequest
 from epd_gateway.request import Function, Request
 from epd_gateway.text.calls.format import CallFormat
 from epd_gateway.text.calls.rules import Rules, literal
-from epd_gateway.text.calls.schema import Unenforceable
 from epd_gateway.text.grammar import GrammarSource, format_rule
+from epd_gateway.text.schemas import Schemas, Unenforceable
 
 _NO_ARGUMENTS: dict[str, object] = {"properties": {}}
+_ANY_ARGUMENTS: dict[str, object] = {"type": "object"}
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
 def call_source(
-    request: Request, format: CallFormat, rules: Rules, end_tokens: Sequence[int]
+    request: Request, format: CallFormat, rules: Rules, schemas: Schemas, end_tokens: Sequence[int]
 ) -> GrammarSource:
     chat = request.chat
-    free = chat.tool_choice.type == "auto"
+    free = chat.tool_choice.is_free
     if request.options.structured_outputs:
         raise InvalidRequest(
             "structured_outputs cannot be combined with tools; use response_format",
@@ -25,7 +26,7 @@ def call_source(
         )
     calls = " | ".join(
         f"{literal(format.header(function.name).removeprefix(format.opening_tag))} "
-        + _arguments_rule(function, free, format, rules)
+        + _arguments_rule(function, free, format, rules, schemas)
         for function in chat.callable
     )
     opening, closing = rules.tag(format.opening_tag), rules.tag(format.closing_tag)
@@ -37,27 +38,31 @@ def call_source(
     )
     if not free:
         start = f"{opening} calls"
-    elif answer := format_rule(request.options):
+    elif answer := format_rule(request.options, schemas):
         start = f"{opening} calls | {answer}"
     else:
         start = _free_text_rule(format.opening_tag, rules, end_tokens)
     return GrammarSource("lark", "\n".join([f"start: {start}", *rules.lines]), "tools")
 
 
-def _arguments_rule(function: Function, free: bool, format: CallFormat, rules: Rules) -> str:
+def _arguments_rule(
+    function: Function, free: bool, format: CallFormat, rules: Rules, schemas: Schemas
+) -> str:
     # A schema also fixes the order of its properties. A model that knows its tools, and was not
     # asked to be strict, does better without that.
     if free and not function.strict:
-        return format.arguments_rule({"type": "object"}, True, rules)
+        return format.arguments_rule(_ANY_ARGUMENTS, True, rules)
     schema = {**(function.parameters or _NO_ARGUMENTS), "type": "object"}
     if "properties" in schema and not _COMBINERS.intersection(schema):
         schema.setdefault("additionalProperties", False)  # a function takes no invented argument
+    enforceable = schemas.read(schema, function.strict, "tools", function.name)
     try:
-        return format.arguments_rule(schema, function.strict, rules)
-    except Unenforceable as reason:
-        raise InvalidRequest(
-            f"tools: the schema of {function.name} cannot be enforced: {reason}", "tools"
-        ) from None
+        with rules.all_or_none():
+            return format.arguments_rule(enforceable.schema, function.strict, rules)
+    except Unenforceable as error:
+        if function.strict:
+            raise enforceable.refusal(error) from None
+    return format.arguments_rule(_ANY_ARGUMENTS, True, rules)
 
 
 def _free_text_rule(tag: str, rules: Rules, end_tokens: Sequence[int]) -> str:

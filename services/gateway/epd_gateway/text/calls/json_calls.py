@@ -26,7 +26,7 @@ class JsonCalls(CallFormat):
         return json.dumps(arguments, ensure_ascii=False)
 
     def arguments_rule(self, schema: dict[str, Any], strict: bool, rules: Rules) -> str:
-        return json_rule(schema, lenient=not strict, coerce_one_of=not strict)
+        return json_rule(schema, lenient=not strict)
 
     def reader(self, function: Function) -> ArgumentReader:
         return _Reader()

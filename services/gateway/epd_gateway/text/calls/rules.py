@@ -1,9 +1,10 @@
 """Collects the rules of a Lark grammar."""
 
+import contextlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from epd.errors import InvalidRequest
+from epd_gateway.text.schemas import too_large
 
 ANY_TEXT = "/(?s:.*)/"
 
@@ -50,10 +51,19 @@ class Rules:
         """References can make a small schema into a large grammar, so the limit holds early."""
         self._bytes += size
         if self._bytes > self._max_bytes:
-            raise InvalidRequest(
-                f"tools: the grammar is more than {self._max_bytes} bytes (--max-grammar-bytes)",
-                "tools",
-            )
+            raise too_large("tools", self._max_bytes)
+
+    @contextlib.contextmanager
+    def all_or_none(self) -> Iterator[None]:
+        """After an error the rules made meanwhile go, since they may name some that never came."""
+        lines, names = len(self.lines), len(self._names)
+        try:
+            yield
+        except Exception:
+            del self.lines[lines:]
+            while len(self._names) > names:
+                self._names.popitem()
+            raise
 
     def _named(self, prefix: str, body: str) -> str:
         if (key := prefix + body) in self._names:

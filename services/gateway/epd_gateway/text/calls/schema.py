@@ -1,7 +1,6 @@
 """Reads a JSON schema, for the formats whose arguments are not JSON."""
 
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -10,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt, ValidationError
 from pydantic.alias_generators import to_camel
 
 from epd_gateway.text.calls.rules import ANY_TEXT
+from epd_gateway.text.patterns import STANDARD_FORMATS, as_terminal
+from epd_gateway.text.schemas import Unenforceable
 
 KINDS: dict[type, str] = {
     str: "string",
@@ -21,28 +22,8 @@ KINDS: dict[type, str] = {
     dict: "object",
 }
 
-_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_HOUR = r"([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_HOUR}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_HOUR})"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "email": r"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@[A-Za-z0-9-]+(\.[A-Za-z0-9-]+)+",
-    "uri": r"[A-Za-z][A-Za-z0-9+.-]*:[!#-;=?-\[\]_a-z~]*",
-}
-_REGEX_ATOMS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]|\(\?<?[=!]|.", re.DOTALL)
-_BEYOND_AUTOMATA = re.compile(r"\(\?<?[=!]|\\[1-9bBk]|[$^]")
-_UNENFORCEABLE = {
-    *("not", "if", "contains", "uniqueItems", "patternProperties", "propertyNames"),
-    *("minProperties", "maxProperties", "dependencies", "dependentRequired", "dependentSchemas"),
-    *("unevaluatedItems", "unevaluatedProperties"),
-}
-
-
-class Unenforceable(Exception):
-    """Says which part of a strict schema no grammar can hold."""
+_UNENFORCEABLE = ("patternProperties", "minProperties", "maxProperties")
+"""Of the keywords that `Enforceable` leaves."""
 
 
 class Shape(BaseModel):
@@ -86,14 +67,16 @@ class Schema:
         self.size = len(json.dumps(root))
         self.strict = strict
         self._steps = 1000 + self.size  # references may go round in a circle
+        self._part: Any = root  # that was last read
 
     def give_up(self, reason: str) -> None:
         """Returns if the schema is not strict, and the caller then does without."""
         if self.strict:
-            raise Unenforceable(reason)
+            raise Unenforceable(reason, self._part)
 
     def shapes(self, schema: Any) -> list[Shape]:
         """Of `schema`, which is a part of the root. There are none if it allows nothing."""
+        self._part = schema
         return [shape for plain in self._alternatives(schema) for shape in self._typed(plain)]
 
     def text_conditions(self, shape: Shape) -> list[str]:
@@ -102,18 +85,16 @@ class Schema:
         if shape.min_length or shape.max_length is not None:
             most = "" if shape.max_length is None else shape.max_length
             conditions = [f"/(?s:.{{{shape.min_length},{most}}})/"]
-        if shape.format in _FORMATS:
-            conditions.append(f"/{_FORMATS[shape.format]}/")
-        elif shape.format:
-            self.give_up(f"the format {shape.format!r} is not supported")
+        if shape.format in STANDARD_FORMATS:
+            conditions.append(f"/{STANDARD_FORMATS[shape.format]}/")
         if shape.pattern and (regex := self.pattern(shape.pattern)):
             conditions.append(regex)
         return conditions
 
     def pattern(self, pattern: str) -> str | None:
         """As a Lark terminal, if there is one for it."""
-        if not (regex := _whole_match(pattern)):
-            self.give_up(f"the pattern {pattern!r} is not supported")
+        if not (regex := as_terminal(pattern)):
+            self.give_up(f"the pattern {pattern[:200]!r} is not supported")
         return regex
 
     def _alternatives(self, schema: Any) -> Iterator[dict[str, Any]]:
@@ -145,8 +126,14 @@ class Schema:
             return None if schema is False else dict(node)
         for keyword in _UNENFORCEABLE:
             if schema.get(keyword):
-                self.give_up(f"{keyword} is not supported")
+                self.give_up(f"{keyword} is not supported with this model's calls")
         added = {keyword: schema[keyword] for keyword in sorted(_KEYWORDS) if keyword in schema}
+        if schema.get("patternProperties"):
+            added["additionalProperties"] = True
+        if _are_open_objects(node, added):  # as the two halves of an intersection are
+            node = dict(node)
+            added["properties"] = node.pop("properties") | added["properties"]
+            added["required"] = [*node.pop("required", []), *added.get("required", [])]
         for keyword, value in added.items():
             if node.get(keyword, value) != value:
                 self.give_up(f"two values of {keyword} cannot be combined")
@@ -197,22 +184,11 @@ class Schema:
         return Shape.model_validate({k: v for k, v in node.items() if k not in wrong})
 
 
-def _whole_match(pattern: str) -> str | None:
-    """A schema's pattern may match anywhere in a string, and a terminal must match all of it."""
-    branches, depth = [list[str]()], 0
-    for atom in _REGEX_ATOMS.findall(pattern):
-        depth += atom.startswith("(") - (atom == ")")
-        if atom == "|" and not depth:
-            branches.append([])
-        else:
-            branches[-1].append(atom)
-    regexes = []
-    for atoms in branches:
-        starts, ends = atoms[:1] == ["^"], atoms[-1:] == ["$"]
-        atoms = atoms[starts : len(atoms) - ends]
-        if any(map(_BEYOND_AUTOMATA.fullmatch, atoms)):
-            return None
-        regexes.append("(?s:.*)" * (not starts) + "".join(atoms) + "(?s:.*)" * (not ends))
-    escapes = {"/": r"\/", "\n": r"\n", r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
-    body = re.sub(r"\\.|[/\n]", lambda match: escapes.get(match[0], match[0]), "|".join(regexes))
-    return f"/{body}/"
+def _are_open_objects(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """With no property in common."""
+    return all(
+        isinstance(node.get("properties"), dict)
+        and isinstance(node.get("required", []), list)
+        and "additionalProperties" not in node
+        for node in (one, other)
+    ) and one["properties"].keys().isdisjoint(other["properties"])

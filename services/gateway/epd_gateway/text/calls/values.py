@@ -5,8 +5,9 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 from epd_gateway.text.calls.rules import Rules, literal
-from epd_gateway.text.calls.schema import Schema, Shape, Unenforceable
+from epd_gateway.text.calls.schema import Schema, Shape
 from epd_gateway.text.grammar import json_rule
+from epd_gateway.text.schemas import Unenforceable
 
 _BOUNDS = {"type", "minimum", "maximum", "exclusive_minimum", "exclusive_maximum", "multiple_of"}
 
@@ -55,7 +56,10 @@ class ValueRules(ABC):
         while self._pending:
             schema = self._pending.pop()
             shapes = self.schema.shapes(schema)
-            self.rules.define(self._names[id(schema)], either(map(self.shaped, shapes)))
+            try:
+                self.rules.define(self._names[id(schema)], either(map(self.shaped, shapes)))
+            except Unenforceable as error:
+                raise Unenforceable(str(error), schema) from None
 
     def shaped(self, shape: Shape) -> str:
         if shape.enum:
