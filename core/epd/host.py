@@ -1,4 +1,4 @@
-"""The cores, memory and folders that this process may use, within a container's limits."""
+"""The cores, memory, files and folders that this process may use, within a container's limits."""
 
 import ctypes
 import math
@@ -12,6 +12,7 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 _M_MMAP_THRESHOLD = -3
+_MOST_FILES = 10240 if sys.platform == "darwin" else 1 << 20  # what the kernel gives for "no limit"
 
 
 def _numbers(*names: str, root: Path) -> list[int]:
@@ -46,6 +47,21 @@ def lower_thread_priority() -> None:
     """Where the cores are all busy, the calling thread then gets about a tenth of one."""
     if sys.platform == "linux":  # elsewhere the whole process has one priority
         os.nice(10)
+
+
+def open_files_limit() -> int:
+    return _capped(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+
+
+def allow_more_open_files() -> None:
+    """The usual soft limit of 1,024 is there for programs that call select(), and we do not."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < (most := _capped(hard)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+
+
+def _capped(files: int) -> int:
+    return _MOST_FILES if files == resource.RLIM_INFINITY else min(files, _MOST_FILES)
 
 
 def boot_id() -> str:

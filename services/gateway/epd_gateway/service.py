@@ -12,7 +12,7 @@ from epd import host
 from epd.errors import StartupError, Unavailable
 from epd.fleet.channels import Channels, join_address
 from epd.fleet.directory import Directory
-from epd.fleet.server import Server
+from epd.fleet.server import CallerLimits, Server
 from epd.models.family import Model
 from epd.settings import FleetSettings
 from epd.tasks import race
@@ -69,7 +69,7 @@ async def serve_gateway(
     shares_ports = siblings.folder is not None
     listener = _listen(settings.host, settings.port, shares_ports)
     # The servicer checks the key, so that a refusal is logged like any other request.
-    rpc = Server(None, limits.max_body_bytes, Unavailable, shares_ports)
+    rpc = Server(None, CallerLimits(limits.max_body_bytes), Unavailable, shares_ports)
     grpc_address = join_address(settings.host, _bind_grpc(rpc, settings))
     if metrics_port is not None:
         serve_metrics(settings.host, metrics_port, pipeline.metrics.whole.collect)
