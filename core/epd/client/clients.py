@@ -14,6 +14,7 @@ from epd.v1 import gateway_pb2 as pb
 from epd.v1.gateway_pb2_grpc import GatewayServiceStub
 
 _ADDRESS = "127.0.0.1:50051"
+_SIZE_FLAGS = "--max-body-bytes or its share of --request-memory-bytes"
 _CHANNEL_OPTIONS = (("grpc.max_receive_message_length", -1),)
 
 
@@ -25,7 +26,7 @@ def _plain_errors() -> Iterator[None]:
         error = error_from(cast(grpc.aio.AioRpcError, rpc_error))
         # gRPC itself refuses a message that is too large, before the gateway sees it.
         if isinstance(error, Unavailable) and "larger than max" in str(error):
-            error = InvalidRequest(f"the request passes --max-body-bytes: {rpc_error.details()}")
+            error = InvalidRequest(f"the request passes {_SIZE_FLAGS}: {rpc_error.details()}")
         raise error from None
 
 
@@ -35,7 +36,7 @@ def _call_options(api_key: str | None, timeout_s: float | None) -> dict[str, Any
 
 
 class Client:
-    """`timeout_s` bounds each call. `credentials` are for a gateway behind a TLS proxy."""
+    """`timeout_s` bounds each call. For TLS, give `grpc.ssl_channel_credentials()`."""
 
     def __init__(
         self,

@@ -1,8 +1,10 @@
-"""The cluster's token and its TLS files."""
+"""The cluster's token, and TLS files."""
 
 import contextlib
 import hmac
 import secrets
+import ssl
+from dataclasses import dataclass
 from pathlib import Path
 
 import grpc
@@ -54,16 +56,40 @@ def client_tls(settings: FleetSettings) -> grpc.ChannelCredentials | None:
 def _tls_files(settings: FleetSettings) -> tuple[bytes, bytes, bytes] | None:
     if not (settings.tls_cert or settings.tls_key or settings.tls_ca or settings.tls_mutual):
         return None
-    return (
-        _read_pem(settings.tls_key, "--tls-key"),
-        _read_pem(settings.tls_cert, "--tls-cert"),
-        _read_pem(settings.tls_ca or settings.tls_cert, "--tls-ca"),
-    )
+    if not (settings.tls_cert and settings.tls_key):
+        raise StartupError("TLS between the services needs --tls-cert and --tls-key")
+    pair = load_key_pair(settings.tls_cert, settings.tls_key, "--tls-cert", "--tls-key")
+    return pair.key, pair.certificate, _read_pem(settings.tls_ca or settings.tls_cert, "--tls-ca")
 
 
-def _read_pem(path: Path | None, flag: str) -> bytes:
-    if path is None:
-        raise StartupError(f"TLS between the services needs {flag}")
+@dataclass(frozen=True)
+class KeyPair:
+    certificate: bytes
+    key: bytes
+    context: ssl.SSLContext
+    """A server's, with the pair loaded."""
+
+
+def load_key_pair(certificate: Path, key: Path, certificate_flag: str, key_flag: str) -> KeyPair:
+    """gRPC would report a bad pair only as a port that it cannot listen on."""
+
+    def refuse_password() -> bytes:
+        raise StartupError(f"{key_flag} {key} is encrypted: give the key without a passphrase")
+
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    pair = KeyPair(_read_pem(certificate, certificate_flag), _read_pem(key, key_flag), context)
+    try:
+        context.load_cert_chain(certificate, key, refuse_password)
+    except ssl.SSLError as error:
+        reason = (error.reason or "one is missing or damaged").lower().replace("_", " ")
+        raise StartupError(
+            f"{certificate_flag} {certificate} and {key_flag} {key} "
+            f"are not a certificate and its key: {reason}"
+        ) from None
+    return pair
+
+
+def _read_pem(path: Path, flag: str) -> bytes:
     try:
         data = path.read_bytes()
     except OSError as error:

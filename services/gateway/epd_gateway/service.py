@@ -1,12 +1,9 @@
 """Runs the gateway: HTTP and gRPC in front of one pipeline."""
 
 import asyncio
-import contextlib
-import math
-import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-import uvicorn
+import grpc
 
 from epd import host
 from epd.errors import StartupError, Unavailable
@@ -20,8 +17,10 @@ from epd.telemetry.exposition import serve_metrics
 from epd_gateway.api import servicer
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.app import create_app
-from epd_gateway.api.connection import http_protocol
+from epd_gateway.api.listener import Listener, fit_connections, listen
+from epd_gateway.api.origins import Origins
 from epd_gateway.api.policy import RequestPolicy
+from epd_gateway.api.tls import PublicTls
 from epd_gateway.budget import default_capacity
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.siblings import Siblings
@@ -29,13 +28,6 @@ from epd_gateway.media.settings import MediaSettings
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.planning.planner import Planner
 from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettings
-
-
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Signals are the caller's, who stops both servers."""
-        yield
 
 
 async def serve_gateway(
@@ -53,6 +45,7 @@ async def serve_gateway(
 ) -> None:
     """`on_listening` gets the HTTP address, and returns the event that asks for a drain."""
     host.return_large_buffers()
+    tls, limits = PublicTls.of(settings), fit_connections(limits, host.open_files_limit())
     directory = Directory(fleet.redis, name) if fleet.redis else None
     channels = Channels(fleet)
     cluster = Cluster(
@@ -67,30 +60,28 @@ async def serve_gateway(
 
     # Only now, since a shared port gives this process its part of the connections at once.
     shares_ports = siblings.folder is not None
-    listener = _listen(settings.host, settings.port, shares_ports)
+    port = listen(settings.host, settings.port, shared=shares_ports)
+    callers = CallerLimits(
+        # gRPC's Python layer copies a message twice.
+        min(limits.max_body_bytes, budget.most_held // 3),
+        lambda: budget.most_held,
+        limits.max_connections,
+        limits.client_timeout_s,
+        limits.keep_alive_timeout_s,
+    )
     # The servicer checks the key, so that a refusal is logged like any other request.
-    rpc = Server(None, CallerLimits(limits.max_body_bytes), Unavailable, shares_ports)
-    grpc_address = join_address(settings.host, _bind_grpc(rpc, settings))
+    rpc = Server(None, callers, Unavailable, shares_ports)
+    grpc_address = join_address(settings.host, _bind_grpc(rpc, settings, tls.rpc))
     if metrics_port is not None:
         serve_metrics(settings.host, metrics_port, pipeline.metrics.whole.collect)
     identity = Identity(name, settings.model_root or name, grpc_address, siblings.started_s)
-    policy = RequestPolicy(settings.api_key, pipeline.metrics)
+    policy = RequestPolicy(settings.api_key, Origins(settings), pipeline.metrics)
     gateway = servicer.GatewayServicer(pipeline, identity, policy)
     rpc.add(servicer.SERVICE, gateway, accepting=lambda: True)
-    http = _HttpServer(
-        uvicorn.Config(
-            create_app(pipeline, identity, policy, settings),
-            http=http_protocol(),
-            log_config=None,
-            log_level="warning",
-            access_log=False,
-            lifespan="off",
-            timeout_keep_alive=75,  # longer than clients', who would hit a closing connection
-            timeout_graceful_shutdown=math.ceil(fleet.drain_timeout_s),
-        )
-    )
+    app = create_app(pipeline, identity, policy, settings)
+    http = Listener(app, limits, tls.http, fleet.drain_timeout_s)
     await rpc.start(serving=False)
-    stop = on_listening(join_address(settings.host, listener.getsockname()[1]))
+    stop = on_listening(join_address(settings.host, port.getsockname()[1]))
 
     async def report_health() -> None:
         while True:
@@ -99,28 +90,21 @@ async def serve_gateway(
 
     async def drain() -> None:
         await stop.wait()
-        http.should_exit = True
         await rpc.drain(fleet.drain_timeout_s)
 
     async def serve() -> None:
-        await asyncio.gather(http.serve([listener]), drain())
+        await asyncio.gather(http.serve(port, stop), drain())
 
     await race(serve(), cluster.run(), report_health())
     await pipeline.planner.media.close()
 
 
-def _listen(address: str, port: int, shared: bool) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    try:
-        return socket.create_server((address, port), family=family, backlog=2048, reuse_port=shared)
-    except OSError as error:
-        raise StartupError(f"cannot listen on {join_address(address, port)}: {error}") from error
-
-
-def _bind_grpc(server: Server, settings: GatewaySettings) -> int:
+def _bind_grpc(
+    server: Server, settings: GatewaySettings, tls: grpc.ServerCredentials | None
+) -> int:
     if settings.grpc_port is not None:
-        return server.bind(settings.host, settings.grpc_port)
+        return server.bind(settings.host, settings.grpc_port, tls)
     try:
-        return server.bind(settings.host, DEFAULT_GRPC_PORT)
+        return server.bind(settings.host, DEFAULT_GRPC_PORT, tls)
     except StartupError:
-        return server.bind(settings.host, 0)
+        return server.bind(settings.host, 0, tls)

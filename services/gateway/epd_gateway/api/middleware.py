@@ -54,7 +54,7 @@ class RecordingMiddleware:
 
 
 class AccessMiddleware:
-    """Demands the API key, and reports every error in OpenAI's shape."""
+    """Refuses other sites' pages, demands the API key, and gives errors OpenAI's shape."""
 
     def __init__(self, app: ASGIApp, policy: RequestPolicy) -> None:
         self._app = app
@@ -62,8 +62,11 @@ class AccessMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            headers = Headers(scope=scope)
+            if scope["path"] != "/health":
+                self._policy.origins.check(headers)
             if not _OPEN_PATHS.fullmatch(scope["path"]):
-                self._policy.authenticate(Headers(scope=scope))
+                self._policy.authenticate(headers)
             await self._app(scope, receive, send)
         except ClientDisconnect:
             pass

@@ -9,6 +9,7 @@ from typing import Any
 from epd.errors import RequestError
 from epd.fleet.credentials import require_bearer
 from epd.status import reportable
+from epd_gateway.api.origins import Origins
 from epd_gateway.telemetry.metrics import Metrics
 from epd_gateway.telemetry.request_log import RequestRecord
 
@@ -16,7 +17,8 @@ _SUCCESSES = ("200", "OK")
 
 
 class RequestPolicy:
-    def __init__(self, api_key: str | None, metrics: Metrics) -> None:
+    def __init__(self, api_key: str | None, origins: Origins, metrics: Metrics) -> None:
+        self.origins = origins
         self._api_key = api_key
         self._metrics = metrics
 

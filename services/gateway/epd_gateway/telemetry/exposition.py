@@ -1,9 +1,8 @@
 """The whole gateway's metrics, however many processes it has."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
 
 from prometheus_client import CollectorRegistry
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
@@ -18,34 +17,20 @@ def labels_of(model: str) -> dict[str, str]:
     return {"model_name": model, "role": "gateway"}
 
 
-class Use(Protocol):
-    """Of all the gateway's processes, at this moment."""
-
-    @property
-    def requests(self) -> int: ...
-    @property
-    def memory_used(self) -> int: ...
-    @property
-    def memory_capacity(self) -> int: ...
-
-
 @dataclass(frozen=True, eq=False)
 class Exposition(Collector):
     model: str
-    use: Use
+    requests_in_progress: Callable[[], int]
     source: CollectorRegistry | Path
     """One process's metrics, or the folder with those of several, the dead ones' included."""
 
     def collect(self) -> Iterable[Metric]:
         labels = labels_of(self.model)
-        for name, meaning, value in (
-            ("num_requests_running", "Requests in progress.", self.use.requests),
-            ("request_memory_bytes", "Memory that is charged to requests.", self.use.memory_used),
-            ("request_memory_limit_bytes", "--request-memory-bytes.", self.use.memory_capacity),
-        ):
-            gauge = GaugeMetricFamily(f"epd:{name}", meaning, labels=list(labels))
-            gauge.add_metric(list(labels.values()), value)
-            yield gauge
+        running = GaugeMetricFamily(
+            "epd:num_requests_running", "Requests in progress.", labels=list(labels)
+        )
+        running.add_metric(list(labels.values()), self.requests_in_progress())
+        yield running
         if isinstance(self.source, Path):
             yield from MultiProcessCollector(None, str(self.source)).collect()  # type: ignore[no-untyped-call]
         else:

@@ -30,6 +30,7 @@ async function request(path, { headers = {}, ...options }) {
   // A header holds bytes, and fetch refuses a character that is not one.
   const bytes = String.fromCharCode(...new TextEncoder().encode(key));
   if (key) headers.Authorization = `Bearer ${bytes}`;
+  headers["X-Epd-Page"] = "1"; // shows the origin to be the same, where a proxy hides that
   const response = await fetch(path, { ...options, headers, cache: "no-store" }).catch(() => {
     throw new ApiError("The gateway cannot be reached");
   });

@@ -1,19 +1,13 @@
 import asyncio
 from types import SimpleNamespace
 
-import uvicorn
-from uvicorn.server import ServerState
-
-from epd_gateway.api.connection import http_protocol
+from epd_gateway.api.writes import BatchingTransport, Writes
 
 
 class Transport:
     def __init__(self):
         self.written, self.closed = [], False
         self.write = self.written.append
-
-    def get_extra_info(self, name, default=None):
-        return default
 
     def is_closing(self):
         return self.closed
@@ -23,13 +17,8 @@ class Transport:
 
 
 def connections(count):
-    protocol, config = http_protocol(), uvicorn.Config(None, log_config=None)
-    made = []
-    for transport in (Transport() for _ in range(count)):
-        connection = protocol(config, ServerState(), {})
-        connection.connection_made(transport)
-        made.append(SimpleNamespace(inner=transport, outer=connection.transport))
-    return made
+    writes, transports = Writes(), [Transport() for _ in range(count)]
+    return [SimpleNamespace(inner=t, outer=BatchingTransport(t, writes)) for t in transports]
 
 
 async def test_a_turns_writes_go_out_in_order_before_the_next_turn():
@@ -49,3 +38,10 @@ async def test_closing_sends_what_waits_and_a_client_that_has_left_harms_no_othe
     await asyncio.sleep(0)
     assert [each.inner.written for each in (closed, left, other)] == [[b"a"], [], [b"a"]]
     assert (closed.inner.closed, other.inner.closed) == (True, False)
+
+
+async def test_a_large_write_goes_out_at_once_behind_what_waits():
+    (connection,) = connections(1)
+    connection.outer.write(b"head")
+    connection.outer.write(bytes(100_000))
+    assert connection.inner.written == [b"head" + bytes(100_000)]
