@@ -109,7 +109,7 @@ async def _supervise(
         settings[FOLDER_VARIABLE] = str(group.folder)
         children = [_child(n, settings, siblings) for n in range(gateway.api_server_count)]
         if telemetry.metrics_port is not None:
-            whole = Exposition(name, lambda: siblings.requests, group.folder)
+            whole = Exposition(name, siblings, group.folder)
             read = partial(_metrics, whole, children)
             serve_metrics(gateway.host, telemetry.metrics_port, read, of_process=False)
 

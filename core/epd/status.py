@@ -93,6 +93,8 @@ def status_of(error: RequestError) -> Status:
 def reportable(error: Exception, subject: str) -> RequestError:
     """An unexpected error is reported by its type alone, since its message may quote a user."""
     if isinstance(error, RequestError):
+        # Its frames and it refer to each other, and would keep the request until a collection.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
         return error
     return RequestError(f"{subject} failed with {type(error).__name__}")
 

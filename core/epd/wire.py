@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import asdict, fields
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -80,11 +81,23 @@ def ticket_from_proto(message: plan_pb2.Ticket) -> Ticket:
     return Ticket(**set_fields(message))
 
 
+class SharedBias(dict[int, float]):
+    """A logit bias that many choices send, and that is converted once."""
+
+    @cached_property
+    def serialized(self) -> bytes:
+        return decode_pb2.Sampling(logit_bias=self).SerializeToString()
+
+
 def sampling_to_proto(sampling: Sampling) -> decode_pb2.Sampling:
     values = _values(sampling)
     if sampling.thinking:
         values["thinking"] = _values(sampling.thinking)
-    return decode_pb2.Sampling(**values)
+    shared = values.pop("logit_bias") if isinstance(sampling.logit_bias, SharedBias) else None
+    message = decode_pb2.Sampling(**values)
+    if shared:
+        message.MergeFromString(shared.serialized)
+    return message
 
 
 def sampling_from_proto(message: decode_pb2.Sampling) -> Sampling:

@@ -1,7 +1,7 @@
 """What the engine and the services may know about a model, whatever its family."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
     from epd.models.networks.decoder import Decoder
     from epd.models.networks.loader import Loader
+
+ChatParts = list[dict[str, str]]
+ChatContent = Callable[[ChatParts], ChatParts | str]
 
 
 class Tower(Protocol):
@@ -71,9 +74,13 @@ class Vision(ABC):
     @abstractmethod
     def load_tower(self, load: "Loader") -> Tower: ...
 
-    def chat_template(self, source: str, *, shipped: bool) -> str:
+    def chat_template(self, source: str) -> str:
         """The template to use, for a family whose processor does more than to render `source`."""
         return source
+
+    def chat_content(self, source: str, *, shipped: bool) -> ChatContent | None:
+        """What the family's own code makes of a message's parts before `source` sees them."""
+        return None
 
     def assemble(self, span: Span, units: "list[Tensor]") -> "Tensor":
         """A span's input rows, [span.length, width], from its units' embeddings on the host."""

@@ -25,8 +25,10 @@ FLAG = "--request-memory-bytes"
 
 _DEFAULT_RANGE = (64 << 20, 4 << 30)
 _DEFAULT_STEP = 16 << 20
-_SLIGHT_BYTES = 1 << 20
+SLIGHT_BYTES = 1 << 20
 """Work that needs no more is over in a moment, and never queues behind larger work."""
+_LONG_WORK_BYTES = 16 << 20
+"""Work that needs more may take seconds, and has threads of its own."""
 _DELAY_S_PER_BYTE = 0.25 / 2**20
 """In a queue, work counts as that much younger: small work goes first, and large cannot starve."""
 
@@ -56,12 +58,17 @@ class MemoryBudget:
         self._held = 0
         self._loans = Budget(self.most_lent)
         # Python's threads take turns with the event loop, so more would only slow the streams.
-        self._threads = Budget(min(max(host.cores() // 2, 1), 4))
+        threads = min(max(host.cores() // 2, 1), 4)
+        self._short_turns, self._long_turns = Budget(threads), Budget(threads)
         self._on_change = on_change
 
     @property
     def used(self) -> int:
         return self._held + self._loans.used
+
+    def room(self) -> int:
+        """What large requests may still take."""
+        return max(self.most_held - self._held, 0)
 
     @contextlib.contextmanager
     def account(self) -> Iterator["Account"]:
@@ -89,17 +96,22 @@ class MemoryBudget:
 
     async def run(self, amount: int, what: str, work: Callable[[], T]) -> T:
         """Calls `work` on a thread, with `amount` lent to it until it returns."""
-        if amount <= _SLIGHT_BYTES:
+        if amount <= SLIGHT_BYTES:
             return await asyncio.to_thread(work)
-        async with self.borrow(amount, what), self._threads.hold(1, _rank(amount)):
+        turns = self._long_turns if amount > _LONG_WORK_BYTES else self._short_turns
+        async with self.borrow(amount, what), turns.hold(1, _rank(amount)):
             return await in_thread(work)
 
     def _check(self, held: int, more: int, what: str) -> None:
-        total = held + more
+        self._check_alone(total := held + more, what)
+        if self._held + more > (self.most_held if total > self._small_bytes else self.most_lent):
+            raise Overloaded(
+                f"other requests hold the gateway's memory ({FLAG}): no room for {what}"
+            )
+
+    def _check_alone(self, total: int, what: str) -> None:
         if total > self.most_held:
             raise self._too_large(what, total, self.most_held)
-        if self._held + more > (self.most_held if total > self._small_bytes else self.most_lent):
-            raise Overloaded(f"other requests hold the memory that {what} needs ({FLAG})")
 
     def _add(self, amount: int) -> None:
         self._held += amount
@@ -107,8 +119,8 @@ class MemoryBudget:
 
     def _too_large(self, what: str, amount: int, most: int) -> TooLarge:
         return TooLarge(
-            f"with {what}, the request needs {amount} bytes of the gateway's memory, "
-            f"and may have {most} of the {self.capacity} ({FLAG})"
+            f"the request needs {amount} bytes of the gateway's memory, and may have {most} of "
+            f"the {self.capacity} ({FLAG}): no room for {what}"
         )
 
 
@@ -124,8 +136,13 @@ class Account:
         self.budget._check(self.held, amount, what)
 
     def take(self, amount: int, what: str) -> None:
-        """May refuse as `check` does, so a stream takes all that it needs before it begins."""
+        """May refuse, as `check` does."""
         self.check(amount, what)
+        self.overdraw(amount, what)
+
+    def overdraw(self, amount: int, what: str) -> None:
+        """For a stream that has begun, which others must not fail. New requests make way for it."""
+        self.budget._check_alone(self.held + amount, what)
         self.held += amount
         self.budget._add(amount)
 

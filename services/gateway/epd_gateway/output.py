@@ -26,6 +26,7 @@ class Started:
     """The first output: the request is valid, and these are its prompts."""
 
     prompts: tuple[tuple[int, ...], ...]
+    expected_tokens: int = 0  # in all its choices; more may come only if it set no max_tokens
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,18 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from epd import wire
 from epd.errors import InvalidRequest, Overloaded
 from epd.models.family import Model
 from epd.plan import Sampling, Ticket
 from epd.tasks import task_group
+from epd_gateway import costs
 from epd_gateway.budget import Account, MemoryBudget
 from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
@@ -30,6 +33,9 @@ from epd_gateway.telemetry.observer import Observer
 Send = Callable[[Output], Awaitable[None]]
 
 _PROGRESS_INTERVAL_S = 0.1
+_PREPAID_TOKENS = 1024
+"""A choice's tokens are charged this many at a time."""
+_CHOICES = "the choices, which take less with a smaller n or max_tokens"
 
 
 @dataclass
@@ -39,6 +45,7 @@ class _Prompt:
     request: Request
     planned: Planned
     sampling: Sampling
+    account: Account
     observers: list[Observer]  # one per choice
     holder: dict[str, int] = field(default_factory=dict)  # tokens held, by worker id
     computed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -47,6 +54,13 @@ class _Prompt:
     )
     generated: int = 0
     thought: int = 0  # of those tokens
+
+    @property
+    def expected_tokens(self) -> int:
+        """Of one choice. A default of max_tokens is the whole context, which few answers fill."""
+        options = self.request.options
+        usual = max(options.min_tokens, _PREPAID_TOKENS)
+        return options.max_tokens or min(self.sampling.max_tokens, usual)
 
     @property
     def units_encoded(self) -> int:
@@ -68,7 +82,7 @@ class Pipeline:
         self.planner = planner
         self.cluster = cluster
         self.limits = limits
-        self.metrics = Metrics(name, lambda: self.requests, siblings.folder)
+        self.metrics = Metrics(name, siblings, siblings.folder)
         self._siblings = siblings
         self._reset_ns = siblings.reset_ns
         self._rules = SamplingRules(model, planner, limits)
@@ -84,17 +98,17 @@ class Pipeline:
         """The longest sequence that can be served now."""
         return (self.cluster.group(media=False) or self.cluster).max_model_len
 
+    def check_place(self, own: int = 0) -> None:
+        """Refuses a request if the others have every place. It has `own` places already."""
+        if self.requests - own >= (most := self.limits.max_concurrent_requests):
+            raise Overloaded(f"{most} requests are in progress (--max-concurrent-requests)")
+
     @contextlib.contextmanager
-    def admit(self) -> Iterator[Account]:
-        """Take a place for one request, before its body is read."""
-        most = self.limits.max_concurrent_requests
-        with (
-            self._siblings.counting_request()
-        ):  # first, so that two processes cannot take one place
-            if self.requests > most:
-                raise Overloaded(f"{most} requests are in progress (--max-concurrent-requests)")
-            with self.budget.account() as account:
-                yield account
+    def place(self) -> Iterator[None]:
+        """For a request that has arrived whole."""
+        with self._siblings.counting_request():  # first, so that no two processes take one place
+            self.check_place(own=1)
+            yield
 
     def reset_caches(self) -> None:
         """Those of the gateway. Its other processes follow before they plan again."""
@@ -104,8 +118,7 @@ class Pipeline:
     async def tokenize(self, request: Request, account: Account) -> list[int]:
         """The tokens that `generate` would start from, even if they pass the context."""
         media, group = await self._media_and_group(request)
-        tokens, _ = await self.planner.tokenize(request, media, group, account)
-        return tokens
+        return await self.planner.tokenize(request, media, group, account)
 
     async def generate(
         self,
@@ -126,14 +139,21 @@ class Pipeline:
                 "n" if options.n > 1 else "prompt",
             )
         prompts = [await self._prepare(request, account) for request in requests]
-        await send(Started(tuple(prompt.planned.plan.tokens for prompt in prompts)))
+        expected = options.n * sum(prompt.expected_tokens for prompt in prompts)
+        await send(Started(tuple(prompt.planned.plan.tokens for prompt in prompts), expected))
+        account.check(expected * costs.GENERATED_TOKEN, _CHOICES)
+
+        async def start_choices(prompt: _Prompt, first_index: int) -> None:
+            for number in range(options.n):
+                tasks.create_task(self._choose(prompt, number, first_index + number, ticket, send))
+                await prompt.computed.wait()
+                await asyncio.sleep(0)  # one in a turn of the event loop, between others' tokens
+
         async with task_group() as tasks:
             if progress and prompts[0].planned.units:
                 tasks.create_task(_report_progress(prompts[0], send))
             for number, prompt in enumerate(prompts):
-                for choice in range(options.n):
-                    index = number * options.n + choice
-                    tasks.create_task(self._choose(prompt, choice, index, ticket, send))
+                tasks.create_task(start_choices(prompt, number * options.n))
         summary = _summary(prompts, requests[0].is_chat and self.planner.reasoning.splits)
         self.metrics.finished(prompts[0].observers[0].timeline, summary.recoveries)
         return summary
@@ -152,14 +172,18 @@ class Pipeline:
         emit = Observer(self.metrics)
         self.planner.reasoning.check(request.chat)
         grammar = await self._rules.grammar(request)
+        account.take(sys.getsizeof(grammar), "the grammar")
         emit(events.GrammarCompiled())
         media, group = await self._media_and_group(request)
         emit(events.GroupFound())
         planned = await self.planner.plan(request, media, group, account)
         sampling = self._rules.sampling(request, planned, grammar)
+        sampling = replace(sampling, logit_bias=wire.SharedBias(sampling.logit_bias))
+        request = await self.planner.with_echo(request, account)
+        account.take(request.options.n * _choice_bytes(request, planned, sampling), _CHOICES)
         emit(events.PlanBuilt(len(planned.plan.tokens)))
         others = (Observer(self.metrics) for _ in range(request.options.n - 1))
-        return _Prompt(request, planned, sampling, [emit, *others])
+        return _Prompt(request, planned, sampling, account, [emit, *others])
 
     async def _choose(
         self, prompt: _Prompt, number: int, index: int, ticket: Ticket, send: Send
@@ -174,6 +198,8 @@ class Pipeline:
             if is_first and not prompt.computed.is_set():
                 prompt.holder[member.worker.id] = len(prompt.planned.plan.tokens) - 1
                 prompt.computed.set()
+            elif token.position and not token.position % _PREPAID_TOKENS:
+                prompt.account.overdraw(_PREPAID_TOKENS * costs.GENERATED_TOKEN, _CHOICES)
             delta = writer.write(token)
             prompt.thought += delta.reasoning is not None
             emit.token(delta.finish_reason)
@@ -184,8 +210,6 @@ class Pipeline:
                 prompt.begun[number].set()
             return delta.finish_reason is not None
 
-        if number > 0:
-            await prompt.computed.wait()
         choice = Choice(
             prompt.planned,
             replace(ticket, id=f"{ticket.id}.{index}", resumed=number > 0),
@@ -194,6 +218,22 @@ class Pipeline:
             prompt.holder,
         )
         await self._dispatcher.run(choice, on_token, emit)
+
+
+def _choice_bytes(request: Request, planned: Planned, sampling: Sampling) -> int:
+    """Until it has more than the prepaid tokens."""
+    tokens = min(sampling.max_tokens, _PREPAID_TOKENS)
+    numbers = len(planned.message.tokens) + len(planned.message.positions)
+    return (
+        costs.CHOICE
+        + numbers * costs.CHOICE_PLAN_NUMBER
+        + len(planned.units) * costs.CHOICE_UNIT
+        + len(sampling.grammar) * costs.CHOICE_GRAMMAR_CHARACTER
+        + (len(sampling.logit_bias) + len(request.chat.tools)) * costs.CHOICE_BIAS_OR_TOOL
+        + request.echo * len(request.prompt) * costs.CHOICE_ECHOED_CHARACTER
+        + tokens * costs.GENERATED_TOKEN
+        + min(sampling.max_tokens * costs.waiting_token(sampling.logprobs), costs.BACKLOG)
+    )
 
 
 async def _report_progress(prompt: _Prompt, send: Send) -> None:

@@ -82,7 +82,10 @@ class LimitSettings:
         min=1 << 20,
     )
     max_json_values: int = option(
-        1 << 21, "Most values in a request. A string, an array or an object counts as 8.", min=64
+        1 << 21,
+        "Most values in a request. A string, an array or an object counts as 8, and 8 bytes "
+        "of text as 1; data URLs are free.",
+        min=64,
     )
     max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
     max_n: int = option(128, "Most choices in one request, over all its prompts.", min=1)

@@ -57,7 +57,7 @@ async def test_a_reset_in_one_process_empties_anothers_media_cache_before_it_pla
 ):
     monkeypatch.setattr("epd_gateway.pipeline.SamplingRules", MagicMock())
     cluster = (await fleet_of("pd")).cluster
-    planners = [MagicMock(tokenize=AsyncMock(return_value=([], None))) for _ in range(2)]
+    planners = [MagicMock(tokenize=AsyncMock(return_value=[])) for _ in range(2)]
     asked, other = (
         Pipeline(MagicMock(), planner, cluster, LimitSettings(), "", siblings, MagicMock())
         for planner, siblings in zip(planners, family[1:], strict=True)

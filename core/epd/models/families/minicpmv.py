@@ -12,28 +12,13 @@ from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
 from epd.models.families import text
 from epd.models.families.minicpm_vision import MARKERS, SlicedVision, numbering
-from epd.models.family import Model, Tower
+from epd.models.family import ChatContent, Model, Tower
 from epd.models.layout import Clip, Preprocessing, UnitShape
 
 if TYPE_CHECKING:
     from epd.models.networks.loader import Loader
 
 _IMAGE, _VIDEO, _ROW = "(<image>./</image>)", "(<video>./</video>)", "<unk>"
-
-# The shipped template takes only strings, which the model's own code makes a part to a line.
-_PARTS_AS_LINES = """\
-{%- set chat = namespace(messages=[], lines=[]) -%}
-{%- for message in messages -%}
-  {%- set chat.lines = [] -%}
-  {%- set parts = [{"type": "text", "text": message.content}] if message.content is string
-      else message.content or [] -%}
-  {%- for part in parts -%}
-    {%- set shown = "(<%s>./</%s>)" % (part.type, part.type) -%}
-    {%- set chat.lines = chat.lines + [part.text if part.type == "text" else shown] -%}
-  {%- endfor -%}
-  {%- set chat.messages = chat.messages + [dict(message, content=chat.lines | join("\\n"))] -%}
-{%- endfor -%}
-{%- set messages = chat.messages %}"""
 
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "tie_word_embeddings": False}
 _DEFAULTS |= {"max_position_embeddings": 32768, "query_num": 64, "drop_vision_last_layer": True}
@@ -95,9 +80,14 @@ class ResampledVision(SlicedVision):
         self.placeholders = {"image": _IMAGE, "video": _VIDEO}
         self.width = checkpoint.config["hidden_size"]
 
-    def chat_template(self, source: str, *, shipped: bool) -> str:
+    def chat_template(self, source: str) -> str:
         numbered = [_IMAGE] if self._checkpoint.image_processor.get("use_image_id") else []
-        return _PARTS_AS_LINES + numbering(source, numbered)
+        return numbering(source, numbered)
+
+    def chat_content(self, source: str, *, shipped: bool) -> ChatContent:
+        """The shipped template takes only strings: the model's own code gives each part a line."""
+        media = {"image": _IMAGE, "video": _VIDEO}
+        return lambda parts: "\n".join(media.get(part["type"]) or part["text"] for part in parts)
 
     def _step(self, options: Preprocessing) -> int:
         return self._patch

@@ -54,7 +54,7 @@ class MergedVision(SlicedVision):
         self.width = config["text_config"]["hidden_size"]
         self.resolution = {**self.resolution, "downsample_mode": mode}
 
-    def chat_template(self, source: str, *, shipped: bool) -> str:
+    def chat_template(self, source: str) -> str:
         if self._checkpoint.image_processor.get("use_image_id", True):
             return numbering(source, [_IMAGE, _VIDEO])
         return source

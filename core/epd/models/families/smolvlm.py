@@ -8,27 +8,11 @@ from PIL import Image
 from epd.models.checkpoint import Checkpoint
 from epd.models.families import text
 from epd.models.families.idefics3 import LANGUAGE_PREFIXES, Idefics3Vision, fit_longest_edge
-from epd.models.family import Model
+from epd.models.family import ChatContent, ChatParts, Model
 from epd.models.layout import Clip, MediaLayout, Preprocessing, SpanLayout, VideoCut
 
 _VIDEO = "<video>"
 _CAPTION_TOKENS = 14  # around each frame's own
-
-# The published template drops video parts, so it gets each one as a text part instead.
-_VIDEOS_AS_TEXT = """\
-{%- set chat = namespace(messages=[], parts=[]) -%}
-{%- for message in messages -%}
-  {%- set chat.parts = message.content -%}
-  {%- if chat.parts and chat.parts is not string -%}
-    {%- set chat.parts = [] -%}
-    {%- for part in message.content -%}
-      {%- set shown = {"type": "text", "text": "<video>"} if part.type == "video" else part -%}
-      {%- set chat.parts = chat.parts + [shown] -%}
-    {%- endfor -%}
-  {%- endif -%}
-  {%- set chat.messages = chat.messages + [dict(message, content=chat.parts)] -%}
-{%- endfor -%}
-{%- set messages = chat.messages %}"""
 
 _ONES = (
     *("", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten", "eleven"),
@@ -55,8 +39,9 @@ class SmolVlmVision(Idefics3Vision):
         size = processor.get("size") or sampling.get("video_size", {})
         self._frame_edge = size.get("longest_edge", self._tile)
 
-    def chat_template(self, source: str, *, shipped: bool) -> str:
-        return _VIDEOS_AS_TEXT + source if shipped and _VIDEO not in source else source
+    def chat_content(self, source: str, *, shipped: bool) -> ChatContent | None:
+        """The published template drops video parts, so it gets each one as a text part instead."""
+        return _videos_as_text if shipped and _VIDEO not in source else None
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         limit = options.frame_limit(self._max_frames, self._rows + _CAPTION_TOKENS)
@@ -77,6 +62,10 @@ class SmolVlmVision(Idefics3Vision):
         spans = tuple(SpanLayout(self._rows, (index,)) for index in range(len(frames)))
         layout = MediaLayout(prompt + "\n\n", self._token_id, spans, tile)
         return VideoCut(layout, tuple((frame,) for frame in frames), resize)
+
+
+def _videos_as_text(parts: ChatParts) -> ChatParts:
+    return [{"type": "text", "text": _VIDEO} if part["type"] == "video" else part for part in parts]
 
 
 def _sample(clip: Clip, fps: float, limit: int) -> list[int]:

@@ -13,13 +13,13 @@ from starlette.exceptions import HTTPException
 
 from epd_gateway.api import admin
 from epd_gateway.api.admin import Identity
-from epd_gateway.api.body import read_body
 from epd_gateway.api.errors import routing_error_response
 from epd_gateway.api.generation import GenerationResponse
 from epd_gateway.api.middleware import AccessMiddleware, RecordingMiddleware
 from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.api.replies import ChatReplies, CompletionReplies
 from epd_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from epd_gateway.api.tokens import DetokenizeResponse, TokenizeResponse
 from epd_gateway.page.routes import page_router
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.settings import GatewaySettings
@@ -104,28 +104,13 @@ def _token_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     routes = APIRouter(tags=["Tokens"])
 
     @routes.post("/tokenize", openapi_extra=_takes(TokenizeBody))
-    async def tokenize(request: Request) -> Response:
+    async def tokenize() -> Response:
         """The tokens of a prompt or a chat, its media included."""
-        with pipeline.admit() as account:
-            body = await read_body(TokenizeBody, request, pipeline.limits)
-            identity.check_model(body.model)
-            tokens = await pipeline.tokenize(body.request(), account)
-        pieces = map(pipeline.planner.tokenizer.piece, tokens)
-        return JSONResponse(
-            {
-                "count": len(tokens),
-                "max_model_len": pipeline.max_model_len,
-                "tokens": tokens,
-                "token_strs": list(pieces) if body.return_token_strs else None,
-            }
-        )
+        return TokenizeResponse(pipeline, identity)
 
     @routes.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
-    async def detokenize(request: Request) -> Json:
-        with pipeline.admit():
-            body = await read_body(DetokenizeBody, request, pipeline.limits)
-            identity.check_model(body.model)
-            return {"prompt": await pipeline.planner.detokenize(body.tokens)}
+    async def detokenize() -> Response:
+        return DetokenizeResponse(pipeline, identity)
 
     return routes
 

@@ -1,5 +1,8 @@
 """One HTTP request for a generation, from its first byte to its last or to the client's leaving."""
 
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
 from fastapi import Request, Response
 from pydantic_core import to_json
 from starlette.types import Receive, Scope, Send
@@ -7,16 +10,22 @@ from starlette.types import Receive, Scope, Send
 from epd.tasks import race
 from epd.telemetry import tracing
 from epd_gateway.api.admin import Identity
-from epd_gateway.api.body import read_body
+from epd_gateway.api.body import admitted
 from epd_gateway.api.errors import error_body
 from epd_gateway.api.middleware import direct_send_of, record_of
+from epd_gateway.api.pieces import send_json
 from epd_gateway.api.policy import fail
 from epd_gateway.api.replies import Replies
 from epd_gateway.api.schema import ChatBody, CompletionBody
+from epd_gateway.api.transcript import Transcripts
 from epd_gateway.budget import Account
-from epd_gateway.output import Output
+from epd_gateway.lenient import validate
+from epd_gateway.output import Output, Summary
 from epd_gateway.pipeline import Pipeline
+from epd_gateway.request import Request as Prompt
 from epd_gateway.telemetry.request_log import RequestRecord
+
+_Body = ChatBody | CompletionBody
 
 _LINE_SEPARATORS = [(each.encode(), b"\\u%04x" % ord(each)) for each in "\x85\u2028\u2029"]
 """Clients that split lines as Python does would end an event at these, so they are escaped."""
@@ -70,34 +79,36 @@ class GenerationResponse(Response):
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        async def answer(body: ChatBody | CompletionBody) -> None:
+        async def answer(body: _Body, prompts: Sequence[Prompt], account: Account) -> None:
+            generate = partial(pipeline.generate, record.id, prompts, account=account)
             replies = self._replies(
                 record.id, self._identity.name, pipeline.planner.tokenizer, body
             )
             if body.stream:
-                await self._stream(
-                    record, account, body, replies, _EventStream(send, direct_send_of(scope))
-                )
+                events = _EventStream(send, direct_send_of(scope))
+                await self._stream(record, generate, body, replies, events)
             else:
-                record.summary = await pipeline.generate(
-                    record.id, body.requests(), replies.collect, account
-                )
-                whole = to_json(replies.whole(record.summary))
-                await Response(whole, media_type="application/json")(scope, receive, send)
+                transcripts = Transcripts(account, prompts[0].logprobs)
+                record.summary = await generate(transcripts.add)
+                await send_json(replies.whole(transcripts, record.summary), send)
 
         request = Request(scope, receive)
-        with tracing.serving(f"POST {scope['path']}", request.headers), pipeline.admit() as account:
+        with tracing.serving(f"POST {scope['path']}", request.headers):
             tracing.annotate(request_id=record.id)
-            body = await read_body(self._body, request, pipeline.limits)
-            assert isinstance(body, ChatBody | CompletionBody)
-            self._identity.check_model(body.model)
-            await race(answer(body), client_leaves())
+            async with admitted(request, pipeline, self._convert) as (parsed, account):
+                await race(answer(*parsed, account), client_leaves())
+
+    def _convert(self, data: object) -> tuple[_Body, Sequence[Prompt]]:
+        body = validate(self._body, data)
+        assert isinstance(body, _Body)
+        self._identity.check_model(body.model)
+        return body, body.requests()
 
     async def _stream(
         self,
         record: RequestRecord,
-        account: Account,
-        body: ChatBody | CompletionBody,
+        generate: Callable[..., Awaitable[Summary]],
+        body: _Body,
         replies: Replies,
         events: _EventStream,
     ) -> None:
@@ -106,9 +117,7 @@ class GenerationResponse(Response):
                 await events.write(data)
 
         try:
-            record.summary = await self._pipeline.generate(
-                record.id, body.requests(), write, account, progress=body.return_progress
-            )
+            record.summary = await generate(write, progress=body.return_progress)
         except Exception as error:
             if not events.begun:
                 raise

@@ -3,22 +3,28 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from pydantic_core import to_json
 
+from epd_gateway.api.pieces import Large
 from epd_gateway.api.schema import GenerationBody
+from epd_gateway.api.transcript import Transcript, Transcripts
 from epd_gateway.output import Delta, Output, Progress, Started, Summary
 from epd_gateway.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
+Deltas = Sequence[Delta] | Transcript
 
 
 class Replies(ABC):
-    """Writes the reply to one request: by `event` and `last_chunk`, or by `collect` and `whole`."""
+    """Writes the reply to one request: by `event` and `last_chunk`, or by `whole`.
+
+    What has an item for each token is an iterator, which is written without ever being a list.
+    """
 
     id_prefix: str
     whole_object: str
@@ -34,7 +40,6 @@ class Replies(ABC):
         self._tokenizer = tokenizer
         self._body = body
         self._prompts: Sequence[Sequence[int]] = ()
-        self._collected: dict[int, list[Delta]] = defaultdict(list)
         self._tokens: Counter[int] = Counter()  # written so far by `_choice`, by choice
         self._characters: Counter[int] = Counter()
         self._reasoning_tokens = 0
@@ -60,7 +65,7 @@ class Replies(ABC):
         if isinstance(output, Progress):
             return {**self._head, "choices": [], "progress": asdict(output)}
         self._reasoning_tokens += output.reasoning is not None
-        chunk = {**self._head, **self._preamble(), "choices": [self._choice([output])]}
+        chunk = {**self._head, **self._preamble(), "choices": [self._choice(output, [output])]}
         if (wanted := self._body.stream_options).include_usage:
             prompt_tokens = sum(map(len, self._prompts))
             so_far = _usage(prompt_tokens, self._tokens.total(), self._reasoning_tokens or None)
@@ -70,15 +75,11 @@ class Replies(ABC):
     def last_chunk(self, summary: Summary) -> Json:
         return {**self._head, "choices": [], **self._totals(summary)}
 
-    async def collect(self, output: Output) -> None:
-        if isinstance(output, Started):
-            self._prompts = output.prompts
-        elif isinstance(output, Delta):
-            self._collected[output.choice].append(output)
-
-    def whole(self, summary: Summary) -> Json:
+    def whole(self, transcripts: Transcripts, summary: Summary) -> Json:
+        self._prompts = transcripts.prompts
         head = self._head | self._preamble()
-        choices = [self._choice(deltas) for _, deltas in sorted(self._collected.items())]
+        in_order = sorted(transcripts.by_choice.items())
+        choices = (Large(self._choice(each.merged(), each)) for _, each in in_order)
         return {**head, "choices": choices, **self._totals(summary)}
 
     def _new_frame(self, delta: Delta) -> list[bytes] | None:
@@ -91,18 +92,18 @@ class Replies(ABC):
         self._frames[delta.choice, bool(delta.reasoning)] = frame
         return frame
 
-    def _choice(self, deltas: Sequence[Delta]) -> Json:
-        index = deltas[0].choice
+    def _choice(self, merged: Delta, deltas: Deltas) -> Json:
+        index = merged.choice
         choice = {
             "index": index,
-            **self._content(deltas, is_first=not self._tokens[index]),
-            "logprobs": None if deltas[0].logprob is None else self._logprobs(deltas),
-            "finish_reason": deltas[-1].finish_reason,
+            **self._content(merged, is_first=not self._tokens[index]),
+            "logprobs": None if merged.logprob is None else self._logprobs(deltas),
+            "finish_reason": merged.finish_reason,
         }
-        if deltas[-1].finish_reason:
-            choice["stop_reason"] = deltas[-1].stop_reason
+        if merged.finish_reason:
+            choice["stop_reason"] = merged.stop_reason
         if self._body.return_token_ids:
-            choice["token_ids"] = [delta.token for delta in deltas]
+            choice["token_ids"] = (delta.token for delta in deltas)
         self._tokens[index] += len(deltas)
         return choice
 
@@ -134,10 +135,10 @@ class Replies(ABC):
         return {}
 
     @abstractmethod
-    def _content(self, deltas: Sequence[Delta], is_first: bool) -> Json: ...
+    def _content(self, delta: Delta, is_first: bool) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json: ...
+    def _logprobs(self, deltas: Deltas) -> Json: ...
 
 
 def _usage(prompt: int, completion: int, reasoning: int | None) -> Json:
@@ -157,18 +158,18 @@ class ChatReplies(Replies):
         wanted = self._body.return_token_ids and not self._tokens
         return {"prompt_token_ids": self._prompts[0]} if wanted else {}
 
-    def _content(self, deltas: Sequence[Delta], is_first: bool) -> Json:
+    def _content(self, delta: Delta, is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
-        message["content"] = "".join(delta.text for delta in deltas)
-        if reasoning := "".join(delta.reasoning or "" for delta in deltas):
-            message["reasoning_content"] = reasoning
-        if calls := self._calls(deltas):
+        message["content"] = delta.text
+        if delta.reasoning:
+            message["reasoning_content"] = delta.reasoning
+        if calls := self._calls(delta):
             message |= {"content": message["content"] or None, "tool_calls": calls}
         return {"delta" if self._body.stream else "message": message}
 
-    def _calls(self, deltas: Sequence[Delta]) -> list[Json]:
+    def _calls(self, delta: Delta) -> list[Json]:
         calls: dict[int, Json] = {}
-        for piece in (piece for delta in deltas for piece in delta.tool_calls):
+        for piece in delta.tool_calls:
             call = calls.setdefault(piece.index, {"function": {"arguments": ""}})
             if self._body.stream:
                 call["index"] = piece.index
@@ -178,15 +179,15 @@ class ChatReplies(Replies):
             call["function"]["arguments"] += piece.arguments
         return list(calls.values())
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
+    def _logprobs(self, deltas: Deltas) -> Json:
         def entry(token: int, logprob: float | None) -> Json:
             data = list(self._tokenizer.token_bytes(token))
             return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
 
-        content = [
+        content = (
             entry(d.token, d.logprob) | {"top_logprobs": [entry(*top) for top in d.top_logprobs]}
             for d in deltas
-        ]
+        )
         return {"content": content}
 
 
@@ -194,28 +195,29 @@ class CompletionReplies(Replies):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _content(self, deltas: Sequence[Delta], is_first: bool) -> Json:
-        content: Json = {"text": "".join(delta.text for delta in deltas)}
+    def _content(self, delta: Delta, is_first: bool) -> Json:
+        content: Json = {"text": delta.text}
         if is_first and self._body.return_token_ids:
-            content["prompt_token_ids"] = self._prompts[deltas[0].choice // self._body.n]
+            content["prompt_token_ids"] = self._prompts[delta.choice // self._body.n]
         return content
 
-    def _logprobs(self, deltas: Sequence[Delta]) -> Json:
-        offsets = []
-        for delta in deltas:
-            offsets.append(self._characters[delta.choice])
-            data = self._tokenizer.token_bytes(delta.token)
-            if not (self._body.skip_special_tokens and self._tokenizer.is_special(delta.token)):
-                self._characters[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in data)
+    def _logprobs(self, deltas: Deltas) -> Json:
         return {
-            "tokens": [self._spelling(delta.token) for delta in deltas],
-            "token_logprobs": [delta.logprob for delta in deltas],
-            "top_logprobs": [
+            "tokens": (self._spelling(delta.token) for delta in deltas),
+            "token_logprobs": (delta.logprob for delta in deltas),
+            "top_logprobs": (
                 {
                     self._spelling(t): p
                     for t, p in (*delta.top_logprobs, (delta.token, delta.logprob))
                 }
                 for delta in deltas
-            ],
-            "text_offset": offsets,
+            ),
+            "text_offset": self._offsets(deltas),
         }
+
+    def _offsets(self, deltas: Deltas) -> Iterator[int]:
+        for delta in deltas:
+            yield self._characters[delta.choice]
+            data = self._tokenizer.token_bytes(delta.token)
+            if not (self._body.skip_special_tokens and self._tokenizer.is_special(delta.token)):
+                self._characters[delta.choice] += sum(byte & 0xC0 != 0x80 for byte in data)

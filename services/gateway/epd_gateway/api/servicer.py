@@ -2,19 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import DecodeError, Message
 
 from epd import wire
+from epd.errors import InvalidRequest
+from epd.fleet.server import reads_its_request
 from epd.status import status_of
 from epd.telemetry import tracing
 from epd.v1 import gateway_pb2 as pb
+from epd_gateway import costs
 from epd_gateway.api import admin, messages
+from epd_gateway.api.extent import Extent
 from epd_gateway.api.policy import RequestPolicy, fail
-from epd_gateway.api.schema import DetokenizeBody, TokenizeBody, validate
+from epd_gateway.api.schema import DetokenizeBody, TokenizeBody
+from epd_gateway.budget import Account
+from epd_gateway.lenient import validate
 from epd_gateway.output import Delta, Output, Progress
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.request import Request
@@ -22,47 +30,88 @@ from epd_gateway.telemetry.request_log import RequestRecord
 
 SERVICE = pb.DESCRIPTOR.services_by_name["GatewayService"]
 
+T = TypeVar("T")
+Asked = TypeVar("Asked", bound=Message)
+Read = Callable[[], Awaitable[bytes]]
+
+
+@dataclass(frozen=True)
+class _Generation:
+    requests: Sequence[Request]
+    return_token_ids: bool
+    return_progress: bool
+
+    @classmethod
+    def of(cls, requests: Sequence[Request], options: pb.Options) -> "_Generation":
+        """It does not keep `options`, which would keep the whole message."""
+        return cls(requests, options.return_token_ids, options.return_progress)
+
 
 class GatewayServicer:
     def __init__(self, pipeline: Pipeline, identity: admin.Identity, policy: RequestPolicy) -> None:
         self._pipeline = pipeline
+        self._limits = pipeline.limits
         self._identity = identity
         self._policy = policy
 
-    async def Chat(self, request: pb.ChatRequest, context: Any) -> None:
-        async with self._call("Chat", context) as record:
-            requests = [messages.chat_request(request, self._pipeline.limits)]
-            await self._generate(record, requests, request.options, pb.ChatResponse, context)
+    @reads_its_request
+    async def Chat(self, read: Read, context: Any) -> None:
+        def convert(request: pb.ChatRequest) -> _Generation:
+            return _Generation.of([messages.chat_request(request, self._limits)], request.options)
 
-    async def Complete(self, request: pb.CompleteRequest, context: Any) -> None:
-        async with self._call("Complete", context) as record:
-            requests = messages.completion_requests(request, self._pipeline.limits)
-            await self._generate(record, requests, request.options, pb.CompleteResponse, context)
+        async with (
+            self._call("Chat", context) as record,
+            self._admitted(read, pb.ChatRequest, convert) as (generation, account),
+        ):
+            await self._generate(record, generation, account, pb.ChatResponse, context)
 
-    async def Tokenize(self, request: pb.TokenizeRequest, context: Any) -> pb.TokenizeResponse:
-        async with self._call("Tokenize", context):
+    @reads_its_request
+    async def Complete(self, read: Read, context: Any) -> None:
+        def convert(request: pb.CompleteRequest) -> _Generation:
+            requests = messages.completion_requests(request, self._limits)
+            return _Generation.of(requests, request.options)
+
+        async with (
+            self._call("Complete", context) as record,
+            self._admitted(read, pb.CompleteRequest, convert) as (generation, account),
+        ):
+            await self._generate(record, generation, account, pb.CompleteResponse, context)
+
+    @reads_its_request
+    async def Tokenize(self, read: Read, context: Any) -> pb.TokenizeResponse:
+        def convert(request: pb.TokenizeRequest) -> tuple[Request, bool]:
             if request.HasField("chat"):
-                prompt = messages.chat_request(request.chat, self._pipeline.limits)
+                prompt = messages.chat_request(request.chat, self._limits)
             else:
-                body = wire.set_fields(request) | {"prompt": request.text}
+                body = wire.set_fields(request)
+                body["prompt"] = body.pop("text", "")
                 prompt = validate(TokenizeBody, body).request()
-            with self._pipeline.admit() as account:
-                tokens = await self._pipeline.tokenize(prompt, account)
-            pieces = map(self._pipeline.planner.tokenizer.piece, tokens)
-            return pb.TokenizeResponse(
-                tokens=tokens, token_strs=pieces if request.return_token_strs else ()
-            )
+            return prompt, request.return_token_strs
 
-    async def Detokenize(
-        self, request: pb.DetokenizeRequest, context: Any
-    ) -> pb.DetokenizeResponse:
-        async with self._call("Detokenize", context):
-            body = validate(DetokenizeBody, {"tokens": list(request.tokens)})
-            with self._pipeline.admit():
-                text = await self._pipeline.planner.detokenize(body.tokens)
+        async with (
+            self._call("Tokenize", context),
+            self._admitted(read, pb.TokenizeRequest, convert) as ((prompt, wants_pieces), account),
+        ):
+            tokens = await self._pipeline.tokenize(prompt, account)
+            pieces = map(self._pipeline.planner.tokenizer.piece, tokens if wants_pieces else ())
+            respond = partial(pb.TokenizeResponse, tokens=tokens, token_strs=pieces)
+            needed = len(tokens) * costs.DETOKENISED_TOKEN
+            return await account.budget.run(needed, "the reply", respond)
+
+    @reads_its_request
+    async def Detokenize(self, read: Read, context: Any) -> pb.DetokenizeResponse:
+        def convert(request: pb.DetokenizeRequest) -> list[int]:
+            return validate(DetokenizeBody, {"tokens": list(request.tokens)}).tokens
+
+        async with (
+            self._call("Detokenize", context),
+            self._admitted(read, pb.DetokenizeRequest, convert) as (tokens, account),
+        ):
+            text = await self._pipeline.planner.detokenize(tokens, account)
             return pb.DetokenizeResponse(text=text)
 
-    async def GetModel(self, request: pb.GetModelRequest, context: Any) -> pb.GetModelResponse:
+    @reads_its_request
+    async def GetModel(self, read: Read, context: Any) -> pb.GetModelResponse:
         async with self._call("GetModel", context, is_poll=True):
             return pb.GetModelResponse(
                 id=self._identity.name,
@@ -71,9 +120,8 @@ class GatewayServicer:
                 server_version=self._identity.version,
             )
 
-    async def GetCluster(
-        self, request: pb.GetClusterRequest, context: Any
-    ) -> pb.GetClusterResponse:
+    @reads_its_request
+    async def GetCluster(self, read: Read, context: Any) -> pb.GetClusterResponse:
         async with self._call("GetCluster", context, is_poll=True):
             return pb.GetClusterResponse(
                 workers=await admin.ask_workers(self._pipeline.cluster),
@@ -81,9 +129,8 @@ class GatewayServicer:
                 redis=admin.redis_state(self._pipeline.cluster),
             )
 
-    async def ResetPrefixCache(
-        self, request: pb.ResetPrefixCacheRequest, context: Any
-    ) -> pb.ResetPrefixCacheResponse:
+    @reads_its_request
+    async def ResetPrefixCache(self, read: Read, context: Any) -> pb.ResetPrefixCacheResponse:
         async with self._call("ResetPrefixCache", context):
             await admin.reset_caches(self._pipeline)
             return pb.ResetPrefixCacheResponse()
@@ -108,11 +155,29 @@ class GatewayServicer:
                 record.outcome = status_of(reported).grpc.name
                 raise reported from None
 
+    @contextlib.asynccontextmanager
+    async def _admitted(
+        self, read: Read, kind: type[Asked], convert: Callable[[Asked], T]
+    ) -> AsyncIterator[tuple[T, Account]]:
+        """Yields what `convert` makes of the message, whose fields are counted first."""
+        self._pipeline.check_place()
+        data = await read()
+        with self._pipeline.place(), self._pipeline.budget.account() as account:
+            account.take(received := len(data) * costs.RECEIVED_MESSAGE_BYTE, "the message")
+            extent = await Extent.of_message(data, kind.DESCRIPTOR, self._limits, account)
+            try:
+                parsed = await extent.parse(account, lambda: convert(kind.FromString(data)))
+            except DecodeError:
+                raise InvalidRequest(f"the message is not a valid {kind.__name__}") from None
+            account.give_back(received)
+            data = b""
+            yield parsed, account
+
     async def _generate(
         self,
         record: RequestRecord,
-        requests: Sequence[Request],
-        options: pb.Options,
+        generation: _Generation,
+        account: Account,
         response: type[pb.ChatResponse] | type[pb.CompleteResponse],
         context: Any,
     ) -> None:
@@ -124,12 +189,11 @@ class GatewayServicer:
                     await context.write(response(delta=messages.delta_message(output)))
                 elif isinstance(output, Progress):
                     await context.write(pb.ChatResponse(progress=pb.Progress(**asdict(output))))
-                elif options.return_token_ids:
+                elif generation.return_token_ids:
                     for tokens in output.prompts:
                         await context.write(response(prompt=pb.Prompt(tokens=tokens)))
 
-        with self._pipeline.admit() as account:
-            record.summary = await self._pipeline.generate(
-                record.id, requests, send, account, progress=options.return_progress
-            )
+        record.summary = await self._pipeline.generate(
+            record.id, generation.requests, send, account, progress=generation.return_progress
+        )
         await context.write(response(usage=messages.usage_message(record.summary)))

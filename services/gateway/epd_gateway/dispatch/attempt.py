@@ -35,7 +35,7 @@ class Attempt:
         emit: events.Listener,
     ) -> None:
         self._planned = planned
-        self._plan = wire.plan_to_proto(planned.plan)
+        self._plan = planned.message
         self._ticket = wire.ticket_to_proto(ticket)
         self._route = route
         self._calls = calls

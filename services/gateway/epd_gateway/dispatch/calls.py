@@ -29,7 +29,7 @@ class DecodeCall(StreamCall[DecodeRequest, DecodeResponse]):
         self, address: str, channels: Channels, feeds: Feeds, start: DecodeRequest.Start
     ) -> None:
         self._feeds = feeds
-        self._inbox = feeds.open()
+        self._inbox = feeds.open(start.sampling, self._stop_tokens)
         request = DecodeRequest(start=start)
         request.start.feed.CopyFrom(self._inbox.wish)
         super().__init__(address, DecodeServiceStub(channels.to(address)).Decode, channels, request)
@@ -57,6 +57,12 @@ class DecodeCall(StreamCall[DecodeRequest, DecodeResponse]):
     def close(self) -> None:
         self._feeds.close(self._inbox)
         super().close()
+
+    def _stop_tokens(self) -> None:
+        """A call whose `running` has not been read yet must stay open for that."""
+        self._feeds.close(self._inbox)
+        if self._inbox.feed_id:
+            super().close()
 
 
 def _token_from_proto(token: DecodeResponse.Token) -> Token:

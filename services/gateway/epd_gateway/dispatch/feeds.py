@@ -7,32 +7,39 @@ import itertools
 import logging
 import secrets
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from epd.errors import RequestError, Unavailable
+from epd.errors import Preempted, RequestError, Unavailable
 from epd.fleet.channels import Channels, attributed_to
 from epd.status import reportable
-from epd.v1.decode_pb2 import DecodeRequest, FeedRequest, FeedResponse
+from epd.v1.decode_pb2 import DecodeRequest, FeedRequest, FeedResponse, Sampling
 from epd.v1.decode_pb2_grpc import DecodeServiceStub
+from epd_gateway import costs
 from epd_gateway.output import Token
 
 log = logging.getLogger(__name__)
 
 
 class Inbox:
-    """Has no limit but the choice's length, so that a slow client never holds up a feed.
+    """A slow client never holds up a feed. When its inbox is full, its choice is preempted, and
+    resumes once it has read what waits.
 
     None says that the choice has broken off, and an error that its feed has.
     """
 
-    def __init__(self, wish: DecodeRequest.Feed) -> None:
+    def __init__(self, wish: DecodeRequest.Feed, room: int, on_full: Callable[[], None]) -> None:
         self.wish = wish
+        self._room = room
+        self._on_full = on_full
         self.feed_id: str | None = None
         self.items: deque[Token | RequestError | None] = deque()
         self._loop = asyncio.get_running_loop()
         self._arrival = self._loop.create_future()
 
     def put(self, item: Token | RequestError | None) -> None:
+        if len(self.items) >= self._room:
+            item = Preempted("the client reads more slowly than tokens come")
+            self._on_full()
         self.items.append(item)
         if not self._arrival.done():
             self._arrival.set_result(None)
@@ -51,9 +58,14 @@ class Feeds:
         self._inboxes: dict[int, Inbox] = {}
         self._readers: dict[str, asyncio.Task[None]] = {}  # by feed id
 
-    def open(self) -> Inbox:
-        """Before the choice's call is made, since a token may overtake that call's answers."""
-        inbox = Inbox(DecodeRequest.Feed(caller=self._caller, choice=next(self._numbers)))
+    def open(self, sampling: Sampling, on_full: Callable[[], None]) -> Inbox:
+        """Before the choice's call is made, since a token may overtake that call's answers.
+
+        `on_full` must close the inbox.
+        """
+        wish = DecodeRequest.Feed(caller=self._caller, choice=next(self._numbers))
+        logprobs = sampling.logprobs if sampling.HasField("logprobs") else None
+        inbox = Inbox(wish, costs.BACKLOG // costs.waiting_token(logprobs), on_full)
         self._inboxes[inbox.wish.choice] = inbox
         return inbox
 
@@ -78,7 +90,7 @@ class Feeds:
         except Exception as error:
             if not isinstance(error, RequestError):
                 log.exception("Reading a feed failed")
-            for inbox in self._inboxes.values():
+            for inbox in list(self._inboxes.values()):
                 if inbox.feed_id == feed_id:
                     inbox.put(copy.copy(reportable(error, "the gateway")))
         finally:

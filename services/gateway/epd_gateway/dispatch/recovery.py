@@ -10,6 +10,7 @@ import itertools
 import logging
 import random
 import time
+from array import array
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -69,7 +70,7 @@ class _Attempts:
         self._choice = choice
         self._on_token = on_token
         self._emit = emit
-        self._tokens: list[int] = []
+        self._tokens = array("i")
         self._avoid: set[str] = set()
         self._while_suspect = contextlib.AsyncExitStack()
         # Since the last new token:
@@ -86,7 +87,7 @@ class _Attempts:
                 resumed=choice.ticket.resumed or number > 0,
                 alone=self._deaths.total() >= _DEATHS_BEFORE_ALONE,
             )
-            planned = replace(choice.planned, plan=choice.planned.plan.extended(self._tokens))
+            planned = choice.planned.extended(self._tokens)
             route = await dispatcher.router.route(
                 planned.plan, planned.group, choice.least_len, self._avoid, choice.known_prefixes
             )

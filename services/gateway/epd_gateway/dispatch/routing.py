@@ -5,6 +5,7 @@ import contextlib
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 from epd import keys
 from epd.plan import Plan
@@ -32,6 +33,7 @@ class Router:
         # What this gateway has sent since is not in a worker's last heartbeat yet.
         self.sequences = siblings.sequences
         self.prefill_tokens = siblings.prefill_tokens
+        self._prefix_keys = WeakKeyDictionary[Plan, dict[int, bytes]]()  # for a plan's next choice
 
     async def route(
         self,
@@ -47,8 +49,10 @@ class Router:
             prefixes = keys.PrefixKeys(plan, plan.tokens, group.block_size)
             return {n: prefixes.at(n) for n in keys.lookup_lengths(plan, group.block_size)}
 
-        small = len(plan.tokens) <= _INLINE_TOKENS
-        by_length = prefix_keys() if small else await asyncio.to_thread(prefix_keys)
+        if (by_length := self._prefix_keys.get(plan)) is None:
+            small = len(plan.tokens) <= _INLINE_TOKENS
+            by_length = prefix_keys() if small else await asyncio.to_thread(prefix_keys)
+            self._prefix_keys[plan] = by_length
         wanted = [*by_length.values(), *(unit.key for unit in plan.units_from(0))]
         directory = self.cluster.directory
         holders = await directory.holders(wanted) if directory else {}

@@ -1,17 +1,19 @@
 """Builds a request's one immutable plan."""
 
 import asyncio
+import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
-from pydantic_core import to_json
-
+from epd import wire
 from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.plan import Plan, check_tokens
 from epd.thinking import Thinking
-from epd_gateway.budget import Account
+from epd.v1 import plan_pb2
+from epd_gateway import costs
+from epd_gateway.budget import SLIGHT_BYTES, Account
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.media import LoadedMedia, MediaPlanner, UnitSource
@@ -20,8 +22,16 @@ from epd_gateway.request import Media, Request
 from epd_gateway.settings import GatewaySettings, LimitSettings
 from epd_gateway.text.chat import ChatTemplate
 from epd_gateway.text.reasoning import Reasoning
-from epd_gateway.text.tokenizer import Tokenizer
+from epd_gateway.text.size import TextSize
+from epd_gateway.text.tokenizer import PIECE_CHARACTERS, Tokenizer
 from epd_gateway.text.writer import Writer
+
+_PROMPT = "the prompt"
+_SHORT_CHAT_BYTES = SLIGHT_BYTES // 8
+"""What takes no more to render is slight work to tokenise too, and both are done in one go."""
+_CHARACTERS_PER_TOKEN = 8
+"""Ordinary text has fewer. A text with more for each token that may be is counted first."""
+_MOST_TOKENISED = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +42,14 @@ class Planned:
     group: Group
     units: Mapping[bytes, UnitSource]
     media_sizes: Sequence[tuple[int, int]]
+
+    @cached_property
+    def message(self) -> plan_pb2.Plan:
+        return wire.plan_to_proto(self.plan)
+
+    def extended(self, generated: Sequence[int]) -> "Planned":
+        """Choices that have no token yet share one."""
+        return replace(self, plan=self.plan.extended(generated)) if generated else self
 
 
 class Planner:
@@ -57,13 +75,13 @@ class Planner:
     async def plan(
         self, request: Request, parts: Sequence[Media], group: Group, account: Account
     ) -> Planned:
-        tokens, media = await self.tokenize(request, parts, group, account)
-        param = _param(request)
+        tokens, media, history_len = await self._tokenize(
+            request, parts, group, account, group.max_model_len
+        )
+        param, salt = _param(request), request.options.cache_salt
         group.check_length(len(tokens), param)
+        account.take(len(tokens) * costs.PROMPT_TOKEN, _PROMPT)
         check_tokens(tokens, self._language.vocab_size, param)
-        salt, history_len = request.options.cache_salt, 0
-        if request.is_chat:
-            history_len = await asyncio.to_thread(self.template.history_len, tokens, request.chat)
         try:
             spans, positions = place_media(media.items, tokens, self._language)
             plan = Plan(group.language, salt, tuple(tokens), positions, spans, history_len)
@@ -73,43 +91,85 @@ class Planner:
 
     async def tokenize(
         self, request: Request, parts: Sequence[Media], group: Group, account: Account
-    ) -> tuple[list[int], LoadedMedia]:
-        """Text that no tokenizer could fit in the context is refused before memory is spent."""
-        prompt = request.prompt
-        least_tokens = _characters(request) // self.tokenizer.longest_token
-        least_tokens += len(prompt) if request.is_chat else 0
-        group.check_length(least_tokens, _param(request), "at least ")
-        media = await self.media.load(parts, request.options, group, account)
-        if request.token_ids is not None:
-            return list(request.token_ids), media
-        if isinstance(prompt, str):
-            special = request.add_special_tokens
-            encode = partial(self.tokenizer.encode, prompt, add_special_tokens=special)
-        else:
-            encode = partial(self.template.encode, prompt, media.texts, request.chat)
-        return await asyncio.to_thread(encode), media
+    ) -> list[int]:
+        """They may pass the context."""
+        most = max(group.max_model_len, _MOST_TOKENISED)
+        tokens, _, _ = await self._tokenize(request, parts, group, account, most)
+        account.take(len(tokens) * costs.LISTED_TOKEN, _PROMPT)
+        return tokens
+
+    async def with_echo(self, request: Request, account: Account) -> Request:
+        """With the text of a prompt that came as tokens, which all its choices then share."""
+        if request.echo and request.token_ids:
+            return replace(request, prompt=await self.detokenize(request.token_ids, account))
+        return request
 
     def writer(self, choice: int, request: Request, thinking: Thinking | None) -> Writer:
         tags = self.reasoning.tags_in_content if request.is_chat else ()
         return Writer(choice, request, self.tokenizer, self.template.dialect, thinking, tags)
 
-    async def detokenize(self, tokens: Sequence[int]) -> str:
-        check_tokens(tokens, self._language.vocab_size, "tokens")
-        return await asyncio.to_thread(self.tokenizer.decode, tokens)
+    async def detokenize(self, tokens: Sequence[int], account: Account) -> str:
+        def count_bytes() -> int:
+            check_tokens(tokens, self._language.vocab_size, "tokens")
+            return sum(map(len, map(self.tokenizer.token_bytes, tokens)))
+
+        run, what = account.budget.run, "the tokens' text"
+        needed = len(tokens) * costs.DETOKENISED_TOKEN
+        needed += await run(needed, what, count_bytes) * costs.DETOKENISED_BYTE
+        text = await run(needed, what, partial(self.tokenizer.decode, tokens))
+        account.take(sys.getsizeof(text), what)
+        return text
+
+    async def _tokenize(
+        self, request: Request, parts: Sequence[Media], group: Group, account: Account, most: int
+    ) -> tuple[list[int], LoadedMedia, int]:
+        """The tokens, the media and the history's length.
+
+        A text that is plainly over `most` tokens is refused before each costly step.
+        """
+        prompt, run = request.prompt, account.budget.run
+        refuse_from = partial(group.check_length, param=_param(request), qualifier="at least ")
+        measure = partial(TextSize.of, request)
+        size = measure() if account.held < SLIGHT_BYTES else await asyncio.to_thread(measure)
+        messages = len(prompt) if request.is_chat else 0
+        refuse_from(size.characters // self.tokenizer.longest_token + messages)
+        media = await self.media.load(parts, request.options, group, account)
+        if request.token_ids is not None:
+            group.check_length(len(request.token_ids), "prompt")
+            return list(request.token_ids), media, 0
+
+        def render() -> tuple[str, int]:
+            text = prompt
+            if not isinstance(text, str):
+                text = self.template.text(text, media.texts, request.chat)
+            return text, len(text.encode())
+
+        def encode(text: str) -> tuple[list[int], LoadedMedia, int]:
+            if isinstance(prompt, str):
+                special = request.add_special_tokens
+                return self.tokenizer.encode(text, add_special_tokens=special), media, 0
+            tokens = self.template.tokenize(text)
+            return tokens, media, self.template.history_len(tokens, request.chat)
+
+        def count(text: str) -> tuple[int, int]:
+            return self.tokenizer.count(self.template.unwedged(text), most)
+
+        size.characters += sum(map(len, media.texts))
+        if size.rendering_bytes <= _SHORT_CHAT_BYTES:
+            return await asyncio.to_thread(lambda: encode(render()[0]))
+        text, utf8_bytes = await run(size.rendering_bytes, _PROMPT, render)
+        account.take(text_bytes := sys.getsizeof(text), _PROMPT)
+        needed = costs.tokenising(utf8_bytes)
+        if len(text) > most * _CHARACTERS_PER_TOKEN or needed > account.budget.most_lent:
+            counting = text_bytes + costs.tokenising(4 * PIECE_CHARACTERS)
+            at_least, at_most = await run(counting, _PROMPT, partial(count, text))
+            if at_least >= most:
+                refuse_from(at_least)
+            needed = costs.tokenising(utf8_bytes, at_most)
+        result = await run(needed, _PROMPT, partial(encode, text))
+        account.give_back(text_bytes)
+        return result
 
 
 def _param(request: Request) -> str:
     return "messages" if request.is_chat else "prompt"
-
-
-def _characters(request: Request) -> int:
-    if isinstance(request.prompt, str):
-        return len(request.prompt)
-    texts = [part for message in request.prompt for part in message.parts if isinstance(part, str)]
-    texts += [message.reasoning for message in request.prompt if message.reasoning]
-    others = [
-        request.chat.tools,
-        request.chat.chat_template_kwargs,
-        *(call.arguments for message in request.prompt for call in message.tool_calls),
-    ]
-    return sum(map(len, texts)) + sum(len(to_json(other)) for other in others if other)

@@ -1,12 +1,11 @@
 """The gateway's Prometheus metrics, named as vLLM's where they mean the same."""
 
 import asyncio
-from collections.abc import Callable
 from pathlib import Path
 
 import prometheus_client as prometheus
 
-from epd_gateway.telemetry.exposition import Exposition, labels_of
+from epd_gateway.telemetry.exposition import Exposition, Use, labels_of
 from epd_gateway.telemetry.timeline import STAGES, Timeline
 
 _SECONDS = (
@@ -17,12 +16,10 @@ _TOKENS = tuple(4**power for power in range(10))
 
 
 class Metrics:
-    def __init__(
-        self, model: str, requests_in_progress: Callable[[], int], folder: Path | None
-    ) -> None:
+    def __init__(self, model: str, use: Use, folder: Path | None) -> None:
         """`folder` is where this process and its siblings keep their metrics, if it has any."""
         registry = prometheus.CollectorRegistry()
-        self.whole = Exposition(model, requests_in_progress, folder or registry)
+        self.whole = Exposition(model, use, folder or registry)
         self._labels = labels_of(model)
         names = list(self._labels)
 

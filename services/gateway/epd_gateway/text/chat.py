@@ -39,8 +39,10 @@ class ChatTemplate:
         self._vision = model.vision
         self._tokenizer = tokenizer
         self.source = _read(override) if override else _shipped(model, tokenizer)
+        self._content = None
         if self.source and model.vision:
-            self.source = model.vision.chat_template(self.source, shipped=not override)
+            self._content = model.vision.chat_content(self.source, shipped=not override)
+            self.source = model.vision.chat_template(self.source)
         if self.source:
             self.source = _on_day(self.source, day)
         self._check_syntax()
@@ -60,12 +62,22 @@ class ChatTemplate:
     def encode(
         self, messages: Sequence[Message], media_texts: Sequence[str], options: ChatOptions
     ) -> list[int]:
-        """`media_texts` take the places of the messages' media, in order."""
+        return self.tokenize(self.text(messages, media_texts, options))
+
+    def text(
+        self, messages: Sequence[Message], media_texts: Sequence[str], options: ChatOptions
+    ) -> str:
+        """For `tokenize`. `media_texts` take the places of the messages' media, in order."""
         text = self._prompt(messages, options)
         if self._vision:
             text = _with_media(text, self._vision.placeholders, messages, media_texts)
+        return text
 
+    def tokenize(self, text: str) -> list[int]:
         return self._tokenizer.encode_wedged(text, self._markers.wedge)
+
+    def unwedged(self, text: str) -> str:
+        return text.replace(self._markers.wedge, "")
 
     def history_len(self, tokens: Sequence[int], options: ChatOptions) -> int:
         """How many of a chat's `tokens` come before its generation prompt, or 0 if unknown."""
@@ -110,12 +122,19 @@ class ChatTemplate:
                 **escape(options.template_kwargs),
             )
         except Exception as error:  # a template is a program, and may fail in any way
-            reason = str(error).replace(self._markers.wedge, "")[:300]
+            reason = self.unwedged(str(error))[:300]
             raise InvalidRequest(
                 f"messages: the chat template refused: {reason}", "messages"
             ) from None
 
     def _render(self, chat: list[dict[str, Any]], /, **arguments: Any) -> str:
+        if content := self._content:
+            chat = [
+                each
+                if isinstance(parts := each["content"], str)
+                else each | {"content": content(parts)}
+                for each in chat
+            ]
         return str(
             self._tokenizer.transformers.apply_chat_template(
                 chat, chat_template=self.source, tokenize=False, **arguments

@@ -4,11 +4,12 @@ Messages cannot be tokenised one by one, since the joined text has other ids. So
 them are broken up by a wedge, the template is rendered, and they are mended only to be spelt out.
 """
 
-import re
 import secrets
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
+
+import regex
 
 from epd_gateway.request import Message, ToolCall
 from epd_gateway.text.tokenizer import any_of
@@ -24,14 +25,14 @@ class Markers:
     def escape(self, value: Any) -> Any:
         """Every string in a JSON value."""
         if isinstance(value, str):
-            return self._all.sub(self._broken, value)
+            return self._wedged(self._all, value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list) else value
 
     def escape_message(self, message: Message) -> Message:
         markers = self._outside_replies if message.role in ("assistant", "system") else self._all
-        parts = (markers.sub(self._broken, p) if isinstance(p, str) else p for p in message.parts)
+        parts = (self._wedged(markers, p) if isinstance(p, str) else p for p in message.parts)
         calls = (ToolCall(*self.escape([c.id, c.name, c.arguments])) for c in message.tool_calls)
         return replace(
             message,
@@ -42,11 +43,15 @@ class Markers:
             tool_call_id=self.escape(message.tool_call_id),
         )
 
-    def _broken(self, match: re.Match[str]) -> str:
-        return match[0][0] + self.wedge + match[0][1:]
+    def _wedged(self, markers: "regex.Pattern[str]", text: str) -> str:
+        def broken(match: "regex.Match[str]") -> str:
+            return str(match[0][0] + self.wedge + match[0][1:])
+
+        # Unlike `re`, this lets go of the GIL, which a long text would keep from the event loop.
+        return str(markers.sub(broken, text, concurrent=True))
 
 
-def _pattern(markers: Collection[str]) -> re.Pattern[str]:
+def _pattern(markers: Collection[str]) -> "regex.Pattern[str]":
     # The start of a marker at the end of a part could be completed by the next part.
     starts = {marker[:length] for marker in markers for length in range(1, len(marker))}
-    return re.compile(rf"{any_of(markers)}|(?:{any_of(starts)})(?=\s*\Z)")
+    return regex.compile(rf"{any_of(markers)}|(?:{any_of(starts)})(?=[\s\x1c-\x1f]*\Z)")

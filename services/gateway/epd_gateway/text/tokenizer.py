@@ -8,11 +8,14 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import regex
 from tokenizers import AddedToken, decoders, pre_tokenizers
 from tokenizers import Tokenizer as Backend
 
 from epd.errors import StartupError
 from epd.models.checkpoint import Checkpoint
+
+PIECE_CHARACTERS = 1 << 13
 
 _TAG = re.compile(r"<.+>")
 
@@ -54,7 +57,17 @@ class Tokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         """Special tokens in `text` become their ids."""
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return encoding.ids
+
+    def count(self, text: str, enough: int) -> tuple[int, int]:
+        """At least and at most how many tokens it has. It stops early once there are `enough`."""
+        count = doubt = 0
+        for start in range(0, len(text), PIECE_CHARACTERS):
+            count += len(self.encode(text[start : start + PIECE_CHARACTERS]))
+            doubt += self.longest_token  # a cut may leave a token in single characters
+            if count - doubt >= enough:
+                break
+        return count - doubt, count + doubt
 
     def encode_wedged(self, text: str, wedge: str) -> list[int]:
         """Control tokens that `wedge` breaks up are mended, and spelt out like any other text."""
@@ -104,10 +117,11 @@ class _Speller:
             ]
         )
         self._ids = {self._backend.token_to_id(self._aliases[t]): i for t, i in controls.items()}
-        self._controls = re.compile(any_of(controls))
+        self._controls = regex.compile(any_of(controls))
 
     def encode(self, text: str, wedge: str) -> list[int]:
-        text = self._controls.sub(lambda match: self._aliases[match[0]], text).replace(wedge, "")
+        text = self._controls.sub(lambda match: self._aliases[match[0]], text, concurrent=True)
+        text = text.replace(wedge, "")
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
         return [self._ids.get(token, token) for token in encoding.ids]
 

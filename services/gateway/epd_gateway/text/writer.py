@@ -35,7 +35,7 @@ class Writer:
         self._options = options = request.options
         self._prefix = ""
         if request.echo and isinstance(request.prompt, str):
-            self._prefix = request.prompt or tokenizer.decode(request.token_ids or ())
+            self._prefix = request.prompt
 
         self._state = ThinkingState(thinking) if thinking else None
         self._thought = ThoughtText(tokenizer, options) if thinking else None

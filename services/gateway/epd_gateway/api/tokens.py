@@ -1,0 +1,64 @@
+"""/tokenize and /detokenize. Their replies may be large, so they are sent while still charged."""
+
+from abc import ABC, abstractmethod
+from typing import Any, Generic, TypeVar
+
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from epd_gateway.api.admin import Identity
+from epd_gateway.api.body import admitted
+from epd_gateway.api.pieces import send_json
+from epd_gateway.api.schema import DetokenizeBody, TokenizeBody
+from epd_gateway.budget import Account
+from epd_gateway.lenient import validate
+from epd_gateway.pipeline import Pipeline
+from epd_gateway.request import Request as Prompt
+
+T = TypeVar("T")
+
+
+class _JsonResponse(Response, ABC, Generic[T]):
+    def __init__(self, pipeline: Pipeline, identity: Identity) -> None:
+        super().__init__()
+        self._pipeline = pipeline
+        self._identity = identity
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        async with admitted(request, self._pipeline, self._convert) as (parsed, account):
+            await send_json(await self._answer(parsed, account), send)
+
+    @abstractmethod
+    def _convert(self, data: object) -> T: ...
+
+    @abstractmethod
+    async def _answer(self, parsed: T, account: Account) -> dict[str, Any]: ...
+
+
+class TokenizeResponse(_JsonResponse[tuple[Prompt, bool]]):
+    def _convert(self, data: object) -> tuple[Prompt, bool]:
+        body = validate(TokenizeBody, data)
+        self._identity.check_model(body.model)
+        return body.request(), body.return_token_strs
+
+    async def _answer(self, parsed: tuple[Prompt, bool], account: Account) -> dict[str, Any]:
+        prompt, wants_pieces = parsed
+        tokens = await self._pipeline.tokenize(prompt, account)
+        pieces = map(self._pipeline.planner.tokenizer.piece, tokens)
+        return {
+            "count": len(tokens),
+            "max_model_len": self._pipeline.max_model_len,
+            "tokens": tokens,
+            "token_strs": pieces if wants_pieces else None,
+        }
+
+
+class DetokenizeResponse(_JsonResponse[list[int]]):
+    def _convert(self, data: object) -> list[int]:
+        body = validate(DetokenizeBody, data)
+        self._identity.check_model(body.model)
+        return body.tokens
+
+    async def _answer(self, parsed: list[int], account: Account) -> dict[str, Any]:
+        return {"prompt": await self._pipeline.planner.detokenize(parsed, account)}
