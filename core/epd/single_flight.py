@@ -47,6 +47,7 @@ class SingleFlight(Generic[Key, Value]):
                 flight.over.set()
                 if flight.work:
                     flight.work.cancel()
+                    flight.work = None  # its error refers to the frames that refer to this
 
     async def wait(self, key: Key) -> None:
         """Until nobody holds `key`. This keeps no work alive."""

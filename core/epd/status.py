@@ -93,10 +93,18 @@ def status_of(error: RequestError) -> Status:
 def reportable(error: Exception, subject: str) -> RequestError:
     """An unexpected error is reported by its type alone, since its message may quote a user."""
     if isinstance(error, RequestError):
-        # Its frames and it refer to each other, and would keep the request until a collection.
-        error.__traceback__ = error.__context__ = error.__cause__ = None
+        _drop_frames(error)
         return error
     return RequestError(f"{subject} failed with {type(error).__name__}")
+
+
+def _drop_frames(error: BaseException | None) -> None:
+    """They and the error refer to each other, and would keep the request until a collection."""
+    if error is not None:
+        earlier = [error.__context__, error.__cause__]
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+        for each in earlier:
+            _drop_frames(each)
 
 
 def error_from(rpc_error: AioRpcError) -> RequestError:

@@ -10,13 +10,23 @@ T = TypeVar("T")
 
 @contextlib.asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A TaskGroup that raises its first error itself, and not a group of them."""
+    """A TaskGroup that raises its first error itself, and not a group of them.
+
+    It leaves no cycle between the group, its errors and its task, which would keep all that their
+    frames hold, such as a video, until a collection.
+    """
+    group = asyncio.TaskGroup()
     try:
-        async with asyncio.TaskGroup() as group:
+        async with group:
             yield group
     except BaseExceptionGroup as errors:
-        first = errors.exceptions[0]
-        raise first from first.__cause__
+        errors.__traceback__ = None
+        raise errors.exceptions[0] from errors.exceptions[0].__cause__
+    except asyncio.CancelledError as cancelled:
+        cancelled.__traceback__ = None
+        raise
+    finally:
+        vars(group)["_parent_task"] = None
 
 
 async def race(*coroutines: Coroutine[Any, Any, object]) -> None:

@@ -52,6 +52,7 @@ def note_peak_charge(file):
 
     MemoryBudget.__init__ = __init__
     signal.signal(signal.SIGUSR2, restart)
+    gc.disable()  # a request's memory must go when its charge does, and not some time later
 
 
 @dataclass
@@ -160,7 +161,7 @@ def test_a_refused_body_is_freed_at_once(gateway):
         assert cost.kept < NOISE < 30 * MIB < cost.spent
 
 
-@pytest.mark.parametrize("ending", ["whole", "stream", "refused by gRPC"])
+@pytest.mark.parametrize("ending", ["whole", "stream", "left", "bad file", "refused by gRPC"])
 def test_a_request_is_freed_however_it_ends(gateway, ending):
     file = file_of(picture(1)) + bytes(12 * MIB)
     body = chat(file, "x", stream=ending != "whole")
@@ -168,6 +169,8 @@ def test_a_request_is_freed_however_it_ends(gateway, ending):
         if ending == "left":
             next(events := gateway.events(body | {"max_tokens": 1500}))
             events.close()
+        elif ending == "bad file":
+            gateway.refusal(chat(file[8:], "x"))
         elif ending == "refused by gRPC":
             message = {"role": "user", "parts": [{"image": {"data": file}}]}
             request = pb.ChatRequest(messages=[message], options={"max_tokens": 9999})

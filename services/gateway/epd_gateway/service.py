@@ -64,7 +64,7 @@ async def serve_gateway(
     callers = CallerLimits(
         # gRPC's Python layer copies a message twice.
         min(limits.max_body_bytes, budget.most_held // 3),
-        lambda: budget.most_held,
+        budget.room,
         limits.max_connections,
         limits.client_timeout_s,
         limits.keep_alive_timeout_s,

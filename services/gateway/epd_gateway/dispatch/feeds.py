@@ -27,19 +27,19 @@ class Inbox:
     None says that the choice has broken off, and an error that its feed has.
     """
 
-    def __init__(self, wish: DecodeRequest.Feed, room: int, on_full: Callable[[], None]) -> None:
+    def __init__(self, wish: DecodeRequest.Feed, room: int) -> None:
         self.wish = wish
         self._room = room
-        self._on_full = on_full
+        self.on_full: Callable[[], None] | None = None
         self.feed_id: str | None = None
         self.items: deque[Token | RequestError | None] = deque()
         self._loop = asyncio.get_running_loop()
         self._arrival = self._loop.create_future()
 
     def put(self, item: Token | RequestError | None) -> None:
-        if len(self.items) >= self._room:
+        if len(self.items) >= self._room and self.on_full:
             item = Preempted("the client reads more slowly than tokens come")
-            self._on_full()
+            self.on_full()
         self.items.append(item)
         if not self._arrival.done():
             self._arrival.set_result(None)
@@ -65,12 +65,14 @@ class Feeds:
         """
         wish = DecodeRequest.Feed(caller=self._caller, choice=next(self._numbers))
         logprobs = sampling.logprobs if sampling.HasField("logprobs") else None
-        inbox = Inbox(wish, costs.BACKLOG // costs.waiting_token(logprobs), on_full)
+        inbox = Inbox(wish, costs.BACKLOG // costs.waiting_token(logprobs))
+        inbox.on_full = on_full
         self._inboxes[inbox.wish.choice] = inbox
         return inbox
 
     def close(self, inbox: Inbox) -> None:
         self._inboxes.pop(inbox.wish.choice, None)
+        inbox.on_full = None  # which would keep its call, and the call it
 
     def follow(self, inbox: Inbox, address: str, feed_id: str) -> None:
         """The feed is read until its worker ends it."""
