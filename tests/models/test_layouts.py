@@ -174,3 +174,14 @@ def test_a_photo_and_a_minute_fit_a_full_size_models_defaults(family, tmp_path):
     ):
         assert 4000 < layout.media_tokens < 0.8 * context
         assert model.embedding_bytes(sum(map(vision.rows, shapes))) <= budget
+
+
+@pytest.mark.parametrize("name", WITH_VIDEO)
+def test_without_sampling_every_frame_is_taken_up_to_the_limit(vision_of, name):
+    def frames(**options):
+        asked = Preprocessing(2**20, do_sample_frames=False, **options)
+        cut = vision_of(name).cut_video(Clip(7, 30, (64, 48)), asked)
+        return sorted({frame for unit in cut.units for frame in unit})
+
+    assert frames(max_frames=9) == frames(max_frames=9, fps=1) == list(range(7))
+    assert frames(max_frames=4) == [0, 1, 3, 5]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
 from epd.models.language import DecoderConfig
-from epd.models.layout import Clip, MediaLayout, Pixels, Preprocessing, UnitShape, VideoCut
+from epd.models.layout import Clip, MediaLayout, Pixels, Preprocessing, Size, UnitShape, VideoCut
 from epd.plan import Span
 
 if TYPE_CHECKING:
@@ -44,6 +44,10 @@ class Vision(ABC):
     @abstractmethod
     def cut(self, image: "Image", options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
         """Resize and cut an RGB picture into units, as the family's image processor does."""
+
+    @abstractmethod
+    def cut_bytes(self, size: Size, options: Preprocessing) -> int:
+        """At least the memory that `cut` takes for such a picture, besides the picture."""
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         """Choose frames and their size, as the family's video processor does."""

@@ -1,5 +1,7 @@
 """What a family is told about a media item, and how it answers that the item enters a prompt."""
 
+import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
@@ -13,9 +15,11 @@ if TYPE_CHECKING:
 Detail = Literal["low", "high"]
 Pixels = NDArray[np.uint8]  # [frames, height, width, 3]
 UnitShape = tuple[int, ...]
+Size = tuple[int, int]  # width and height
 
 CHOICES: Mapping[str, tuple[object, ...]] = {
     "do_image_splitting": (False, True),
+    "do_sample_frames": (True, False),
     "max_soft_tokens": (70, 140, 280, 560, 1120),
     "downsample_mode": ("16x", "4x"),
 }
@@ -39,6 +43,7 @@ class Preprocessing:
     fps: float | None = None
     num_frames: int | None = None  # asks for this many or, with a rate, for no more
     max_frames: int | None = None
+    do_sample_frames: bool | None = None  # False takes every frame that the limits allow
     frame_ceiling: int = 2**31  # the server's, which also holds for a family's default
 
     @property
@@ -56,10 +61,14 @@ class Preprocessing:
         fps = self.fps or (None if self.num_frames else default_fps)
         return clip.frames if fps is None else min(clip.duration_s * fps, clip.frames)
 
+    def unsampled_frames(self, clip: "Clip", limit: int) -> list[int] | None:
+        """Every frame, thinned evenly to `limit`. None if the family's own rule is to choose."""
+        return _spread(min(clip.frames, limit), clip) if self.do_sample_frames is False else None
+
     def even_frames(self, clip: "Clip", default_fps: float | None, limit: int) -> list[int]:
         """The first frame of each of as many equal parts as the rate and the limit allow."""
         count = max(min(int(self.frames_at_rate(clip, default_fps)), limit), 1)
-        return [index * clip.frames // count for index in range(count)]
+        return self.unsampled_frames(clip, limit) or _spread(count, clip)
 
 
 @dataclass(frozen=True)
@@ -73,6 +82,17 @@ class Clip:
     @property
     def duration_s(self) -> float:
         return self.frames / self.fps
+
+
+def _spread(count: int, clip: Clip) -> list[int]:
+    return [index * clip.frames // count for index in range(count)]
+
+
+def resize_bytes(size: Size, target: Size) -> int:
+    """At least the memory that it takes to resize a picture and copy the result into arrays."""
+    weights = 64 * (sum(size) + sum(target))  # a filter has several for each row and column
+    half_done = 4 * target[0] * size[1]
+    return weights + math.prod(target) * 4 + max(half_done, math.prod(target) * 6)
 
 
 @dataclass(frozen=True)
@@ -120,6 +140,14 @@ class VideoCut:
     units: tuple[tuple[int, ...], ...]  # each unit's frames, by their number in the clip
     resize: "Callable[[Image], Image | list[Pixels]]"
     """May instead cut a frame into a list of units, which then stand for its entry in `units`."""
+    extra_bytes: int = 0
+    """The memory that `resize` takes for all frames, beyond making each of `layout.size`."""
+
+    def peak_bytes(self, clip: Clip) -> int:
+        """At least the memory that `pixels` takes, besides the frame that it is given."""
+        frames = sum(map(len, self.units)) + len(self.units[0])  # one unit exists twice
+        kept = frames * math.prod(self.layout.size) * 3
+        return kept + resize_bytes(clip.size, self.layout.size) + self.extra_bytes
 
     def pixels(self, frames: "Iterable[tuple[int, Image]]") -> list[Pixels]:
         """The units, from numbered frames, of which only one is held at its full size."""
@@ -127,8 +155,12 @@ class VideoCut:
         for number, frame in frames:
             resized = self.resize(frame)
             pieces[number] = resized if isinstance(resized, list) else [np.asarray(resized)[None]]
-        return [
-            np.concatenate(piece)
-            for unit in self.units
-            for piece in zip(*(pieces[number] for number in unit), strict=True)
-        ]
+        units: list[Pixels] = []
+        uses = Counter(number for unit in self.units for number in set(unit))
+        for unit in self.units:
+            units += map(np.concatenate, zip(*(pieces[number] for number in unit), strict=True))
+            for number in set(unit):
+                uses[number] -= 1
+                if not uses[number]:
+                    del pieces[number]
+        return units

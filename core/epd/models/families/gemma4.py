@@ -17,9 +17,11 @@ from epd.models.layout import (
     MediaLayout,
     Pixels,
     Preprocessing,
+    Size,
     SpanLayout,
     UnitShape,
     VideoCut,
+    resize_bytes,
 )
 
 if TYPE_CHECKING:
@@ -68,14 +70,20 @@ class Gemma4Vision(Vision):
             raise StartupError("a vision tower with fewer KV heads than heads is not supported")
 
     def cut(self, image: Image.Image, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
-        tokens = options.max_soft_tokens or self.resolution["max_soft_tokens"]
-        while not options.max_soft_tokens and tokens > max(options.token_budget, _FEWEST_TOKENS):
-            tokens //= 2
-        size = self._fit(image.size, _FEWEST_TOKENS if options.detail == "low" else tokens)
+        size = self._picture_size(image.size, options)
         length = math.prod(size) // self._step**2
         token_id, spans = self._checkpoint.config["image_token_id"], (SpanLayout(length, (0,)),)
         layout = MediaLayout(_START + _IMAGE * length + _END, token_id, spans, size)
         return layout, [np.asarray(image.resize(size, self._filter))[None]]
+
+    def cut_bytes(self, size: Size, options: Preprocessing) -> int:
+        return resize_bytes(size, self._picture_size(size, options))
+
+    def _picture_size(self, size: Size, options: Preprocessing) -> Size:
+        tokens = options.max_soft_tokens or self.resolution["max_soft_tokens"]
+        while not options.max_soft_tokens and tokens > max(options.token_budget, _FEWEST_TOKENS):
+            tokens //= 2
+        return self._fit(size, _FEWEST_TOKENS if options.detail == "low" else tokens)
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         size = self._fit(clip.size, options.max_soft_tokens or self._frame_tokens)

@@ -10,7 +10,15 @@ from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
 from epd.models.families import text
 from epd.models.family import Model, Tower, Vision
-from epd.models.layout import MediaLayout, Pixels, Preprocessing, SpanLayout, UnitShape
+from epd.models.layout import (
+    MediaLayout,
+    Pixels,
+    Preprocessing,
+    Size,
+    SpanLayout,
+    UnitShape,
+    resize_bytes,
+)
 
 if TYPE_CHECKING:
     from epd.models.networks.loader import Loader
@@ -59,8 +67,7 @@ class Idefics3Vision(Vision):
         tile = self._tile
         # The processor resizes in up to three steps, and each one shows in the pixels.
         if self._resizes:
-            edge = options.longest_edge or self.resolution["longest_edge"]
-            image = image.resize(fit_longest_edge(*image.size, edge), self._filter)
+            image = image.resize(self._fit(image.size, options), self._filter)
         splits = options.do_image_splitting
         splits = bool(self.resolution["do_image_splitting"]) if splits is None else splits
         prompt = ""
@@ -74,6 +81,16 @@ class Idefics3Vision(Vision):
         size = image.size if len(tiles) > 1 else (tile, tile)
         layout = MediaLayout(prompt + self._overview_text, self._token_id, spans, size)
         return layout, [np.asarray(tile)[None] for tile in tiles]
+
+    def cut_bytes(self, size: Size, options: Preprocessing) -> int:
+        fitted = self._fit(size, options) if self._resizes else size
+        tiled = _fit_tiles(*fitted, self._tile)
+        overview_bytes = resize_bytes(tiled, (self._tile, self._tile))
+        # The last step has the whole, its tiles and their arrays.
+        return max(resize_bytes(size, fitted), 12 * math.prod(tiled)) + overview_bytes
+
+    def _fit(self, size: Size, options: Preprocessing) -> Size:
+        return fit_longest_edge(*size, options.longest_edge or self.resolution["longest_edge"])
 
     def _grid(self, image: Image.Image) -> tuple[str, list[Image.Image]]:
         prompt, tiles = "", []

@@ -23,9 +23,11 @@ from epd.models.layout import (
     MediaLayout,
     Pixels,
     Preprocessing,
+    Size,
     SpanLayout,
     UnitShape,
     VideoCut,
+    resize_bytes,
 )
 
 if TYPE_CHECKING:
@@ -71,13 +73,10 @@ class OneVision(Vision):
 
     def cut(self, image: Image.Image, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
         tile, side = self._tile, self._side
-        most = (options.max_tiles or self.resolution["max_tiles"]) * tile**2
-        canvases = [canvas for canvas in self._canvases if math.prod(canvas) <= most]
-        if options.detail == "low" or not canvases:
+        if (canvas := self._canvas(image.size, options)) is None:
             tiles, size = [self._as_tile(_squared(image, self._background))], (tile, tile)
             spans = [self._whole_tile(0, side, final_newline=True)]
         else:
-            canvas = _best_canvas(image.size, canvases)
             size = _fit_within(image.size, canvas)
             left, top = (canvas[0] - size[0]) // 2, (canvas[1] - size[1]) // 2
             fitted = image.resize(size, self._filter)
@@ -91,13 +90,26 @@ class OneVision(Vision):
         layout = self._layout(_IMAGE, "image_token_index", spans, size)
         return layout, [np.asarray(tile)[None] for tile in tiles]
 
+    def cut_bytes(self, size: Size, options: Preprocessing) -> int:
+        tile = self._tile, self._tile
+        if canvas := self._canvas(size, options):
+            return resize_bytes(size, canvas) + resize_bytes(size, tile) + 4 * math.prod(canvas)
+        edge = _THIN_SQUARE_EDGE if _is_thin(size) else max(size)
+        return 5 * edge**2 + resize_bytes((edge, edge), tile)
+
+    def _canvas(self, size: Size, options: Preprocessing) -> Size | None:
+        """None if the picture is not tiled."""
+        most = (options.max_tiles or self.resolution["max_tiles"]) * self._tile**2
+        canvases = [canvas for canvas in self._canvases if math.prod(canvas) <= most]
+        return _best_canvas(size, canvases) if canvases and options.detail != "low" else None
+
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         pooled = math.ceil(self._side / 2)
         limit = options.frame_limit(self._video.get("num_frames") or _DEFAULT_FRAMES, pooled**2)
-        count = max(min(int(options.frames_at_rate(clip, self._video.get("fps"))), limit), 1)
+        units = tuple((f,) for f in options.even_frames(clip, self._video.get("fps"), limit))
+        count = len(units)
         spans = [self._whole_tile(i, pooled, final_newline=i == count - 1) for i in range(count)]
         layout = self._layout(_VIDEO, "video_token_index", spans, (self._tile, self._tile))
-        units = tuple((index * clip.frames // count,) for index in range(count))
         return VideoCut(layout, units, self._as_tile)
 
     def _as_tile(self, image: Image.Image) -> Image.Image:
@@ -185,8 +197,12 @@ def _unpadded(size: tuple[int, int], width: int, height: int) -> tuple[int, int,
     return left, 0, width - 2 * left, height
 
 
+def _is_thin(size: Size) -> bool:
+    return max(size) > max(4 * min(size), _THIN_SQUARE_EDGE)
+
+
 def _squared(image: Image.Image, background: tuple[int, ...]) -> Image.Image:
-    if max(image.size) > max(4 * min(image.size), _THIN_SQUARE_EDGE):
+    if _is_thin(image.size):
         # The square around a long strip would take far more memory than the picture does.
         image = image.reduce(math.ceil(max(image.size) / _THIN_SQUARE_EDGE))
     edge = max(image.size)

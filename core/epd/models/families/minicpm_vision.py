@@ -24,12 +24,12 @@ from epd.models.layout import (
     MediaLayout,
     Pixels,
     Preprocessing,
+    Size,
     SpanLayout,
     UnitShape,
     VideoCut,
+    resize_bytes,
 )
-
-Size = tuple[int, int]  # width and height
 
 MARKERS = ("<image>", "</image>", "<slice>", "</slice>", "<image_id>", "</image_id>")
 
@@ -107,15 +107,20 @@ class SlicedVision(Vision):
         slicing = self._slicing(image.size, self.resolution["max_slice_nums"], options)
         return self._layout("image", slicing, 1), slicing.cut(self._filter, image)
 
+    def cut_bytes(self, size: Size, options: Preprocessing) -> int:
+        slicing = self._slicing(size, self.resolution["max_slice_nums"], options)
+        return resize_bytes(size, slicing.size) + resize_bytes(size, slicing.overview)
+
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         slicing = self._slicing(clip.size, self._frame_slices, options)
         limit = options.frame_limit(self._most_frames, self._length(slicing))
-        if options.fps or options.num_frames:
+        if options.fps or options.num_frames or options.do_sample_frames is False:
             frames = options.even_frames(clip, None, limit)
         else:
             frames = self._default_frames(clip, limit)
         layout, units = self._layout("video", slicing, len(frames)), [(f,) for f in frames]
-        return VideoCut(layout, tuple(units), partial(slicing.cut, self._filter))
+        overview_bytes = (len(frames) + 1) * math.prod(slicing.overview) * 3 if slicing.rows else 0
+        return VideoCut(layout, tuple(units), partial(slicing.cut, self._filter), overview_bytes)
 
     def _slicing(self, size: Size, default_slices: int, options: Preprocessing) -> Slicing:
         most = 1 if options.detail == "low" else options.max_slice_nums or default_slices

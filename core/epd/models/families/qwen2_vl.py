@@ -14,6 +14,7 @@ from epd.models.families.qwen_vision import (
     Area,
     QwenVision,
     padded_size,
+    padding_bytes,
 )
 from epd.models.families.text import llama_style
 from epd.models.family import Model, Tower
@@ -44,7 +45,8 @@ class Qwen2Vision(QwenVision):
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         area = self._frame_area.changed(options.min_pixels, options.max_pixels)
-        frames = self._sample(clip, options, self._frame_limit(options, area.least))
+        limit = self._frame_limit(options, area.least)
+        frames = options.unsampled_frames(clip, limit) or self._sample(clip, options, limit)
         # The frames share a budget of tokens, but none goes below the least area.
         tokens = min(self._video.get("max_video_tokens") or 128_000, options.token_budget)
         share = int(tokens * self._step**2 * 0.9) * self._group // len(frames)
@@ -56,7 +58,7 @@ class Qwen2Vision(QwenVision):
         spans = tuple(self._span(index, size, time) for index, time in enumerate(times))
         text = VIDEO * sum(span.length for span in spans)
         layout = MediaLayout(text, self._checkpoint.config["video_token_id"], spans, size)
-        return VideoCut(layout, units, self._resizer(size))
+        return VideoCut(layout, units, self._resizer(size), padding_bytes(clip.size))
 
     def _sample(self, clip: Clip, options: Preprocessing, limit: int) -> list[int]:
         """Whole groups of frames, evenly spaced from the first on."""

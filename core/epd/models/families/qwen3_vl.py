@@ -16,6 +16,7 @@ from epd.models.families.qwen_vision import (
     Area,
     QwenVision,
     padded_size,
+    padding_bytes,
 )
 from epd.models.families.text import head_dim, llama_style
 from epd.models.family import Model, Tower
@@ -59,14 +60,15 @@ class Qwen3Vision(QwenVision):
         least = self._video.get("min_frames") or 4
         limit = self._frame_limit(options, options.min_pixels or 0)
         count = min(max(wanted, least), limit, clip.frames)
-        units = self._grouped(np.linspace(0, clip.frames - 1, count).round().astype(int).tolist())
+        sampled = np.linspace(0, clip.frames - 1, count).round().astype(int).tolist()
+        units = self._grouped(options.unsampled_frames(clip, limit) or sampled)
         size = self._frame_size(clip, len(units) * self._group, options)
 
         spans = tuple(self._span(index, size) for index in range(len(units)))
         seconds = ((unit[0] / clip.fps + unit[-1] / clip.fps) / 2 for unit in units)
         text = "".join(f"<{s:.1f} seconds>{START}{VIDEO * spans[0].length}{END}" for s in seconds)
         layout = MediaLayout(text, self._checkpoint.config["video_token_id"], spans, size)
-        return VideoCut(layout, units, self._resizer(size))
+        return VideoCut(layout, units, self._resizer(size), padding_bytes(clip.size))
 
     def _frame_size(self, clip: Clip, frames: int, options: Preprocessing) -> tuple[int, int]:
         """The checkpoint's area is that of all frames together; the options' is that of one."""

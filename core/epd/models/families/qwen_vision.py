@@ -11,7 +11,16 @@ from PIL import Image
 from epd.errors import InvalidRequest
 from epd.models.checkpoint import Checkpoint
 from epd.models.family import Vision
-from epd.models.layout import Grid, MediaLayout, Pixels, Preprocessing, SpanLayout, UnitShape
+from epd.models.layout import (
+    Grid,
+    MediaLayout,
+    Pixels,
+    Preprocessing,
+    Size,
+    SpanLayout,
+    UnitShape,
+    resize_bytes,
+)
 
 LANGUAGE_PREFIXES = ("model", "model.language_model")
 START, END = "<|vision_start|>", "<|vision_end|>"
@@ -78,15 +87,22 @@ class QwenVision(Vision):
         self.width = config["text_config"]["hidden_size"]
 
     def cut(self, image: Image.Image, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
-        area = self._area.capped(options.token_budget * self._step**2)
-        area = area.changed(options.min_pixels, options.max_pixels)
-        if options.detail == "low":
-            area = area.capped(LOW_DETAIL_PIXELS)
-        size = area.fit(padded_size(image.size), self._step)
+        size = self._picture_size(image.size, options)
         span = self._span(0, size)
         token_id = self._checkpoint.config["image_token_id"]
         layout = MediaLayout(IMAGE * span.length, token_id, (span,), size)
         return layout, [np.asarray(self._resizer(size)(image))[None]]
+
+    def cut_bytes(self, size: Size, options: Preprocessing) -> int:
+        resized = self._picture_size(size, options)
+        return padding_bytes(size) + resize_bytes(padded_size(size), resized)
+
+    def _picture_size(self, size: Size, options: Preprocessing) -> Size:
+        area = self._area.capped(options.token_budget * self._step**2)
+        area = area.changed(options.min_pixels, options.max_pixels)
+        if options.detail == "low":
+            area = area.capped(LOW_DETAIL_PIXELS)
+        return area.fit(padded_size(size), self._step)
 
     def _span(self, unit: int, size: tuple[int, int], time: int = 0) -> SpanLayout:
         grid = Grid(time, size[1] // self._step, size[0] // self._step)
@@ -137,6 +153,11 @@ def padded_size(size: tuple[int, int]) -> tuple[int, int]:
     long = min(max(size), _MAX_THIN_EDGE)
     short = math.ceil(long / _MAX_ASPECT_RATIO)
     return (long, short) if size[0] > size[1] else (short, long)
+
+
+def padding_bytes(size: Size) -> int:
+    padded = padded_size(size)
+    return 0 if padded == size else 2 * 4 * math.prod(padded)
 
 
 def _padded(image: Image.Image) -> Image.Image:

@@ -9,7 +9,7 @@ from epd.models.checkpoint import Checkpoint
 from epd.models.families import text
 from epd.models.families.idefics3 import LANGUAGE_PREFIXES, Idefics3Vision, fit_longest_edge
 from epd.models.family import ChatContent, ChatParts, Model
-from epd.models.layout import Clip, MediaLayout, Preprocessing, SpanLayout, VideoCut
+from epd.models.layout import Clip, MediaLayout, Preprocessing, SpanLayout, VideoCut, resize_bytes
 
 _VIDEO = "<video>"
 _CAPTION_TOKENS = 14  # around each frame's own
@@ -45,7 +45,8 @@ class SmolVlmVision(Idefics3Vision):
 
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         limit = options.frame_limit(self._max_frames, self._rows + _CAPTION_TOKENS)
-        frames = _sample(clip, options.fps or self._fps, limit)
+        fps = options.fps or self._fps
+        frames = options.unsampled_frames(clip, limit) or _sample(clip, fps, limit)
         prompt = (
             f"You are provided the following series of {_in_words(len(frames))} frames "
             f"from a {timedelta(seconds=int(clip.duration_s))} [H:MM:SS] video.\n"
@@ -53,15 +54,15 @@ class SmolVlmVision(Idefics3Vision):
         for frame in frames:
             minutes, seconds = divmod(int(frame / clip.fps), 60)
             prompt += f"\nFrame from {minutes:02d}:{seconds:02d}:{self._overview_text}"
-        tile = self._tile, self._tile
+        tile, fitted = (self._tile, self._tile), fit_longest_edge(*clip.size, self._frame_edge)
 
         def resize(frame: Image.Image) -> Image.Image:
-            fitted = frame.resize(fit_longest_edge(*frame.size, self._frame_edge), self._filter)
-            return fitted.resize(tile, self._filter)
+            return frame.resize(fitted, self._filter).resize(tile, self._filter)
 
         spans = tuple(SpanLayout(self._rows, (index,)) for index in range(len(frames)))
         layout = MediaLayout(prompt + "\n\n", self._token_id, spans, tile)
-        return VideoCut(layout, tuple((frame,) for frame in frames), resize)
+        units = tuple((frame,) for frame in frames)
+        return VideoCut(layout, units, resize, resize_bytes(clip.size, fitted))
 
 
 def _videos_as_text(parts: ChatParts) -> ChatParts:
