@@ -40,6 +40,7 @@ SLOW = (
     *("core/fleet/test_directory.py", "gateway/page", "kernels/gpu", "real", "stack", "transport"),
     *("models/test_families.py", "models/test_media_requests.py", "models/test_verify.py"),
     *("release/test_bits.py", "release/test_stored.py", "test_gpu_check.py"),
+    "gateway/media/test_memory.py",
 )
 
 # These files start first, so that none is left to run alone at the end.

@@ -1,8 +1,7 @@
 """Does a piece of work once, however many tasks ask for it at the same time."""
 
 import asyncio
-import contextlib
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -28,18 +27,11 @@ class SingleFlight(Generic[Key, Value]):
 
     async def run(self, key: Key, start: Callable[[], Awaitable[Value]]) -> Value:
         """Hold `key` until its work ends, and `start` that work if nobody has."""
-        with self.hold(key):
-            flight = self._flights[key]
-            flight.work = flight.work or asyncio.ensure_future(start())
-            return await asyncio.shield(flight.work)
-
-    @contextlib.contextmanager
-    def hold(self, key: Key) -> Iterator[None]:
-        """Starts nothing, but keeps what another task starts, for a later `run`."""
         flight = self._flights.setdefault(key, _Flight())
         flight.holders += 1
         try:
-            yield
+            flight.work = flight.work or asyncio.ensure_future(start())
+            return await asyncio.shield(flight.work)
         finally:
             flight.holders -= 1
             if flight.holders == 0:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Coroutine
+from concurrent.futures import Executor
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -38,9 +39,11 @@ async def race(*coroutines: Coroutine[Any, Any, object]) -> None:
             task.cancel()
 
 
-async def in_thread(function: Callable[..., T], *arguments: object) -> T:
+async def in_thread(
+    function: Callable[..., T], *arguments: object, threads: Executor | None = None
+) -> T:
     """A cancelled caller still waits for the call's end, so the memory that it uses outlives it."""
-    call = asyncio.get_running_loop().run_in_executor(None, function, *arguments)
+    call = asyncio.get_running_loop().run_in_executor(threads, function, *arguments)
     try:
         return await asyncio.shield(call)
     finally:

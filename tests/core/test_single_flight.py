@@ -42,13 +42,3 @@ async def test_only_the_last_caller_to_leave_cancels_the_work_and_a_waiter_is_no
             await caller
         states.append((work.outcomes[0].cancelled(), waiter.done()))
     assert states == [(False, False), (True, True)]
-
-
-async def test_a_holder_starts_nothing_and_keeps_the_outcome():
-    flights, work = SingleFlight(), Work()
-    with flights.hold("key"):
-        assert work.outcomes == []
-        first = await started(flights.run("key", work))
-        work.outcomes[0].set_result(5)
-        assert await first == await flights.run("key", work) == 5
-    assert (len(work.outcomes), "key" in flights) == (1, False)

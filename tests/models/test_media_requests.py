@@ -11,10 +11,18 @@ import pytest
 from tests.support import minicpm
 from tests.support.checkpoints import edit_json
 from tests.support.client import eventually
-from tests.support.clips import Footage, body_of, footage, video_file, video_part
+from tests.support.clips import (
+    Footage,
+    body_of,
+    footage,
+    frame_list_url,
+    recording,
+    video_file,
+    video_part,
+)
 from tests.support.oracle import Oracle
 from tests.support.quantised import TWIN, quantise
-from tests.support.requests import chat, image_part, letters, picture
+from tests.support.requests import chat, file_of, image_part, letters, picture
 from tests.support.stack import Fleet
 
 MAX_PIXELS = 28 * 28 * 60
@@ -259,3 +267,43 @@ def test_bursts_of_sliced_pictures_in_fp8_give_the_cold_bits_and_leave_nothing(n
         sizes.append([service.rss() for service in fleet.services])
     assert fleet.counters()["largest_step_patches"] > 100  # which no one slice has
     assert max(last - first for first, last in zip(*sizes, strict=True)) < 24 << 20
+
+
+def list_part(frames, **own):
+    url = frame_list_url([file_of(frame) for frame in frames])
+    return {"type": "video_url", "video_url": {"url": url}, **own}
+
+
+def test_a_list_of_frames_is_a_clip_of_all_of_them(qwen):
+    frames = footage(8, 6).frames
+    for fps, options in ((1, {}), (4, {"media_io_kwargs": {"video": {"fps": 4}}})):
+        whole = body_of([Footage(frames, fps)], mm_processor_kwargs={"num_frames": 6})
+        assert qwen.ask(body_of([list_part(frames)], **options)).bits == qwen.cold(whole).bits
+    filled = qwen.ask(body_of([list_part(frames[:5] + frames[4:5])]))
+    assert qwen.ask(body_of([list_part(frames[:5])])).bits == filled.bits
+
+
+def test_a_held_frame_is_seen_as_if_it_were_repeated(qwen):
+    frames = footage(9, 11).frames
+    held = video_part(recording(frames, [0.2] * 5 + [4] + [0.2] * 5))
+    repeated = Footage(frames[:5] + frames[5:6] * 20 + frames[6:], 5)
+    assert qwen.ask(body_of([held])).bits == qwen.cold(body_of([repeated])).bits
+
+
+def test_vllms_words_for_the_default_sampling_change_nothing(qwen):
+    parts = [footage(10, 24)]
+    options = {
+        "media_io_kwargs": {"video": {"num_frames": -1}},
+        "mm_processor_kwargs": {"do_sample_frames": True},
+    }
+    assert qwen.ask(body_of(parts, **options)).bits == qwen.cold(body_of(parts)).bits
+
+
+def test_max_pixels_on_a_part_sizes_that_picture_alone(qwen):
+    image = picture(11, 400, 300)
+    small = image_part(image) | {"max_pixels": 10000}
+    sizes = qwen.ask(body_of([small, image])).stats["media_sizes"]
+    assert [(size["width"], size["height"]) for size in sizes] == [(112, 84), (224, 168)]
+    for_all = body_of([image], mm_processor_kwargs={"max_pixels": 10000})
+    assert qwen.ask(body_of([small])).bits == qwen.cold(for_all).bits
+    assert "total_pixels" in qwen.refusal(body_of([small | {"total_pixels": 9}]))["message"]

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import itertools
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -11,8 +12,15 @@ import numpy as np
 from tests.support.requests import chat, picture
 
 
-def video_file(frames, fps=4, container="mp4", codec="libx264rgb", prepare=None, **options):
-    """By default lossless, so that a test knows the pixels. `prepare` is given the stream."""
+def video_file(
+    frames, fps=4, container="mp4", codec="libx264rgb", prepare=None, ticks=None, **options
+):
+    """By default lossless, so that a test knows the pixels. `prepare` is given the stream.
+
+    Each frame lasts its `ticks` of 1 / `fps` seconds, or one.
+    """
+    ticks = ticks or [1] * len(frames)
+    durations = dict(zip(itertools.accumulate([0, *ticks]), ticks, strict=False))
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=container, options=options) as file:
         stream = file.add_stream(codec, rate=Fraction(fps))
@@ -24,16 +32,30 @@ def video_file(frames, fps=4, container="mp4", codec="libx264rgb", prepare=None,
             stream.options = {"crf": "0", "preset": "ultrafast"}
         if prepare:
             prepare(stream)
-        for frame in frames:
+        packets = []
+        for frame, start in zip(frames, durations, strict=True):
             frame = av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")
-            file.mux(stream.encode(frame))
-        file.mux(stream.encode())
+            frame.pts = start
+            packets += stream.encode(frame)
+        for packet in packets + stream.encode():
+            packet.duration = durations[packet.pts]
+            file.mux(packet)
     return buffer.getvalue()
+
+
+def recording(frames, durations_s, container="mp4", codec="libx264rgb", rate=5, prepare=None):
+    """A video of variable rate."""
+    ticks = [round(duration_s * rate) for duration_s in durations_s]
+    return video_file(frames, rate, container, codec, prepare, ticks)
 
 
 def video_part(data):
     url = "data:video/mp4;base64," + base64.b64encode(data).decode()
     return {"type": "video_url", "video_url": {"url": url}}
+
+
+def frame_list_url(files):
+    return "data:video/jpeg;base64," + ",".join(base64.b64encode(file).decode() for file in files)
 
 
 @dataclass

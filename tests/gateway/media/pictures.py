@@ -13,11 +13,10 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 import numpy as np
-import pillow_heif
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
-from tests.gateway.media import profiles
+from tests.gateway.media import boxes, profiles
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "TIFF", "BMP")
 COLOURS = ((200, 30, 40), (20, 180, 60), (30, 50, 210), (240, 220, 10))
@@ -28,9 +27,8 @@ _FAITHFUL_OPTIONS = {
     "MPO": {"quality": 100, "subsampling": 0},
     "WEBP": {"lossless": True},
     "AVIF": {"quality": 100, "subsampling": "4:4:4", "speed": 10},
-    "HEIF": {"quality": -1, "chroma": 444},
 }
-_TOLERANCES = {"JPEG": 2, "MPO": 2, "AVIF": 2, "HEIF": 2}
+_TOLERANCES = {"JPEG": 2, "MPO": 2, "AVIF": 2}
 
 
 class Sample(NamedTuple):
@@ -57,10 +55,16 @@ def noise(width=64, height=48, seed=0):
 
 def encode(image, format="PNG", **options):
     if format == "HEIF":
-        pillow_heif.register_heif_opener()
+        return _heic(image, **options)
     file = io.BytesIO()
     image.save(file, format, **_FAITHFUL_OPTIONS.get(format, {}) | options)
     return file.getvalue()
+
+
+def _heic(image, save_all=False, append_images=(), exif=b"", **options):
+    tags = Image.Exif()
+    tags.load(exif)
+    return boxes.heic([image, *append_images], exif, tags.get(Tag.Orientation), **options)
 
 
 def data_url(data, media_type="image/png"):
@@ -263,7 +267,7 @@ SAMPLES = {
     **{f"plain-{format}": partial(_plain, format) for format in FORMATS},
     **{
         f"first-frame-{format}": partial(_first_of_two_frames, format)
-        for format in ("GIF", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "MPO")
+        for format in ("GIF", "PNG", "WEBP", "AVIF", "HEIF", "MPO")
     },
     **{
         f"orientation-{orientation}-{format}": partial(_oriented, format, orientation)

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from epd.errors import InvalidRequest
-from epd_gateway.media import sources as sources_module
+from epd_gateway.media import data_urls
 from tests.gateway.media.pictures import DATA_URL_SPELLINGS, data_url
 
 
@@ -36,8 +36,8 @@ async def test_the_limit_counts_decoded_bytes(make_sources, spelling):
 
 
 async def test_a_large_url_is_decoded_off_the_event_loop(make_sources, monkeypatch):
-    monkeypatch.setattr(sources_module, "decode_data_url", lambda *_: threading.get_ident())
-    assert await make_sources().read(data_url(bytes(2**20))) != threading.get_ident()
+    monkeypatch.setattr(data_urls, "decode_data_url", lambda *_: b"%d" % threading.get_ident())
+    assert int(await make_sources().read(data_url(bytes(2**20)))) != threading.get_ident()
 
 
 @pytest.mark.parametrize("url", ["", "cat.jpg", "/9j/4AAQSkZJRg", "ftp://localhost/cat.jpg"])

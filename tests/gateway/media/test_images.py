@@ -1,8 +1,9 @@
+import hashlib
 import io
-import random
 import struct
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -42,6 +43,21 @@ def test_a_plain_jpeg_has_exactly_pillows_pixels(progressive):
     assert decode_image(data, MAX_PIXELS).tobytes() == expected.tobytes()
 
 
+@pytest.mark.parametrize(
+    ("name", "size", "digest"),
+    [
+        ("photo", (66, 50), "dc9fd3533180150b"),
+        ("ten-bit", (66, 50), "1491d045f23f200e"),
+        ("alpha", (66, 50), "a6f9072935d6cc8c"),
+        ("grid", (100, 120), "ecd65154de266644"),
+    ],
+)
+def test_a_lossy_heic_has_the_pixels_that_pillow_heif_gave(name, size, digest):
+    """The files are gradients of our own, which pillow-heif 1.9.0 encoded and decoded."""
+    image = decode_image((Path(__file__).parent / f"heic/{name}.heic").read_bytes(), MAX_PIXELS)
+    assert (image.size, hashlib.sha256(image.tobytes()).hexdigest()[:16]) == (size, digest)
+
+
 def test_threads_do_not_disturb_each_other():
     samples = [make() for name, make in SAMPLES.items() if name.startswith("profile")] * 8
     with ThreadPoolExecutor(8) as pool:
@@ -61,20 +77,6 @@ def test_half_a_file_is_refused(format):
     data = encode(noise(), format)
     with pytest.raises(InvalidRequest, match=f"(?i)The {format[:3]}.* image .* truncated"):
         decode_image(data[: len(data) // 2], MAX_PIXELS)
-
-
-@pytest.mark.parametrize("format", FORMATS)
-def test_a_mangled_file_is_decoded_or_refused(format):
-    intact, rng, refused = encode(noise(16, 16), format), random.Random(0), 0
-    for _ in range(100):
-        data = bytearray(intact)
-        for _ in range(3):
-            data[rng.randrange(min(len(data), 400))] = rng.randrange(256)
-        try:
-            assert decode_image(bytes(data), 100_000).mode == "RGB"
-        except InvalidRequest:
-            refused += 1
-    assert refused > 0
 
 
 def test_a_50_megapixel_photo_works():

@@ -68,3 +68,35 @@ def test_a_request_may_not_leave_the_bounds(vision, flag, asked):
 def test_a_bad_flag_stops_the_start(flag):
     with pytest.raises(StartupError, match="--mm-processor-kwargs"):
         options(BY_AREA, flag)
+
+
+@pytest.mark.parametrize("vision", [BY_AREA, TILED])
+def test_minus_one_sets_no_limit_but_the_servers(vision):
+    unlimited = {"num_frames": -1, "fps": -1, "max_frames": -1}
+    assert options(vision).resolve(unlimited, {"video": unlimited}) == {}
+    assert options(BY_AREA, '{"num_frames": 8}').resolve(unlimited, {}) == {"num_frames": 8}
+    assert options(BY_AREA, '{"num_frames": -1}').resolve({"num_frames": 9}, {}) == {
+        "num_frames": 9
+    }
+    with pytest.raises(InvalidRequest, match="num_frames must be a positive integer"):
+        options(BY_AREA).resolve({"num_frames": -2}, {})
+
+
+def test_sampling_is_asked_for_as_qwens_examples_do():
+    server = options(BY_AREA, '{"do_sample_frames": true}')
+    asked = {"fps": 2, "do_sample_frames": False}
+    assert server.resolve(asked, {}) == server.resolve({}, {"video": asked}) == asked
+    assert server.resolve({"fps": [2.0], "do_sample_frames": False}, {}) == asked
+
+
+def test_a_part_has_the_last_word_within_the_servers_bounds():
+    server, request = options(BY_AREA), {"max_pixels": 900, "fps": 1}
+    assert server.resolve_part(request, {"max_pixels": 400}, "part", "image") == {"max_pixels": 400}
+    assert server.resolve_part(request, {"fps": 3}, "part", "video") == {
+        "max_pixels": 900,
+        "fps": 3,
+    }
+    for vision, own in ((BY_AREA, {"max_pixels": 5001}), (BY_AREA, {"fps": 1}), (TILED, request)):
+        with pytest.raises(InvalidRequest) as refusal:
+            options(vision).resolve_part({}, own, "part", "image")
+        assert refusal.value.param == f"part.{next(iter(own))}"

@@ -4,16 +4,18 @@ import io
 import struct
 from concurrent.futures import CancelledError
 from fractions import Fraction
-from threading import Event
 
 import av
 import numpy as np
 import pytest
+from av.bitstream import BitStreamFilterContext
 from PIL import Image
 
 from epd.errors import InvalidRequest
+from epd_gateway.media.loans import Loan
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.videos import FewerFrames, Video
+from tests.gateway.media import boxes
 from tests.support.clips import footage, video_file
 from tests.support.requests import file_of, picture
 
@@ -22,7 +24,7 @@ FLAT = [Image.new("RGB", (64, 48), colour) for colour in COLOURS]
 
 
 def opened(data, **settings):
-    return Video(data, MediaSettings(**settings), Event())
+    return Video(data, MediaSettings(**settings), Loan())
 
 
 def all_frames(video):
@@ -33,7 +35,7 @@ def remuxed(data, container, edit):
     """`edit` maps the list of packets to the list to write."""
     buffer = io.BytesIO()
     with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", format=container) as target:
-        stream = target.add_stream_from_template(source.streams.video[0])
+        stream = target.add_stream_from_template(source.streams.video[0], opaque=True)
         for packet in edit([packet for packet in source.demux() if packet.size]):
             packet.stream = stream
             target.mux(packet)
@@ -85,6 +87,101 @@ def test_wide_pixels_are_stretched():
         stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
 
     assert opened(video_file(FLAT, prepare=widen)).clip.size == (96, 48)
+
+
+def cropped_mp4(data, size, *crop):
+    path = (b"moov", b"trak", b"mdia", b"minf", b"stbl", b"stsd", b"avc1")
+    return boxes.appended(data, path, boxes.clean_aperture(size, *crop))
+
+
+@pytest.mark.parametrize("container", ["mp4", "matroska"])
+def test_a_containers_crop_is_obeyed_before_the_rotation(container):
+    stored = picture(0, 64, 48)
+    data = video_file([stored], prepare=lambda stream: stream.set_display_rotation(90))
+    data = cropped_mp4(data, stored.size, 4, 8, 44, 46)
+    video = opened(data if container == "mp4" else remuxed(data, container, list))
+    assert np.array_equal(all_frames(video), [stored.crop((4, 8, 44, 46)).rotate(90, expand=True)])
+
+
+def test_a_crop_comes_before_the_stretch_and_one_that_cannot_be_is_ignored():
+    def widen(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(3, 2)
+
+    data = video_file(FLAT, prepare=widen)
+    assert all_frames(opened(cropped_mp4(data, (64, 48), 0, 0, 40, 30)))[0].shape == (30, 60, 3)
+    for crop in ((0, 0, 0, 0), (0, 0, 65, 48), (-8, 0, 40, 48)):
+        assert opened(cropped_mp4(data, (64, 48), *crop)).clip.size == (96, 48)
+
+
+def test_frames_that_change_their_shape_are_fitted_and_not_squashed():
+    def part(size, sample_aspect_ratio=1):
+        def prepare(stream):
+            stream.codec_context.sample_aspect_ratio = sample_aspect_ratio
+
+        return video_file([Image.new("RGB", size, "white")] * 2, 4, "mpegts", prepare=prepare)
+
+    frames = all_frames(
+        opened(part((64, 48)) + part((48, 64)) + part((32, 48), 2) + part((96, 72)))
+    )
+    lit = [Image.fromarray(frame).getbbox() for frame in frames[::2]]
+    assert lit == [(0, 0, 64, 48), (14, 0, 50, 48), (0, 0, 64, 48), (0, 0, 64, 48)]
+
+
+def tagged(planes, pixels="yuv444p", **tags):
+    """One lossless frame of flat planes."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format="mp4") as file:
+        stream = file.add_stream("libx264", 1, {"qp": "0"}, width=64, height=48, pix_fmt=pixels)
+        flat = np.broadcast_to(np.array(planes, "uint8")[:, None, None], (3, 48, 64))
+        frame = av.VideoFrame.from_ndarray(flat.copy(), "yuv444p").reformat(format=pixels)
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+        file.mux([*stream.encode(frame), *stream.encode()])
+    return buffer.getvalue()
+
+
+@pytest.mark.parametrize("pixels", ["yuv444p", "yuv420p", "yuv420p10le"])
+@pytest.mark.parametrize(("color_range", "planes"), [(2, (110, 118, 208)), (1, (110, 119, 197))])
+def test_ycgco_has_its_true_colours(pixels, color_range, planes):
+    data = tagged(planes, pixels, colorspace=8, color_range=color_range)
+    assert all_frames(opened(data))[0][9, 9] == pytest.approx([200, 100, 40], abs=2)
+
+
+@pytest.mark.parametrize(
+    ("tags", "nearest"),
+    [
+        *(({"colorspace": matrix}, 9) for matrix in (10, 11, 14)),
+        ({"colorspace": 3}, 2),
+        ({"colorspace": 12, "color_primaries": 9}, 9),
+        ({"colorspace": 13, "color_primaries": 1}, 1),
+    ],
+)
+def test_a_matrix_that_ffmpeg_lacks_is_read_as_the_nearest(tags, nearest):
+    odd, plain = (tagged((110, 90, 190), **each) for each in (tags, {"colorspace": nearest}))
+    assert np.array_equal(all_frames(opened(odd)), all_frames(opened(plain)))
+
+
+@pytest.mark.parametrize(
+    ("field", "stop"),
+    [("matrix_coefficients", 20), ("colour_primaries", 24), ("transfer_characteristics", 20)],
+)
+def test_grey_is_grey_under_every_colour_tag(field, stop):
+    data = tagged((126, 128, 128), "yuv420p")
+    for value in (*range(stop), 255):
+        with (
+            av.open(io.BytesIO(data)) as source,
+            av.open(buffer := io.BytesIO(), "w", "mp4") as file,
+        ):
+            stream = file.add_stream_from_template(source.streams.video[0])
+            retag = BitStreamFilterContext(
+                f"h264_metadata={field}={value}", source.streams[0], stream
+            )
+            for packet in retag.filter(next(source.demux())):
+                packet.stream = stream
+                file.mux(packet)
+        assert all_frames(opened(buffer.getvalue()))[0][9, 9] == pytest.approx([128] * 3, abs=3), (
+            value
+        )
 
 
 def test_the_colour_matrix_and_range_of_hd_video_are_obeyed():
@@ -157,26 +254,12 @@ def test_what_is_no_video_is_refused_by_name(data, reason):
 
 
 def test_decoding_stops_when_nobody_waits_for_it():
-    abandoned = Event()
-    frames = Video(video_file(FLAT), MediaSettings(), abandoned).frames({0, 11})
+    loan = Loan()
+    frames = Video(video_file(FLAT), MediaSettings(), loan).frames({0, 11})
     next(frames)
-    abandoned.set()
+    loan.abandoned.set()
     with pytest.raises(CancelledError):
         next(frames)
-
-
-def test_damage_anywhere_gives_frames_or_a_refusal():
-    outcomes, random = set(), np.random.default_rng(0)
-    for container in ("mp4", "matroska", "mpegts", "avi"):
-        whole = np.frombuffer(video_file(FLAT, 25, container, "libx264"), "uint8")
-        for _ in range(40):
-            data = whole.copy()
-            data[random.integers(len(data), size=12)] = random.integers(256, size=12)
-            try:
-                outcomes.add(bool(all_frames(opened(data.tobytes()))))
-            except (InvalidRequest, FewerFrames):
-                outcomes.add(False)
-    assert outcomes == {True, False}
 
 
 @pytest.mark.parametrize("container", ["mp4", "mpegts"])

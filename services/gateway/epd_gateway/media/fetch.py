@@ -7,22 +7,26 @@ decompression, and a log line with every URL.
 
 import asyncio
 import base64
+import io
 import logging
 import ssl
 import zlib
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 
 import httpcore
 import httpx
 
 from epd.errors import InvalidRequest
+from epd_gateway.budget import Account
 from epd_gateway.media.guard import HostPolicy
-from epd_gateway.media.limits import check_bytes
+from epd_gateway.media.limits import FILE, check_bytes
 from epd_gateway.media.network import GuardedNetwork
 from epd_gateway.media.settings import MediaSettings
 
 MAX_REDIRECTS = 10
 _MAX_HOST_CHARS = 254
+_INFLATED_PIECE_BYTES = 128 << 10  # under a millisecond of the event loop
 _REDIRECT_STATUSES = (301, 302, 303, 307, 308)
 _HEADERS = {"User-Agent": "epd (media fetcher)", "Accept": "*/*", "Accept-Encoding": "identity"}
 _CONNECTION_LOST = (httpcore.ReadError, httpcore.WriteError, httpcore.RemoteProtocolError)
@@ -44,7 +48,7 @@ class Fetcher:
         # Its debug lines hold response headers, and so the signed URLs that redirects lead to.
         logging.getLogger("httpcore.http11").setLevel(logging.INFO)
 
-    async def fetch(self, url: str) -> bytes:
+    async def fetch(self, url: str, account: Account) -> bytes:
         """Refusals name the host alone, since any other part of a URL may be a secret."""
         target = _parse(url)
         try:
@@ -55,7 +59,7 @@ class Fetcher:
                         if response.status in _REDIRECT_STATUSES and "location" in headers:
                             target = _parse(headers["location"], redirected_from=target)
                         elif httpx.codes.is_success(response.status):
-                            return await self._read_body(response, headers)
+                            return await self._read_body(response, headers, account)
                         else:
                             phrase = httpx.codes.get_reason_phrase(response.status)
                             raise _failure(target, f"it answered {response.status} {phrase}")
@@ -85,21 +89,25 @@ class Fetcher:
             # A server may close an idle connection just as it is reused.
             return await self._pool.handle_async_request(request)
 
-    async def _read_body(self, response: httpcore.Response, headers: httpx.Headers) -> bytes:
+    async def _read_body(
+        self, response: httpcore.Response, headers: httpx.Headers, account: Account
+    ) -> bytes:
         if (declared := headers.get("content-length", "")).isdecimal():
             check_bytes(int(declared), self._max_bytes)
-        body = bytearray()
-        async for chunk in response.aiter_stream():
-            check_bytes(len(body) + len(chunk), self._max_bytes)
-            body += chunk
+            account.check(int(declared), FILE)
+        chunks = response.aiter_stream()
         # Object stores send a file as it was uploaded, whatever `Accept-Encoding` says.
         match encoding := headers.get("content-encoding", "").lower():
             case "gzip" | "x-gzip" | "deflate":
-                return await asyncio.to_thread(_inflate, body, self._max_bytes)
+                chunks = _inflated(chunks, self._max_bytes)
             case "br" | "zstd":
                 raise InvalidRequest(f"The media's content encoding, {encoding}, is unsupported.")
-            case _:
-                return bytes(body)
+        body = io.BytesIO()  # which hands its buffer over without a copy
+        async for chunk in chunks:
+            check_bytes(body.tell() + len(chunk), self._max_bytes)
+            account.take(len(chunk), FILE)
+            body.write(chunk)
+        return body.getvalue()
 
 
 def _parse(url: str, redirected_from: httpx.URL | None = None) -> httpx.URL:
@@ -116,16 +124,21 @@ def _parse(url: str, redirected_from: httpx.URL | None = None) -> httpx.URL:
     return parsed
 
 
-def _inflate(body: bytearray, max_bytes: int) -> bytes:
+async def _inflated(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[bytes]:
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # either a gzip or a zlib header
-    try:
-        data = inflater.decompress(body, max_bytes + 1)
-    except zlib.error:
-        raise InvalidRequest("The media's compressed body is damaged.") from None
-    check_bytes(len(data), max_bytes)
+    received = 0
+    async for chunk in chunks:
+        received += len(chunk)
+        check_bytes(received, max_bytes)
+        try:
+            while not inflater.eof and (piece := inflater.decompress(chunk, _INFLATED_PIECE_BYTES)):
+                yield piece
+                chunk = inflater.unconsumed_tail
+                await asyncio.sleep(0)
+        except zlib.error:
+            raise InvalidRequest("The media's compressed body is damaged.") from None
     if not inflater.eof:
         raise InvalidRequest("The media's compressed body is truncated.")
-    return data
 
 
 def _explain(error: Exception) -> str:

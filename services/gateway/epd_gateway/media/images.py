@@ -1,9 +1,10 @@
 """Decodes an image file into the picture that a viewer shows."""
 
 import functools
-import io
 import struct
 import warnings
+from concurrent.futures import CancelledError
+from dataclasses import dataclass
 
 from PIL import Image
 from PIL.AvifImagePlugin import AvifImageFile
@@ -18,8 +19,10 @@ from PIL.WebPImagePlugin import WebPImageFile
 from pillow_heif.as_plugin import HeifImageFile
 
 from epd.errors import InvalidRequest
-from epd_gateway.media import png
+from epd.models.layout import Size
+from epd_gateway.media import crops, geometry, jpeg, png, tiff
 from epd_gateway.media.colour import to_srgb
+from epd_gateway.media.footprint import Footprint, Reserve
 from epd_gateway.media.formats import identify
 from epd_gateway.media.limits import check_pixels, too_many_pixels
 
@@ -44,11 +47,10 @@ _TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-# Encoders write about ten. Each costs a few bytes in the file and a pass over the whole picture.
-_MAX_JPEG_SCANS = 500
+_SIDEWAYS = (5, 6, 7, 8)
 
 
-def decode_image(data: bytes, max_pixels: int) -> Image.Image:
+def decode_image(data: bytes, max_pixels: int, reserve: Reserve = lambda *_: None) -> Image.Image:
     """Returns the first frame, upright, as 8-bit sRGB in mode "RGB" and without metadata.
 
     Blocks, and may run in several threads at once. Raises `InvalidRequest` for a file that is in
@@ -59,10 +61,9 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
         raise InvalidRequest(f"The file is {kind}. Images must be one of {', '.join(_PARSERS)}.")
     _configure_pillow(max_pixels)
     try:
-        image = _load_despite_metadata(kind, data, max_pixels)
-        turn = None if kind in _TURNED_BY_DECODER else _turn_to_upright(image)
+        image, view = _load_despite_damage(kind, data, max_pixels, reserve)
         image = to_srgb(image)
-    except (InvalidRequest, MemoryError):
+    except (InvalidRequest, MemoryError, CancelledError):
         raise
     except Image.DecompressionBombError:
         raise too_many_pixels(max_pixels) from None
@@ -72,8 +73,24 @@ def decode_image(data: bytes, max_pixels: int) -> Image.Image:
             f"The {kind} image cannot be decoded: it is truncated, damaged, "
             "or an unsupported variant of the format."
         ) from None
+    image = image._new(image.im)  # the same pixels, without the decoder and its buffers
     image.info = {}
-    return image if turn is None else image.transpose(turn)
+    if view.crop:
+        image = image.crop(view.crop)
+    if view.turn is not None:
+        image = image.transpose(view.turn)
+    if image.size == view.size:
+        return image
+    return image.resize(view.size, Image.Resampling.BICUBIC, reducing_gap=1.0)
+
+
+@dataclass(frozen=True)
+class _View:
+    """What a viewer does to the decoded pixels, in this order."""
+
+    crop: crops.Box | None
+    turn: Image.Transpose | None
+    size: Size
 
 
 @functools.cache
@@ -87,39 +104,79 @@ def _configure_pillow(max_pixels: int) -> None:
         warnings.filterwarnings("ignore", category=category, module=r"PIL\.")
 
 
-def _load_despite_metadata(kind: str, data: bytes, max_pixels: int) -> Image.Image:
+def _load_despite_damage(
+    kind: str, data: bytes, max_pixels: int, reserve: Reserve
+) -> tuple[Image.Image, _View]:
     """Two parsers give up on damaged metadata, so they get a second try without it."""
     try:
-        return _load(kind, data, max_pixels)
+        return _load(kind, data, max_pixels, reserve)
     except (SyntaxError, ValueError, RuntimeError, IndexError, struct.error):
-        if kind == "PNG":
-            return _load(kind, png.without_metadata(data), max_pixels)
-        if kind == "AVIF":
-            # An item of an unknown type is skipped. The rotation is stored apart from EXIF.
-            return _load(kind, data.replace(b"Exif", b"skip", 1), max_pixels)
-        raise
+        if kind not in ("PNG", "AVIF"):
+            raise
+    Footprint(kind, data, reserve).reserve_more(2 * len(data))
+    # In AVIF, an item of an unknown type is skipped. The rotation is stored apart from EXIF.
+    data = png.without_metadata(data) if kind == "PNG" else data.replace(b"Exif", b"skip", 1)
+    return _load(kind, data, max_pixels, lambda amount, size: reserve(amount + len(data), size))
 
 
-def _load(kind: str, data: bytes, max_pixels: int) -> Image.Image:
+def _load(kind: str, data: bytes, max_pixels: int, reserve: Reserve) -> tuple[Image.Image, _View]:
+    footprint = Footprint(kind, data, reserve)
+    image = _open(kind, data, max_pixels, footprint)
+    shape = geometry.pixel_shape(kind, image, data)
+    if kind == "TIFF" and _orientation(image) in _SIDEWAYS:
+        shape = 1 / shape
+    crop = crops.of_avif(data, image.size) if kind == "AVIF" else None
+
+    def view(orientation: int) -> _View:
+        size = (crop[2] - crop[0], crop[3] - crop[1]) if crop else image.size
+        width, height = geometry.shown_size(size, shape, max_pixels)
+        orientation = 1 if kind in _TURNED_BY_DECODER else orientation
+        size = (height, width) if orientation in _SIDEWAYS else (width, height)
+        return _View(crop, _TURNS.get(orientation), size)
+
+    # A PNG's EXIF may come after its pixels.
+    orientation = 1 if kind == "PNG" else _orientation(image)
+    footprint.reserve_pixels(image, view(orientation).size, is_moved=orientation != 1 or bool(crop))
+    try:
+        image.load()
+    except OSError:
+        if kind != "JPEG":
+            raise
+        image.close()
+        image = _open(kind, data, max_pixels, footprint)
+        footprint.reserve_more(3 * len(data))
+        footprint.reserve_pixels(image, view(orientation).size, copies=3)
+        image = jpeg.load_without_end_marker(data)
+    if kind == "PNG":
+        orientation = _orientation(image)
+        footprint.reserve_pixels(image, view(orientation).size, is_moved=orientation != 1)
+        png.apply_colour_key(image, data)
+    return image, view(orientation)
+
+
+def _open(kind: str, data: bytes, max_pixels: int, footprint: Footprint) -> ImageFile:
+    """Reads the header, and checks it against the limits."""
     if kind == "GIF":  # its parser may fill a canvas while it reads the header
         width, height = struct.unpack_from("<HH", data, 6)
         check_pixels(width, height, max_pixels)
-    image = _PARSERS[kind](io.BytesIO(data))
+        footprint.reserve_more(width * height)
+    page = tiff.only_page(data, footprint.reserve_more) if kind == "TIFF" else 0
+    image = _PARSERS[kind](footprint.file())
+    if page:
+        image.seek(page)
     check_pixels(image.width, image.height, max_pixels)
     if isinstance(image, TiffImageFile):  # a tile is decoded whole, even where the image is smaller
         tags = image.tag_v2
         check_pixels(int(tags.get(Tag.TileWidth, 0)), int(tags.get(Tag.TileLength, 0)), max_pixels)
-    if image.info.get("progressive") and data.count(b"\xff\xda") > _MAX_JPEG_SCANS:
-        raise InvalidRequest(f"The progressive JPEG has more than {_MAX_JPEG_SCANS} scans.")
-    image.load()
-    if kind == "PNG":
-        png.apply_colour_key(image, data)
+    if isinstance(image, JpegImageFile):
+        jpeg.check_scans(image, data)
     return image
 
 
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+def _orientation(image: Image.Image) -> int:
     # `ImageOps.exif_transpose` also rewrites the EXIF block, which fails if any tag is damaged.
     try:
-        return _TURNS.get(image.getexif().get(Tag.Orientation, 1))
+        orientation = image.getexif().get(Tag.Orientation, 1)
+        return int(orientation) if orientation in _TURNS else 1
     except Exception:
-        return None
+        return 1

@@ -2,6 +2,9 @@
 
 from epd.errors import InvalidRequest
 
+FILE = "the media file"
+"""What the gateway's budget calls a file's bytes in a refusal."""
+
 
 def check_bytes(size: int, max_bytes: int) -> None:
     if size > max_bytes:
@@ -19,3 +22,11 @@ def too_many_pixels(max_pixels: int, subject: str = "The image") -> InvalidReque
     return InvalidRequest(
         f"{subject} is larger than the limit of {max_pixels} pixels (--max-image-pixels)."
     )
+
+
+def check_frame(width: int, height: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise InvalidRequest(
+            f"The video's {width}x{height} frames are larger than the limit of {max_pixels} pixels "
+            "(--max-frame-pixels)."
+        )

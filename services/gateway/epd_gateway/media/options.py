@@ -10,11 +10,13 @@ from epd.models.family import Vision
 from epd.models.layout import CHOICES
 from epd_gateway.media.settings import MediaSettings
 
-VIDEO_FIELDS = ("fps", "num_frames", "max_frames")
+VIDEO_FIELDS = ("fps", "num_frames", "max_frames", "do_sample_frames")
 
 _FLAG = "--mm-processor-kwargs"
 _KWARGS, _IO_KWARGS = "mm_processor_kwargs", "media_io_kwargs"
 _LARGEST = 2**31
+# vLLM takes -1 for "no limit" in these. The server's own bounds still hold.
+_UNLIMITED = ("fps", "num_frames", "max_frames")
 
 
 class ProcessorOptions:
@@ -40,6 +42,7 @@ class ProcessorOptions:
             )
         if limits := [chosen[name] for name in ("num_frames", "max_frames") if name in chosen]:
             chosen["num_frames"] = chosen["max_frames"] = min(limits)
+        chosen.pop("do_sample_frames", None)  # a default, and no bound
         self._ceilings |= {name: (value, _FLAG) for name, value in chosen.items()}
         self._least_pixels = self._defaults.get("min_pixels", 1)
 
@@ -48,6 +51,15 @@ class ProcessorOptions:
         asked = self._read(io_kwargs, _IO_KWARGS, self._io_fields)
         asked |= self._read(kwargs, _KWARGS, self._fields)
         return self._defaults | asked
+
+    def resolve_part(
+        self, resolved: Mapping[str, Any], kwargs: Mapping[str, Any], param: str, kind: str
+    ) -> dict[str, Any]:
+        """The fields for one item: its own `kwargs`, over those `resolved` for its request."""
+        skipped = VIDEO_FIELDS if kind == "image" else ()
+        fields = {key: field for key, field in self._fields.items() if field not in skipped}
+        shared = {field: value for field, value in resolved.items() if field not in skipped}
+        return shared | self._read(kwargs, param, fields)
 
     def _read_flag(self, text: str) -> dict[str, Any]:
         try:
@@ -66,9 +78,13 @@ class ProcessorOptions:
         values = {}
         for key, value in _flattened(kwargs):
             param = f"{where}.{key[:64]}"
+            if value == -1 and key.removeprefix("video.") in _UNLIMITED:
+                continue
             if key not in fields:
                 known = ", ".join(fields) or "nothing there"
                 raise InvalidRequest(f"{param} is not supported: this model takes {known}", param)
+            if fields[key] == "fps" and isinstance(value, list) and len(value) == 1:
+                [value] = value  # qwen-vl-utils lists one for each video
             self._check(fields[key], value, param)
             values[fields[key]] = value
         if values.get("min_pixels", 0) > values.get("max_pixels", math.inf):

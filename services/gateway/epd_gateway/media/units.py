@@ -1,38 +1,53 @@
 """Cuts media into units off the event loop, and remembers how, so that a repeat costs a hash."""
 
 import asyncio
+import contextlib
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from threading import Event
 
 from cachetools import LRUCache
 
 from epd import host, keys
-from epd.errors import InvalidRequest
 from epd.models.family import Vision
-from epd.models.layout import MediaLayout, Pixels, Preprocessing, UnitShape
+from epd.models.layout import MediaLayout, Pixels, Preprocessing, Size, UnitShape
 from epd.plan import Unit
 from epd.single_flight import SingleFlight
+from epd.status import ContextExceeded
+from epd_gateway.budget import MemoryBudget
+from epd_gateway.media.data_urls import Content
+from epd_gateway.media.footprint import picture_bytes
+from epd_gateway.media.frame_lists import DEFAULT_FPS, FrameList
 from epd_gateway.media.images import decode_image
+from epd_gateway.media.loans import Loan, run_on_loan
+from epd_gateway.media.pixel_cache import PixelCache
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.videos import FewerFrames, Video
 
-_MEMO_UNITS = 1 << 16
+_MEMO_BYTES = 32 << 20
+_MEMO_BYTES_PER_UNIT = 768
+# A video starts over at a greater cost than a picture, whose header alone was read.
+_FIRST_LOAN_BYTES = {"image": 8 << 20, "video": 32 << 20}
 
 
 @dataclass(frozen=True)
 class MediaFile:
     """A media file, and all else that its units depend on."""
 
-    data: bytes
+    data: Content
     kind: str  # "image" or "video"
     options: Preprocessing
     cache_salt: str
     fingerprint: bytes
     max_model_len: int  # of the workers: a longer video is refused, but none is changed by it
+
+    def key(self) -> bytes:
+        kind, files = (
+            (self.kind, [self.data]) if isinstance(self.data, bytes) else ("list", self.data)
+        )
+        how = f"{kind} {self.options}"
+        return keys.digest("media", *files, how, self.cache_salt, self.fingerprint)
 
 
 @dataclass(frozen=True)
@@ -53,55 +68,45 @@ class UnitCutter:
         self._vision = vision
         self._settings = settings
         # Apart, so that no picture waits for a long video.
-        self._threads = {
-            kind: ThreadPoolExecutor(min(host.cores(), 16), kind) for kind in ("image", "video")
-        }
-        self._items = LRUCache[bytes, Item](_MEMO_UNITS, lambda item: len(item.units))
-        # An item that is over the budget counts as all of it, so that it is kept while in use.
-        budget = max(settings.pixel_cache_bytes, 1)
-        self._pixels = LRUCache[bytes, Sequence[Pixels]](
-            budget, lambda units: min(sum(unit.nbytes for unit in units), budget)
-        )
+        count = min(host.cores(), 16)
+        self._threads = {kind: ThreadPoolExecutor(count, kind) for kind in ("image", "video")}
+        self._video_turn = asyncio.Semaphore(count)  # so that none waits long with a loan
+        self._items = LRUCache[bytes, Item](_MEMO_BYTES, _memo_bytes)
+        self._pixels = PixelCache(settings.pixel_cache_bytes)
         self._cuts = SingleFlight[tuple[bytes, int], _Cut]()
 
-    async def describe(self, file: MediaFile) -> Item:
-        options = f"{file.kind} {file.options}"
-        fields = (file.data, options, file.cache_salt, file.fingerprint)
-        key = await asyncio.to_thread(keys.digest, "media", *fields)
-        return self._items.get(key) or (await self._cut_once(key, file))[0]
+    async def describe(self, file: MediaFile, budget: MemoryBudget) -> Item:
+        key = await asyncio.to_thread(file.key)
+        return self._items.get(key) or (await self._cut_once(key, file, budget))[0]
 
-    async def pixels(self, file: MediaFile, item: Item, index: int) -> Pixels:
-        return (self._pixels.get(item.key) or (await self._cut_once(item.key, file))[1])[index]
+    async def pixels(self, file: MediaFile, item: Item, index: int, budget: MemoryBudget) -> Pixels:
+        units = self._pixels.get(item.key) or (await self._cut_once(item.key, file, budget))[1]
+        return units[index]
 
-    def keep_pixels(self, file: MediaFile, item: Item) -> AbstractContextManager[None]:
-        """Within this, `item` is cut again at most once, however the budget turns over."""
-        return self._cuts.hold((item.key, file.max_model_len))
+    def keep_pixels(self, item: Item) -> contextlib.AbstractContextManager[None]:
+        """Within this, `item` is cut again at most once, if the gateway has room to hold it."""
+        return self._pixels.keeping(item.key)
 
     def clear(self) -> None:
         self._items.clear()
         self._pixels.clear()
 
-    async def _cut_once(self, key: bytes, file: MediaFile) -> _Cut:
+    async def _cut_once(self, key: bytes, file: MediaFile, budget: MemoryBudget) -> _Cut:
         """The work is shared by all who wait for it, and stops when the last of them leaves."""
-        cut = partial(self._cut_in_thread, key, file)
+        cut = partial(self._cut_in_thread, key, file, budget)
         return await self._cuts.run((key, file.max_model_len), cut)
 
-    async def _cut_in_thread(self, key: bytes, file: MediaFile) -> _Cut:
-        loop, threads, abandoned = asyncio.get_running_loop(), self._threads[file.kind], Event()
-        try:
-            cut = await loop.run_in_executor(threads, self._cut, key, file, abandoned)
-        finally:
-            abandoned.set()
-        self._items[key], self._pixels[key] = cut
+    async def _cut_in_thread(self, key: bytes, file: MediaFile, budget: MemoryBudget) -> _Cut:
+        first = min(_FIRST_LOAN_BYTES[file.kind], budget.most_lent)
+        work, what = partial(self._cut, key, file), f"the decoded {file.kind}"
+        async with self._video_turn if file.kind == "video" else contextlib.nullcontext():
+            cut = await run_on_loan(work, first, what, budget, self._threads[file.kind])
+        self._items[key] = cut[0]
+        self._pixels.put(key, cut[1], budget)
         return cut
 
-    def _cut(self, key: bytes, file: MediaFile, abandoned: Event) -> _Cut:
-        if file.kind == "video":
-            video = Video(file.data, self._settings, abandoned)
-            layout, pixels = self._cut_video(video, file)
-        else:
-            image = decode_image(file.data, self._settings.max_image_pixels)
-            layout, pixels = self._vision.cut(image, file.options)
+    def _cut(self, key: bytes, file: MediaFile, loan: Loan) -> _Cut:
+        layout, pixels = (self._cut_video if file.kind == "video" else self._cut_image)(file, loan)
         units = tuple(
             Unit(
                 keys.unit_key(file.fingerprint, file.cache_salt, p.shape, p.reshape(-1).data),
@@ -111,18 +116,43 @@ class UnitCutter:
         )
         return Item(key, layout, units, tuple(p.shape for p in pixels)), pixels
 
-    def _cut_video(self, video: Video, file: MediaFile) -> tuple[MediaLayout, list[Pixels]]:
-        """Holds one frame at full size, and no more resized ones than fit in a prompt."""
-        cut = self._vision.cut_video(video.clip, file.options)
-        numbers = {number for unit in cut.units for number in unit}
-        if cut.layout.media_tokens >= file.max_model_len:
-            whose = "the workers' " if file.max_model_len < file.options.context_tokens else ""
-            raise InvalidRequest(
-                f"{len(numbers)} frames are {cut.layout.media_tokens} tokens, and the maximum "
-                f"context length is {file.max_model_len} tokens ({whose}--max-model-len); "
-                "ask for fewer frames or pixels in mm_processor_kwargs"
+    def _cut_image(self, file: MediaFile, loan: Loan) -> tuple[MediaLayout, list[Pixels]]:
+        def reserve(decoding_bytes: int, size: Size | None) -> None:
+            cutting_bytes = size and picture_bytes(size) + self._vision.cut_bytes(
+                size, file.options
             )
-        try:
-            return cut.layout, cut.pixels(video.frames(numbers))
-        except FewerFrames:
-            return self._cut_video(video, file)
+            loan.need(max(decoding_bytes, cutting_bytes or 0))
+
+        assert isinstance(file.data, bytes)
+        image = decode_image(file.data, self._settings.max_image_pixels, reserve)
+        return self._vision.cut(image, file.options)
+
+    def _cut_video(self, file: MediaFile, loan: Loan) -> tuple[MediaLayout, list[Pixels]]:
+        """Holds one frame at full size, and no more resized ones than fit in a prompt."""
+        video, options = self._open_video(file, loan)
+        while True:
+            cut = self._vision.cut_video(video.clip, options)
+            numbers = {number for unit in cut.units for number in unit}
+            if cut.layout.media_tokens >= file.max_model_len:
+                whose = "the workers' " if file.max_model_len < options.context_tokens else ""
+                raise ContextExceeded.of(
+                    file.max_model_len,
+                    f"{len(numbers)} frames are {cut.layout.media_tokens} tokens "
+                    f"({whose}--max-model-len); "
+                    "ask for fewer frames or pixels in mm_processor_kwargs",
+                )
+            with contextlib.suppress(FewerFrames):
+                return cut.layout, cut.pixels(video.frames(numbers, cut.peak_bytes(video.clip)))
+
+    def _open_video(self, file: MediaFile, loan: Loan) -> tuple[Video | FrameList, Preprocessing]:
+        """As in vLLM, `fps` is a list's own rate, and is what a file is sampled at in any case."""
+        options = file.options
+        if isinstance(file.data, tuple):
+            frames = FrameList(file.data, options.fps or DEFAULT_FPS, self._settings, loan)
+            return frames, replace(options, do_sample_frames=bool(options.do_sample_frames))
+        video = Video(file.data, self._settings, loan)
+        return video, replace(options, do_sample_frames=True) if options.fps else options
+
+
+def _memo_bytes(item: Item) -> int:
+    return min(len(item.layout.text) + _MEMO_BYTES_PER_UNIT * len(item.units), _MEMO_BYTES)

@@ -1,24 +1,32 @@
 """Decodes chosen frames of a video file, one at a time, as a viewer shows them."""
 
 import contextlib
+import errno
 import io
 import itertools
+import math
 import struct
+from array import array
+from collections import deque
 from collections.abc import Collection, Iterator
-from concurrent.futures import CancelledError
 from dataclasses import replace
-from threading import Event
+from fractions import Fraction
+from functools import partial
 
 import av
 from av.container import InputContainer
 from av.stream import Disposition
-from av.video.reformatter import Interpolation
 from PIL import Image
 
 from epd.errors import InvalidRequest
 from epd.models.layout import Clip
+from epd_gateway.media import crops, yuv
 from epd_gateway.media.formats import identify
+from epd_gateway.media.geometry import MOST_STRETCH, fitted, letterboxed
+from epd_gateway.media.limits import check_frame
+from epd_gateway.media.loans import Loan, Shortfall
 from epd_gateway.media.settings import MediaSettings
+from epd_gateway.media.timing import Timing, timing_of
 
 # FFmpeg is never asked what a file is: it knows hundreds of formats, playlists among them.
 _DEMUXERS = {
@@ -32,13 +40,9 @@ _CODECS = (
     *("h264", "hevc", "vp8", "vp9", "av1", "libdav1d", "mpeg1video", "mpeg2video", "mpeg4"),
     *("msmpeg4", "msmpeg4v2", "h263", "mjpeg", "prores", "ffv1", "rawvideo", "gif"),
 )
-# Without these, the conversion to RGB rounds differently from one kind of CPU to the next.
-_EXACT = (
-    Interpolation.BILINEAR
-    | Interpolation.FULL_CHR_H_INT
-    | Interpolation.ACCURATE_RND
-    | Interpolation.BITEXACT
-)
+# How many frames a decoder may keep to predict from, with the one that it works on.
+_KEPT_FRAMES = {"h264": 18, "hevc": 18, "vp8": 6, "vp9": 10, "av1": 10, "libdav1d": 10}
+_FEW_KEPT_FRAMES = 4
 # By the signs of the display matrix's upper left four entries.
 _TURNS = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
@@ -49,8 +53,14 @@ _TURNS = {
     (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
     (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
 }
+_SIDEWAYS = [turn for (a, *_), turn in _TURNS.items() if a == 0]
 _LEAST_FRAME_PIXELS = 256 * 256  # what a frame costs at least, however small it is
-_UNKNOWN_FPS = 24.0
+_LONGEST_GAP_S = 10  # in a transport stream, as FFmpeg's own player has it
+_DECODER_BYTES = 8 << 20
+_PACKET_BYTES = 128  # in the demuxer's index, and in ours
+_RGB_BYTES_PER_PIXEL = 15  # FFmpeg's picture, and three of Pillow's
+_YCGCO_BYTES_PER_PIXEL = 24
+_LEAST_BYTES_PER_PIXEL = 16
 
 
 class FewerFrames(Exception):
@@ -58,51 +68,75 @@ class FewerFrames(Exception):
 
 
 class Video:
-    """Its methods block. They raise `InvalidRequest` for a bad file or one past a limit."""
+    """Its methods block. They raise `InvalidRequest` for a bad file or one past a limit.
 
-    def __init__(self, data: bytes, settings: MediaSettings, abandoned: Event) -> None:
-        """Counts the frames, since headers lie or are silent, and decodes only the first.
+    At a variable rate, the frames of `clip` are steps in time, and several may show one picture.
+    """
 
-        Once `abandoned` is set, decoding ends with `CancelledError`.
-        """
+    def __init__(self, data: bytes, settings: MediaSettings, loan: Loan) -> None:
+        """Counts the frames, since headers lie or are silent, and decodes only the first."""
         kind = identify(data)
         if kind not in _DEMUXERS:
             raise InvalidRequest(
                 f"The file is {kind}. Videos must be MP4, MOV, WebM, Matroska, AVI, MPEG-TS or GIF."
             )
         self._data, self._demuxer, self._settings = data, _DEMUXERS[kind], settings
-        self._abandoned = abandoned
+        self._loan = loan
+        # A packet may be the whole file, and is copied once more on its way to the decoder.
+        self._other_bytes = self._own_bytes = _DECODER_BYTES + 2 * len(data)
+        loan.need(self._own_bytes)
         with self._open() as (container, stream):
-            frames, fps = self._count(container, stream)
+            self._timing = self._time(container, stream)
         with self._open() as (container, stream):
             first = next(self._decode(container, stream), None)
             if first is None:
                 raise _damaged()
-            stretch = min(max(float(stream.sample_aspect_ratio or 1), 0.25), 4)
-            self._size = max(round(first.width * stretch), 1), first.height
+            self._coded_size = first.width, first.height
+            self._coded_stretch = _stretch(stream.codec_context.sample_aspect_ratio)
+            self._stretch = _stretch(stream.sample_aspect_ratio)
+            self._crop = self._declared_crop(stream.index)
             self._turn = _turn_to_upright(first)
-        self.clip = Clip(max(frames, 1), fps, self._picture(first).size)
+        left, top, right, bottom = self._crop or (0, 0, *self._coded_size)
+        self._screen = max(round((right - left) * self._stretch), 1), bottom - top
+        size = self._screen[::-1] if self._turn in _SIDEWAYS else self._screen
+        self.clip = Clip(self._timing.steps, self._timing.fps, size)
 
-    def frames(self, numbers: Collection[int]) -> Iterator[tuple[int, Image.Image]]:
-        """Yields each of those frames once, in order, or raises `FewerFrames`."""
-        last, number = max(numbers), 0
+    def frames(
+        self, numbers: Collection[int], other_bytes: int = 0
+    ) -> Iterator[tuple[int, Image.Image]]:
+        """Yields each of those frames once, in order, or raises `FewerFrames`.
+
+        The caller's `other_bytes` come out of the same loan.
+        """
+        self._other_bytes = self._own_bytes + other_bytes
+        wanted, step = deque(sorted(numbers)), -1
         with self._open() as (container, stream):
-            for number, frame in enumerate(self._decode(container, stream)):
-                if number in numbers:
-                    yield number, self._picture(frame)
-                if number == last:
+            on_screen = None
+            for frame in self._decode(container, stream):
+                step = self._step_of(frame, step)
+                while on_screen and wanted and wanted[0] < step:
+                    yield wanted.popleft(), on_screen()
+                if not wanted:
                     return
-        self.clip = replace(self.clip, frames=number + 1)
+                stretch = _stretch(stream.codec_context.sample_aspect_ratio)
+                on_screen = partial(self._picture, frame, stretch)
+            if on_screen and (self._timing.origin_s is not None or wanted[-1] <= step):
+                yield from ((number, on_screen()) for number in wanted)
+                return
+        if step < 0:
+            raise _damaged()
+        self.clip = replace(self.clip, frames=step + 1)
         raise FewerFrames
+
+    def _step_of(self, frame: av.VideoFrame, previous: int) -> int:
+        if self._timing.origin_s is None or frame.pts is None:
+            return previous + 1
+        return self._timing.step_at(frame.pts * self._tick_s)
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-        # These also hold for the frames that FFmpeg decodes while it opens the file. A decoder
-        # counts its padded rows, so the exact limit is checked apart.
-        guards = {
-            "codec_whitelist": ",".join(_CODECS),
-            "max_pixels": str(min(2 * self._settings.max_frame_pixels + 2**16, 2**31 - 1)),
-        }
+        # These also hold for the frames that FFmpeg decodes while it opens the file.
+        guards = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(self._guard_pixels())}
         try:
             with av.open(
                 io.BytesIO(self._data),
@@ -116,8 +150,17 @@ class Video:
                 stream.codec_context.options = guards
                 stream.codec_context.thread_count = 1  # so that damage has one outcome
                 yield container, stream
-        except (av.FFmpegError, OSError, ValueError):
+        except (av.FFmpegError, OSError, ValueError, OverflowError):
             raise _damaged() from None
+
+    def _guard_pixels(self) -> int:
+        """No frame is made that the loan has no room for, whatever the headers say."""
+        room = (self._loan.amount - self._other_bytes) / _LEAST_BYTES_PER_PIXEL
+        return int(max(min(room, self._most_guard_pixels()), _LEAST_FRAME_PIXELS))
+
+    def _most_guard_pixels(self) -> int:
+        """A decoder counts its padded rows, so the exact limit is checked apart."""
+        return min(2 * self._settings.max_frame_pixels + 2**16, 2**31 - 1)
 
     def _main_stream(self, container: InputContainer) -> av.VideoStream:
         streams = [
@@ -131,52 +174,78 @@ class Video:
             raise InvalidRequest(
                 f"The video's codec, {codec}, is not supported. Use H.264, HEVC, VP9 or AV1."
             )
-        self._check_size(stream.width, stream.height)
+        self._admit(stream, stream.width, stream.height)
         return stream
 
-    def _count(self, container: InputContainer, stream: av.VideoStream) -> tuple[int, float]:
-        frames, first, last = 0, float("inf"), float("-inf")
+    def _admit(self, stream: av.VideoStream, width: int, height: int) -> None:
+        """Checks frames of this size against the limit and the loan."""
+        check_frame(width, height, self._settings.max_frame_pixels)
+        codec = stream.codec_context
+        # The side tables, such as motion vectors, take about a quarter of a byte a pixel.
+        frame_bytes = (codec.format.padded_bits_per_pixel if codec.format else 12) / 8 + 0.25
+        kept = _KEPT_FRAMES.get(codec.name, _FEW_KEPT_FRAMES) * frame_bytes
+        rgb = _YCGCO_BYTES_PER_PIXEL if codec.colorspace == yuv.YCGCO else _RGB_BYTES_PER_PIXEL
+        rgb_bytes = rgb * max(_stretch(stream.sample_aspect_ratio), 1)
+        self._loan.need(self._other_bytes + int((width + 128) * (height + 64) * (kept + rgb_bytes)))
+
+    def _declared_crop(self, track: int) -> crops.Box | None:
+        read = {"mov": crops.of_mp4, "matroska": crops.of_matroska}.get(self._demuxer)
+        return read(self._data, track, self._coded_size) if read else None
+
+    def _time(self, container: InputContainer, stream: av.VideoStream) -> Timing:
+        frames, starts, latest, end = 0, array("q"), -math.inf, 0
         cost = max(stream.width * stream.height, _LEAST_FRAME_PIXELS)
         for number, packet in enumerate(_packets(container, stream), start=1):
             self._check_total(number * cost)
+            if number.bit_count() == 1:
+                self._loan.need(self._own_bytes + 2 * number * _PACKET_BYTES)
             if not packet.is_discard:  # as those are that an editor has trimmed off
                 frames += 1
                 if (time := packet.dts if packet.pts is None else packet.pts) is not None:
-                    first, last = min(first, time), max(last, time)
-        declared = float(stream.average_rate or 0)
-        if last <= first or not stream.time_base:
-            return frames, declared or _UNKNOWN_FPS
-        # The declared rate is exact where timestamps are rounded, but may be far off.
-        measured = (frames - 1) / ((last - first) * float(stream.time_base))
-        return frames, declared if abs(declared - measured) < 0.02 * measured else measured
+                    starts.append(time)
+                    if time > latest:
+                        latest, end = time, time + (packet.duration or 0)
+        self._other_bytes = self._own_bytes = self._own_bytes + frames * _PACKET_BYTES
+        self._tick_s = float(stream.time_base or 0)
+        return timing_of(frames, starts, end, self._tick_s, float(stream.average_rate or 0))
 
     def _decode(self, container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
         """Passes over damaged packets, as players do."""
-        pixels = 0
+        pixels, codec = 0, stream.codec_context
         for packet in itertools.chain(_packets(container, stream), [None]):  # None flushes
-            if self._abandoned.is_set():
-                raise CancelledError
+            self._loan.need(0)
             try:
-                frames = stream.codec_context.decode(packet)
-            except av.FFmpegError:
+                frames = codec.decode(packet)
+            except av.FFmpegError as error:
+                self._suspect_the_guard(stream, error)
                 continue
+            self._admit(stream, codec.width, codec.height)  # it may change at any packet
             for frame in frames:
-                self._check_size(frame.width, frame.height)  # it may change at any frame
                 pixels += frame.width * frame.height
                 self._check_total(pixels)
                 yield frame
 
-    def _picture(self, frame: av.VideoFrame) -> Image.Image:
-        rgb = frame.reformat(*self._size, "rgb24", interpolation=_EXACT, threads=1)
-        image = Image.fromarray(rgb.to_ndarray())
-        return image if self._turn is None else image.transpose(self._turn)
+    def _suspect_the_guard(self, stream: av.VideoStream, error: av.FFmpegError) -> None:
+        """A frame too large for the loan is no damage. Some decoders do not tell its size."""
+        codec = stream.codec_context
+        self._admit(stream, codec.width, codec.height)
+        is_hidden = error.errno == errno.ERANGE or (error.errno == errno.EINVAL and not codec.width)
+        if is_hidden and self._guard_pixels() < self._most_guard_pixels():
+            amount = int(self._loan.amount)
+            raise Shortfall(4 * amount, least=amount + 1)
 
-    def _check_size(self, width: int, height: int) -> None:
-        if width * height > (limit := self._settings.max_frame_pixels):
-            raise InvalidRequest(
-                f"The video's {width}x{height} frames are larger than the limit of {limit} pixels "
-                "(--max-frame-pixels)."
-            )
+    def _picture(self, frame: av.VideoFrame, stretch: float) -> Image.Image:
+        """`stretch` is what the bitstream says by now, which matters if the size has changed."""
+        if (frame.width, frame.height) != self._coded_size:
+            stretch *= self._stretch / self._coded_stretch
+            size = fitted((frame.width * stretch, frame.height), self._screen)
+            image = letterboxed(yuv.to_rgb(frame, size), self._screen)
+        elif self._crop:
+            image = yuv.to_rgb(frame, self._coded_size).crop(self._crop)
+            image = image.resize(self._screen, Image.Resampling.BILINEAR)
+        else:
+            image = yuv.to_rgb(frame, self._screen)
+        return image if self._turn is None else image.transpose(self._turn)
 
     def _check_total(self, pixels: int) -> None:
         if pixels > (limit := self._settings.max_video_pixels):
@@ -190,8 +259,30 @@ def _packets(
     container: InputContainer, stream: av.VideoStream
 ) -> "Iterator[av.Packet[av.VideoStream]]":
     """A file that was cut short ends where it can no longer be read."""
+    packets = (packet for packet in container.demux(stream) if packet.size)
     with contextlib.suppress(av.FFmpegError):
-        yield from (packet for packet in container.demux(stream) if packet.size)
+        yield from _rejoined(packets) if container.format.name == "mpegts" else packets
+
+
+def _rejoined(
+    packets: "Iterator[av.Packet[av.VideoStream]]",
+) -> "Iterator[av.Packet[av.VideoStream]]":
+    """Transport streams are joined end to end, and the clock of each part starts anywhere."""
+    offset, previous, gap = 0, None, 0
+    for packet in packets:
+        if packet.dts is not None and packet.pts is not None:
+            if previous is not None:
+                jump = packet.dts + offset - previous
+                if 0 <= jump * packet.time_base <= _LONGEST_GAP_S:
+                    gap = jump
+                offset += gap - jump
+            previous = packet.dts + offset
+            packet.dts, packet.pts = previous, packet.pts + offset
+        yield packet
+
+
+def _stretch(sample_aspect_ratio: Fraction | None) -> float:
+    return min(max(float(sample_aspect_ratio or 1), 1 / MOST_STRETCH), MOST_STRETCH)
 
 
 def _turn_to_upright(frame: av.VideoFrame) -> Image.Transpose | None:

@@ -12,7 +12,8 @@ from epd.models.family import Model
 from epd.models.layout import Pixels, Preprocessing, UnitShape
 from epd.tasks import task_group
 from epd_gateway.budget import Account
-from epd_gateway.media.options import VIDEO_FIELDS, ProcessorOptions
+from epd_gateway.media.data_urls import Content, size_of
+from epd_gateway.media.options import ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.sources import MediaSources
 from epd_gateway.media.units import Item, MediaFile, UnitCutter
@@ -100,9 +101,8 @@ class MediaPlanner:
             how = self._preprocessing(part, fields, images)
             async with turn:
                 try:
-                    data = part.source
-                    data = await self._sources.read(data) if isinstance(data, str) else data
-                    total_bytes += len(data)
+                    data = await self._read(part, account)
+                    total_bytes += size_of(data)
                     if total_bytes > self._max_media_bytes:
                         raise InvalidRequest(
                             f"the request's media is more than {self._max_media_bytes} bytes "
@@ -116,9 +116,9 @@ class MediaPlanner:
                         group.vision,
                         group.max_model_len,
                     )
-                    item = await self._cutter.describe(file)
+                    item = await self._cutter.describe(file, account.budget)
                 except InvalidRequest as error:
-                    raise InvalidRequest(f"{part.param}: {error}", part.param) from None
+                    raise type(error)(f"{part.param}: {error}", part.param) from None
                 total_tokens += item.layout.media_tokens
                 group.check_length(total_tokens, "messages", "at least ")
                 return file, item
@@ -129,8 +129,8 @@ class MediaPlanner:
         units = {
             unit.key: UnitSource(
                 shape,
-                partial(self._cutter.pixels, file, item, index),
-                partial(self._cutter.keep_pixels, file, item),
+                partial(self._cutter.pixels, file, item, index, account.budget),
+                partial(self._cutter.keep_pixels, item),
             )
             for file, item in loaded
             for index, (unit, shape) in enumerate(zip(item.units, item.shapes, strict=True))
@@ -138,13 +138,19 @@ class MediaPlanner:
         }
         return LoadedMedia([item for _, item in loaded], units)
 
+    async def _read(self, part: Media, account: Account) -> Content:
+        if isinstance(part.source, bytes):
+            return part.source
+        read = self._sources.read if isinstance(part, Image) else self._sources.read_video
+        return await read(part.source, account)
+
     def _preprocessing(self, part: Media, fields: Mapping[str, Any], images: int) -> Preprocessing:
         assert self._model.vision is not None
+        fields = self._options.resolve_part(fields, part.kwargs, part.param, _kind(part))
         if not isinstance(part, Image):
             return Preprocessing(self._max_model_len, frame_ceiling=self._frame_ceiling, **fields)
         detail = part.detail if images == 1 or self._model.vision.tiles_several_images else "low"
-        still = {name: value for name, value in fields.items() if name not in VIDEO_FIELDS}
-        return Preprocessing(self._max_model_len, detail, **still)
+        return Preprocessing(self._max_model_len, detail, **fields)
 
 
 def _kind(part: Media) -> str:
