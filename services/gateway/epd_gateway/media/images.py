@@ -6,6 +6,7 @@ import warnings
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
+from pi_heif.as_plugin import HeifImageFile
 from PIL import Image
 from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
@@ -16,7 +17,6 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
-from pillow_heif.as_plugin import HeifImageFile
 
 from epd.errors import InvalidRequest
 from epd.models.layout import Size
