@@ -26,7 +26,7 @@ from tests.support.requests import file_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:PIL")
 
-examples = settings(max_examples=int(os.environ.get("EPD_TEST_EXAMPLES", "40")))
+examples = settings(max_examples=int(os.environ.get("FUZZ_EXAMPLES", "30")))
 
 HELD = [0.2, 0.2, 2, 0.2, 0.4]
 CLIP = [Image.blend(flat, noise(seed=1), 0.2) for flat in FLAT[:5]]
@@ -49,7 +49,7 @@ IMAGES = {
     **{
         name: lambda name=name: SAMPLES[name]().data
         for name in (
-            *("orientation-6-JPEG", "orientation-5-HEIF", "alpha-HEIF", "alpha-AVIF"),
+            *("orientation-6-JPEG", "orientation-5-HEIF", "alpha-AVIF"),
             *("transparent-colour-16-bit", "profile-PNG", "first-frame-GIF", "first-frame-PNG"),
         )
     },

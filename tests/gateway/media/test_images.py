@@ -58,6 +58,12 @@ def test_a_lossy_heic_has_the_pixels_that_pillow_heif_gave(name, size, digest):
     assert (image.size, hashlib.sha256(image.tobytes()).hexdigest()[:16]) == (size, digest)
 
 
+def test_a_heic_that_crashes_its_decoder_is_refused():
+    data = SAMPLES["orientation-6-HEIF"]().data.replace(b"Exif", b"\xc5xif", 1)
+    with pytest.raises(InvalidRequest, match="HEIC image cannot be decoded"):
+        decode_image(data, MAX_PIXELS)
+
+
 def test_threads_do_not_disturb_each_other():
     samples = [make() for name, make in SAMPLES.items() if name.startswith("profile")] * 8
     with ThreadPoolExecutor(8) as pool:

@@ -10,6 +10,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 from epd.models.layout import Size
+from epd_gateway.media import heic
 from epd_gateway.media.jpeg import has_several_scans
 
 Reserve = Callable[[int, Size | None], None]
@@ -42,6 +43,8 @@ class Footprint:
         self._header_bytes = self._pixel_bytes = 0
         self._size: Size | None = None
         self.reserve_more(_DECODER_BYTES + len(data))  # a parser copies the file or its metadata
+        if kind == "HEIC":
+            self.reserve_more(heic.PROCESS_BYTES + len(data))
         if kind == "PNG":
             texts = (data.count(b"zTXt") + data.count(b"iTXt")) * PngImagePlugin.MAX_TEXT_CHUNK
             self.reserve_more(min(texts, PngImagePlugin.MAX_TEXT_MEMORY))

@@ -6,7 +6,6 @@ import warnings
 from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
-from pi_heif.as_plugin import HeifImageFile
 from PIL import Image
 from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
@@ -18,12 +17,13 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from epd.errors import InvalidRequest
+from epd.errors import InvalidRequest, RequestError
 from epd.models.layout import Size
 from epd_gateway.media import crops, geometry, jpeg, png, tiff
 from epd_gateway.media.colour import to_srgb
 from epd_gateway.media.footprint import Footprint, Reserve
 from epd_gateway.media.formats import identify
+from epd_gateway.media.heic import HeicImageFile
 from epd_gateway.media.limits import check_pixels, too_many_pixels
 
 # `Image.open` is not used: it would offer untrusted bytes to every parser that Pillow has.
@@ -33,7 +33,7 @@ _PARSERS: dict[str, type[ImageFile]] = {
     "WebP": WebPImageFile,
     "GIF": GifImageFile,
     "AVIF": AvifImageFile,
-    "HEIC": HeifImageFile,
+    "HEIC": HeicImageFile,
     "TIFF": TiffImageFile,
     "BMP": BmpImageFile,
 }
@@ -63,7 +63,7 @@ def decode_image(data: bytes, max_pixels: int, reserve: Reserve = lambda *_: Non
     try:
         image, view = _load_despite_damage(kind, data, max_pixels, reserve)
         image = to_srgb(image)
-    except (InvalidRequest, MemoryError, CancelledError):
+    except (RequestError, MemoryError, CancelledError):
         raise
     except Image.DecompressionBombError:
         raise too_many_pixels(max_pixels) from None

@@ -1,0 +1,52 @@
+"""Opens HEIC as Pillow opens other formats, but in a process that may crash.
+
+One flipped bit in a file is enough for a segmentation fault in pi-heif, which gets no more fixes.
+"""
+
+import json
+import subprocess
+import sys
+
+from PIL import Image
+from PIL.ImageFile import ImageFile
+
+from epd.errors import Overloaded
+from epd_gateway.media import heic_decoder
+
+PROCESS_BYTES = 24 << 20
+_TIMEOUT_S = 120.0  # only against a decoder that loops
+
+
+class HeicImageFile(ImageFile):
+    """The primary picture, cropped and turned upright."""
+
+    format = "HEIC"
+
+    def _open(self) -> None:
+        self._run("header")
+
+    def load(self) -> "Image.core.PixelAccess | None":
+        if self._im is None:
+            pixels, stride = self._run("pixels")
+            self.im = Image.frombytes(self.mode, self.size, pixels, "raw", self.mode, stride).im
+        return Image.Image.load(self)
+
+    def _run(self, part: str) -> tuple[memoryview, int]:
+        """Takes over the header, and returns the pixels and the bytes in a row of them."""
+        assert self.fp is not None
+        self.fp.seek(0)
+        try:
+            output = subprocess.check_output(
+                [sys.executable, "-P", heic_decoder.__file__, part],
+                input=self.fp.read(),
+                stderr=subprocess.DEVNULL,
+                timeout=_TIMEOUT_S,
+            )
+        except OSError as error:
+            raise Overloaded(f"the HEIC decoder cannot start: {error.strerror}") from None
+        line_bytes = output.index(b"\n") + 1
+        self._mode, size, stride, self.info, profile_bytes = json.loads(output[:line_bytes])
+        self._size, rest = tuple(size), memoryview(output)[line_bytes:]
+        if profile_bytes:
+            self.info["icc_profile"] = bytes(rest[:profile_bytes])
+        return rest[profile_bytes:], stride
