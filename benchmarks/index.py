@@ -31,7 +31,7 @@ def prompt_keys(name: str, tokens: int) -> list[bytes]:
 
 
 async def measure(url: str, workers: int, tokens: int) -> None:
-    directory, server = Directory(url, "benchmark"), redis.Redis.from_url(url)
+    directory, server = Directory(url, "benchmark", "token"), redis.Redis.from_url(url)
     popular = prompt_keys("popular", tokens)
     for turn in range(3):
         for number in range(workers):

@@ -22,6 +22,7 @@ from epd.fleet.announcer import HeldKeys
 from epd.fleet.channels import Channels, join_address
 from epd.fleet.credentials import cluster_token, server_tls
 from epd.fleet.directory import Directory
+from epd.fleet.redis_url import escape_password
 from epd.fleet.server import Server
 from epd.fleet.worker import Worker
 from epd.keys import fingerprint_digest
@@ -137,7 +138,7 @@ async def serve_worker(
     telemetry: TelemetrySettings,
 ) -> None:
     served_name = naming.served_model_name or name
-    directory = Directory(fleet.redis, served_name) if fleet.redis else None
+    directory = Directory.of(fleet, served_name)
     server = Server(cluster_token(fleet))
     port = server.bind(listen.host, listen.port, server_tls(fleet))
     model, device = open_model(name, naming.revision), open_device(compute.device)
@@ -221,7 +222,7 @@ def _advertised_host(listen: ListenSettings, redis_url: str | None) -> str:
     if listen.advertise_host or listen.host not in ("0.0.0.0", "::"):
         return listen.advertise_host or listen.host
     family = socket.AF_INET if listen.host == "0.0.0.0" else socket.AF_INET6
-    if redis_host := urlsplit(redis_url or "").hostname:
+    if redis_host := urlsplit(escape_password(redis_url or "")).hostname:
         with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as probe:
             probe.connect((redis_host, 6379))  # picks a route, and sends nothing
             if not _is_loopback(host := probe.getsockname()[0]):

@@ -14,7 +14,7 @@ from tests.gpu_check.runner import State
 _TAIL_LINES = 25
 _LINE_CHARACTERS = 200
 _TAILS_CHARACTERS = 35_000  # GitHub takes 65,536 in all
-_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSW|CREDENTIAL|PROXY", re.IGNORECASE)
+_SECRET_NAME = re.compile("TOKEN|KEY|SECRET|PASSW|CREDENTIAL|PROXY|REDIS", re.IGNORECASE)
 _GOOD_REQUEST = re.compile(r'INFO gateway.*: Request .*": 200, ')
 _UNFINISHED = (State.WAITING, State.RUNNING, State.OUT_OF_TIME, State.SKIPPED)
 

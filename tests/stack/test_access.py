@@ -1,6 +1,7 @@
 """Who may call a worker, over what, and what the logs give away."""
 
-import subprocess
+import socket
+import time
 
 import grpc
 import psutil
@@ -8,18 +9,10 @@ import pytest
 
 from epd.v1 import transfer_pb2, transfer_pb2_grpc, worker_pb2, worker_pb2_grpc
 from tests.support import stubs
+from tests.support.certificates import certificate
 from tests.support.client import eventually
 from tests.support.requests import chat, image_part, picture
 from tests.support.stack import Fleet
-
-
-def certificate(folder, name):
-    key, cert = folder / f"{name}.key", folder / f"{name}.pem"
-    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2"
-    names = ["-subj", f"/CN={name}", "-addext", f"subjectAltName=DNS:{name},IP:127.0.0.1"]
-    files = ["-keyout", key, "-out", cert]
-    subprocess.run([*command.split(), *names, *files], check=True, capture_output=True)
-    return key, cert
 
 
 def describe_over(channel):
@@ -51,6 +44,18 @@ def test_workers_listen_on_loopback_and_demand_the_token(new_fleet, tmp_path):
     eventually(lambda: "token is missing or wrong" in fleet.http.get(health).text)
     assert (tmp_path / "other").stat().st_mode & 0o077 == 0
 
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        announced = worker_pb2.Worker(id="stranger", address=address, model="tiny")
+        entry = b"9" * 10 + announced.SerializeToString()
+        fleet.redis.client.hset("epd:1:members:tiny", "stranger", entry)
+        eventually(lambda: "announcements in Redis are ignored" in fleet.gateway.log())
+        time.sleep(0.3)  # it would call right after reading the entry
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+    assert len(fleet.workers()) == 3
+
 
 @pytest.mark.parametrize("mutual", [False, True])
 def test_services_and_redis_talk_over_tls(tiny_vlm, cold, tmp_path, mutual):
@@ -80,8 +85,8 @@ def test_services_and_redis_talk_over_tls(tiny_vlm, cold, tmp_path, mutual):
 
 def test_no_prompt_picture_or_secret_is_logged(tiny_vlm):
     with Fleet(tiny_vlm, redis=False) as fleet:
-        fleet.redis.start("--requirepass", "redis-secret")
-        url = fleet.redis.url.replace("//", "//:redis-secret@")
+        fleet.redis.start("--requirepass", "redis-secret/secret@secret")
+        url = fleet.redis.url.replace("//", "//:redis-secret/secret@secret@")
         fleet.with_workers("e/p/d", redis=url, api_key="api-secret", log_level="debug")
         image = image_part(picture(1))
         fleet.ask(chat(image, "prompt-secret", cache_salt="salt-secret"))

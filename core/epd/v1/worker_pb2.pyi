@@ -213,6 +213,7 @@ class Worker(_message.Message):
     ACCEPTING_FIELD_NUMBER: _builtins.int
     TRACKS_FIELD_NUMBER: _builtins.int
     PACES_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
     address: _builtins.str
@@ -228,6 +229,10 @@ class Worker(_message.Message):
     """The longest sequence that it takes, in tokens."""
     tracks: _builtins.bool
     """It has WorkerService.Track."""
+    signature: _builtins.bytes
+    """Only in Redis, where it is the entry's last field: an HMAC-SHA256 under the cluster's token
+    of the hash's name and all of the entry's earlier bytes, which begin with its expiry.
+    """
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]:
         """The roles whose weights it holds."""
@@ -268,10 +273,11 @@ class Worker(_message.Message):
         accepting: _abc.Iterable[Global___Role.ValueType] | None = ...,
         tracks: _builtins.bool = ...,
         paces: _abc.Mapping[_builtins.str, Global___Pace] | None = ...,
+        signature: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "load", b"load", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "state", b"state", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "signature", b"signature", "state", b"state", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

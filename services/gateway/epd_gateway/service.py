@@ -46,7 +46,7 @@ async def serve_gateway(
     """`on_listening` gets the HTTP address, and returns the event that asks for a drain."""
     host.return_large_buffers()
     tls, limits = PublicTls.of(settings), fit_connections(limits, host.open_files_limit())
-    directory = Directory(fleet.redis, name) if fleet.redis else None
+    directory = Directory.of(fleet, name)
     channels = Channels(fleet)
     cluster = Cluster(
         model, name, max_model_len, settings.workers, directory, channels, settings.worker_wait_s

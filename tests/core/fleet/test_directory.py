@@ -1,6 +1,8 @@
 """Against real Redis."""
 
 import asyncio
+import time
+from urllib.parse import quote
 
 import pytest
 
@@ -11,6 +13,9 @@ from epd.fleet.announcer import HeldKeys, announce
 from epd.fleet.directory import INDEX_TTL_S, MAX_HOLDERS, Directory
 from epd.v1.worker_pb2 import Worker
 from tests.support.stack import Redis, reserve_port
+
+TOKEN = "token"
+MEMBERS = "epd:1:members:model"
 
 
 @pytest.fixture
@@ -23,7 +28,7 @@ def redis(tmp_path):
 @pytest.fixture
 async def directory(redis, monkeypatch):
     monkeypatch.setattr(module, "_LOOKUP_TIMEOUT_S", 20)
-    directory = Directory(redis.url, "model")
+    directory = Directory(redis.url, "model", TOKEN)
     yield directory
     await directory.close()
 
@@ -65,7 +70,7 @@ async def test_an_entry_goes_with_its_last_holder(redis, directory):
 async def test_members_are_per_model_and_expire_without_heartbeats(redis, directory, monkeypatch):
     assert await directory.heartbeat(Worker(id="alive"))
     assert not await directory.heartbeat(Worker(id="alive"))
-    await Directory(redis.url, "another model").heartbeat(Worker(id="stranger"))
+    await Directory(redis.url, "another model", TOKEN).heartbeat(Worker(id="stranger"))
     with monkeypatch.context() as patch:
         patch.setattr(module, "MEMBER_TTL_S", 1)
         await directory.heartbeat(Worker(id="silent"))
@@ -97,7 +102,7 @@ async def test_a_worker_announces_itself_again_to_a_redis_that_restarted(redis, 
 
 @pytest.mark.parametrize("query", ["", "?max_connections=2"])
 async def test_more_calls_than_connections_all_get_their_answer(redis, directory, query):
-    held, busy = some_keys(500), Directory(redis.url + query, "model")
+    held, busy = some_keys(500), Directory(redis.url + query, "model", TOKEN)
     await directory.update("w", dict.fromkeys(held, True))
     answers = await asyncio.gather(*(busy.holders([key]) for key in held))
     assert answers == [{key: ["w"]} for key in held]
@@ -124,10 +129,72 @@ async def test_lookups_that_wait_behind_a_silent_redis_give_up_together(
 
 def test_a_redis_cluster_is_refused_by_name_and_a_redis_that_is_down_is_not(tmp_path):
     node, (bus_port, _holder) = Redis(tmp_path), reserve_port()
-    assert Directory(node.url, "model").up
+    assert Directory(node.url, "model", TOKEN).up
     node.start("--cluster-enabled", "yes", "--cluster-port", str(bus_port))
     try:
         with pytest.raises(StartupError, match="Redis Cluster"):
-            Directory(node.url, "model")
+            Directory(node.url, "model", TOKEN)
     finally:
         node.kill()
+
+
+async def test_only_what_a_holder_of_the_token_announced_is_a_member(redis, directory, monkeypatch):
+    monkeypatch.setattr(module, "MEMBER_TTL_S", 600)
+    ours = Worker(id="ours", address="127.0.0.1:1")
+    await directory.heartbeat(ours)
+    assert (await directory.members(), directory.problem) == ([ours], None)
+
+    entry = redis.client.hget(MEMBERS, "ours")
+    await Directory(redis.url, "model", "another token").heartbeat(Worker(id="stranger"))
+    await Directory(redis.url, "other", TOKEN).heartbeat(Worker(id="elsewhere"))
+    forged = {
+        "unsigned": entry[:10] + Worker(id="unsigned").SerializeToString(),
+        "moved": entry.replace(b"127.0.0.1:1", b"127.0.0.1:2"),
+        "appended": entry + Worker(address="127.0.0.1:2").SerializeToString(),
+        "prolonged": b"9" * 10 + entry[10:],
+        "elsewhere": redis.client.hget("epd:1:members:other", "elsewhere"),
+        "garbage": b"9" * 10 + b"\xff" * 50,
+        "short": b"9" * 10,
+    }
+    redis.client.hset(MEMBERS, mapping=forged)
+    assert await directory.members() == [ours]
+    assert directory.up and "--cluster-token-file" in directory.problem
+
+
+async def test_a_copied_announcement_cannot_be_brought_back(redis, directory, monkeypatch):
+    monkeypatch.setattr(module, "MEMBER_TTL_S", 2)
+    await directory.heartbeat(Worker(id="gone"))
+    entry = redis.client.hget(MEMBERS, "gone")
+    await directory.leave("gone")
+    await asyncio.sleep(int(entry[:10]) + 1.1 - time.time())
+    redis.client.hset(MEMBERS, "gone", entry)
+    assert await directory.members() == []
+
+
+async def test_a_released_gateway_reads_a_signed_announcement(redis, directory):
+    await directory.heartbeat(Worker(id="w", address="127.0.0.1:1"))
+    entry = redis.client.hget(MEMBERS, "w")
+    assert int(entry[:10]) > time.time() - 60
+    assert Worker.FromString(entry[10:]).address == "127.0.0.1:1"
+
+
+@pytest.mark.parametrize("password", ["a/b@c", "123/abc", "p@ss/w", "a?b#c:d", "[a] é+&="])
+async def test_a_password_may_have_any_character(redis, password):
+    redis.client.config_set("requirepass", password)
+    options = "/0?client_name=a@b"
+    for url, given in (
+        (redis.url + options, password),
+        (redis.url.replace("//", f"//:{password}@") + options, None),
+        (redis.url.replace("//", f"//default:{quote(password, '')}@"), "overruled"),
+    ):
+        directory = Directory(url, "model", TOKEN, given)
+        await directory.heartbeat(Worker(id="w"))
+        assert [worker.id for worker in await directory.members()] == ["w"]
+        await directory.close()
+
+
+@pytest.mark.parametrize("url", ["redis://:hush?x=y@127.0.0.1:1", "redis://:hush"])
+def test_a_bad_url_is_not_quoted(url):
+    with pytest.raises(StartupError, match="--redis is not a URL") as error:
+        Directory(url, "model", TOKEN)
+    assert "hush" not in str(error.value)

@@ -128,6 +128,8 @@ class Cluster:
         needed = (*Roles.LANGUAGE, *([Roles.ENCODER] if media else []))
         if missing := [role.label for role in needed if not self._accepting(role)]:
             details = [f"{address}: {why}" for address, why in sorted(self._problems.items())[:3]]
+            if self.directory and self.directory.problem:
+                details.append(self.directory.problem)
             return "; ".join([f"no {' or '.join(missing)} worker is ready", *details])
         if self.group(media=False):
             return "the encoders differ from the other workers in: weights"
