@@ -8,6 +8,7 @@ x-environment: &environment
   EPD_METRICS_PORT: 9400
   # These are passed on if they are set. Any other EPD_* variable goes in .env.
   HF_TOKEN:
+  EPD_REDIS_PASSWORD:
   EPD_REVISION:
   EPD_SERVED_MODEL_NAME:
   EPD_MAX_MODEL_LEN:
@@ -63,7 +64,7 @@ services:
       - ${PUBLISH_HOST:-127.0.0.1}:${EPD_GRPC_PORT:-50051}:50051
     healthcheck:
       <<: *healthcheck
-      test: [CMD, python, -m, epd_cli.probe, --plaintext, "127.0.0.1:50051"]
+      test: [CMD, python, -m, epd_cli.probe, --gateway, "127.0.0.1:8000"]
 
   # The topology gives each worker its command and its number of replicas.
   encoder:
@@ -88,7 +89,7 @@ services:
   redis:
     image: redis:8-alpine
     command: [redis-server, --save, "", --protected-mode, "no", --maxmemory, 256mb,
-              --maxmemory-policy, allkeys-lru]
+              --maxmemory-policy, allkeys-lru, --requirepass, "${EPD_REDIS_PASSWORD:-}"]
     healthcheck:
       test: [CMD, redis-cli, ping]
       interval: 2s

@@ -37,6 +37,8 @@ async def show_loading(children: Sequence[Child]) -> None:
 
 def greeting(url: str, *, chats: bool, sees_pictures: bool, needs_key: bool) -> str:
     key = ' -H "Authorization: Bearer $EPD_API_KEY"' if needs_key else ""
+    # This machine's own address is seldom in the certificate.
+    flags = "-s --insecure" if url.startswith("https:") else "-s"
     content = '"Name three primary colours."'
     if sees_pictures:
         data = f"$(base64 < {shlex.quote(str(SAMPLE_PICTURE))} | tr -d '\\n')"
@@ -51,6 +53,6 @@ def greeting(url: str, *, chats: bool, sees_pictures: bool, needs_key: bool) -> 
         question = f'"messages": [{{"role": "user", "content": {content}}}]'
     return (
         f"epd is ready at {url}. Try:\n\n"
-        f"curl -s {url}/v1/{route}{key} -H 'Content-Type: application/json' -d @- <<EOF\n"
+        f"curl {flags} {url}/v1/{route}{key} -H 'Content-Type: application/json' -d @- <<EOF\n"
         f'{{"max_tokens": 60, "temperature": 0, {question}}}\nEOF\n'
     )

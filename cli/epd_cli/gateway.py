@@ -6,7 +6,6 @@ Each child listens with SO_REUSEPORT, so the kernel spreads new connections over
 import asyncio
 import contextlib
 import os
-import socket
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -26,7 +25,9 @@ from epd.telemetry.exposition import serve_metrics
 from epd.telemetry.settings import TelemetrySettings
 from epd_cli import process
 from epd_cli.flags import ENV_PREFIX, environment
+from epd_cli.ports import reserve_port
 from epd_cli.supervisor import Child, process_group, service_child
+from epd_gateway.api.tls import PublicTls
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettings
@@ -48,6 +49,7 @@ def run_gateway(
 ) -> None:
     if not fleet.redis and not gateway.workers:
         raise StartupError("the gateway finds its workers through --redis or --workers: give one")
+    PublicTls.of(gateway)  # refuses a bad file once, and before anything is fetched
     model = open_model(name, naming.revision, weights=False)
     served_name, length = (
         naming.served_model_name or name,
@@ -146,13 +148,7 @@ def _metrics(whole: Exposition, children: Sequence[Child]) -> Iterator[Metric]:
 
 
 def _claim_ports(stack: contextlib.ExitStack, gateway: GatewaySettings) -> GatewaySettings:
-    def claim(port: int, flag: str) -> int:
-        try:
-            return stack.enter_context(_claimed(gateway.host, port))
-        except OSError as error:
-            address = join_address(gateway.host, port)
-            raise StartupError(f"cannot listen on {address}: {error.strerror} ({flag})") from error
-
+    claim = partial(reserve_port, stack, gateway.host, shared=True)
     port = claim(gateway.port, "--port")
     if gateway.grpc_port is not None:
         return replace(gateway, port=port, grpc_port=claim(gateway.grpc_port, "--grpc-port"))
@@ -160,19 +156,3 @@ def _claim_ports(stack: contextlib.ExitStack, gateway: GatewaySettings) -> Gatew
         return replace(gateway, port=port, grpc_port=claim(DEFAULT_GRPC_PORT, "--grpc-port"))
     except StartupError:
         return replace(gateway, port=port, grpc_port=claim(0, "--grpc-port"))
-
-
-@contextlib.contextmanager
-def _claimed(host: str, port: int) -> Iterator[int]:
-    """Fails if another program listens there, whose connections the children could else share.
-
-    Another gateway may be starting, and not listen yet. So a parent also holds a name for the port,
-    which like the port belongs to the network namespace and ends with the process.
-    """
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.socket(family) as holder, socket.socket(socket.AF_UNIX) as name:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind((host, port))
-        address, port = holder.getsockname()[:2]
-        name.bind(f"\0epd-gateway {join_address(address, port)}")
-        yield port

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from epd import host
 from epd.roles import Roles
 from epd.settings import (
     DEFAULT_MODEL,
@@ -191,6 +192,7 @@ def _work(
 
 def main() -> None:
     process.quieten_libraries()
+    host.allow_more_open_files()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a model may write any character
     app(prog_name="epd")

@@ -5,8 +5,6 @@ import contextlib
 import os
 import shutil
 import signal
-import socket
-import sys
 from dataclasses import replace
 
 import httpx
@@ -23,8 +21,10 @@ from epd.telemetry.settings import TelemetrySettings
 from epd_cli import console, machine
 from epd_cli.flags import ENV_PREFIX, environment
 from epd_cli.placement import Assignment, Placement, place
+from epd_cli.ports import reserve_port
 from epd_cli.settings import ListenSettings, ServeSettings
 from epd_cli.supervisor import Child, ProcessGroup, process_group, service_child
+from epd_gateway.api.tls import PublicTls
 from epd_gateway.media.options import ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import GatewaySettings, LimitSettings
@@ -45,9 +45,10 @@ def serve_all(
     telemetry: TelemetrySettings,
 ) -> None:
     with contextlib.ExitStack() as stack:
-        gateway = replace(gateway, port=_reserve_port(stack, gateway.host, gateway.port))
+        gateway = replace(gateway, port=reserve_port(stack, gateway.host, gateway.port))
         media.item_limits()
         cluster_token(fleet)
+        scheme = "https" if PublicTls.of(gateway).http else "http"
         console.say(f"Fetching {name}")
         model = open_model(name, naming.revision)
         ProcessorOptions(model.vision, media)  # refuses a bad flag before anything is loaded
@@ -58,12 +59,12 @@ def serve_all(
         redis: list[Child] = []
         if not fleet.redis:
             url, redis = _private_redis(children)
-            fleet = replace(fleet, redis=url)
+            fleet = replace(fleet, redis=url, redis_password=None)
         # The children's MODEL is a folder, so that a restart gets the same files without the hub.
         shared = {f"{ENV_PREFIX}MODEL": str(model.checkpoint.folder), **environment(naming, fleet)}
         # A length that was shortened to fit is the workers' alone: the gateway's sizes pictures.
         fitted = shared | environment(replace(naming, max_model_len=placement.max_len))
-        ports = [_reserve_port(stack, _LOOPBACK, 0) for _ in placement.workers]
+        ports = [reserve_port(stack, _LOOPBACK, 0) for _ in placement.workers]
         workers = [
             _worker(worker, port, compute, fitted | environment(_nth(telemetry, number)))
             for number, (worker, port) in enumerate(zip(placement.workers, ports, strict=True), 1)
@@ -76,7 +77,7 @@ def serve_all(
         front = service_child("gateway", ["gateway"], shared | settings)
 
         host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(gateway.host, gateway.host)
-        url = f"http://{join_address(host, gateway.port)}"
+        url = f"{scheme}://{join_address(host, gateway.port)}"
         greeting = console.greeting(
             url,
             chats=bool(gateway.chat_template) or model.checkpoint.has_chat_template,
@@ -102,21 +103,6 @@ def _place(
             f"fit are refused. Pass --max-model-len {placement.max_len} to have them made smaller"
         )
     return placement
-
-
-def _reserve_port(stack: contextlib.ExitStack, host: str, port: int) -> int:
-    """On Linux the port stays bound, though not listened on, so it is free for each restart."""
-    holder = stack.enter_context(socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET))
-    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        holder.bind((host, port))
-    except OSError as error:
-        address = join_address(host, port)
-        raise StartupError(f"cannot listen on {address}: {error.strerror} (--port)") from error
-    port = int(holder.getsockname()[1])
-    if sys.platform != "linux":
-        holder.close()
-    return port
 
 
 def _nth(telemetry: TelemetrySettings, number: int) -> TelemetrySettings:
@@ -188,7 +174,8 @@ async def _until_healthy(url: str) -> None:
     try:
         async with (
             asyncio.timeout(_HEALTHY_TIMEOUT_S),
-            httpx.AsyncClient(trust_env=False) as client,
+            # It is our own child, whose certificate may be for any name, and is sent no secret.
+            httpx.AsyncClient(trust_env=False, verify=False) as client,
         ):
             while True:
                 with contextlib.suppress(httpx.TransportError):

@@ -95,3 +95,15 @@ def test_a_clients_id_is_echoed_and_logged_but_names_no_work(api):
 def test_an_unusable_id_is_replaced(api, id):
     response = api.http.get("/version", headers={b"X-Request-ID": id})
     assert re.fullmatch("[0-9a-f]{24}", response.headers["x-request-id"])
+
+
+def test_another_sites_page_is_refused_before_anything_is_done(api, narrow):
+    plain = {"Origin": "https://other.example", "Content-Type": "text/plain"}
+    for path in ("/v1/completions", "/reset_prefix_cache", "/tokenize"):
+        response = api.http.post(path, content='{"prompt": "a", "max_tokens": 1}', headers=plain)
+        error = response.json()["error"]
+        assert (response.status_code, error["code"]) == (403, "origin_not_allowed")
+        assert "--allowed-origins" in error["message"]
+    named = plain | {"Origin": "https://app.example"}
+    assert api.http.post("/tokenize", content='{"prompt": "a"}', headers=named).status_code == 200
+    assert narrow.http.post("/tokenize", content="{}", headers=named).status_code == 403

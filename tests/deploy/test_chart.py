@@ -17,6 +17,7 @@ from tests.support.stack import Fleet
 SERVICES = ("gateway", "encoder", "prefill", "decode")
 EVERYTHING = {
     **{name: {"autoscaling": {"enabled": True}} for name in SERVICES},
+    "gateway": {"autoscaling": {"enabled": True}, "tls": {"existingSecret": "public"}},
     "secrets": {"hfToken": "hub"},
     "tls": {"existingSecret": "certificate"},
     "cache": {"existingClaim": "models"},
@@ -156,6 +157,24 @@ def test_probes_and_policy_use_the_ports_that_the_services_open_and_pods_have_ti
     assert public == {"ports": [{"port": gateway["port"]}, {"port": gateway["grpc_port"]}]}
 
 
+def test_only_the_gateway_gets_the_public_certificate():
+    objects = render(EVERYTHING)
+    for name in SERVICES:
+        mounts = {m["name"]: m["mountPath"] for m in container_of(objects, name)["volumeMounts"]}
+        volumes = {volume["name"]: volume for volume in pod_of(objects, name)["spec"]["volumes"]}
+        assert ("public-tls" in mounts) == ("public-tls" in volumes) == (name == "gateway")
+        if name == "gateway":
+            assert volumes["public-tls"]["secret"] == {"secretName": "public"}
+            assert str(flags_of(objects, name)["ssl_keyfile"]) == f"{mounts['public-tls']}/tls.key"
+
+
+def test_your_own_redis_gets_a_password_only_if_you_give_one():
+    for given in ({}, {"redisPassword": "a/b@c"}):
+        secrets = {"redisUrl": "redis://mine", **given}
+        objects = render({"redis": {"enabled": False}, "secrets": secrets})
+        assert flags_of(objects, "decode")["redis_password"] == given.get("redisPassword")
+
+
 def test_a_gateway_stays_in_service_while_a_role_has_no_worker():
     gateway = container_of(render(), "gateway")
     assert gateway["readinessProbe"]["tcpSocket"] == gateway["livenessProbe"]["tcpSocket"]
@@ -163,11 +182,14 @@ def test_a_gateway_stays_in_service_while_a_role_has_no_worker():
 
 def test_the_pods_settings_serve_a_picture_over_mutual_tls(tiny_vlm, cold, tmp_path):
     values = {"gpu": {"enabled": False}, "tls": {"existingSecret": "certificate"}}
+    values |= {"gateway": {"tls": {"existingSecret": "public"}}}
+    values |= {"secrets": {"redisPassword": "hush/hush@hush %41"}}
     objects = render(values | {"model": str(tiny_vlm)})
     secret = secret_of(objects)
-    for volume in ("tls", "token"):
+    for volume in ("tls", "public-tls", "token"):
         (tmp_path / volume).mkdir()
     make_certificate(tmp_path / "tls", "DNS:epd")
+    make_certificate(tmp_path / "public-tls", "IP:127.0.0.1")
     (tmp_path / "token/cluster-token").write_text(secret["cluster-token"])
 
     with Fleet(tiny_vlm, redis=False) as fleet:
@@ -195,10 +217,12 @@ def test_the_pods_settings_serve_a_picture_over_mutual_tls(tiny_vlm, cold, tmp_p
             service.wait()
         gateway, *_, decode = started
         body = chat(picture(2), "What is this?")
-        assert (
-            Client(f"http://{gateway.address}", secret["api-key"]).ask(body).bits == cold(body).bits
-        )
-        Client(f"http://{gateway.address}").refusal(body, 401)
+        url, trusted = f"https://{gateway.address}", tmp_path / "public-tls/ca.crt"
+        assert Client(url, secret["api-key"], trusted).ask(body).bits == cold(body).bits
+        (keyless := Client(url, None, trusted)).refusal(body, 401)
+        check = container_of(objects, "gateway")["startupProbe"]["httpGet"]
+        assert check["scheme"] == "HTTPS" and keyless.http.get(check["path"]).is_success
+        assert "hush" not in "".join(service.log() for service in started)
 
         _, *probe, address = container_of(objects, "decode")["livenessProbe"]["exec"]["command"]
         assert address == f"127.0.0.1:{flags_of(objects, 'decode')['port']}"

@@ -101,7 +101,8 @@ def up(engine, services, programs):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs namespaces, or all of 127.0.0.0/8")
 def test_composes_own_commands_answer_a_picture(from_wheel, tiny_vlm, cold, tmp_path):
-    services = compose.resolve(EPD_MODEL=str(tiny_vlm), EPD_ENCODERS="3")
+    settings = {"EPD_ENCODERS": "3", "EPD_REDIS_PASSWORD": "a/b@c"}
+    services = compose.resolve(EPD_MODEL=str(tiny_vlm), **settings)
     kind = containers.Namespaces if containers.can_make_namespaces() else containers.Loopback
     with kind(tmp_path) as engine:
         gateway, workers, gateway_check = up(engine, services, from_wheel)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import secrets
 import socket
+import ssl
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -73,7 +74,7 @@ class Reply:
 
 
 class Client:
-    def __init__(self, url, api_key=None):
+    def __init__(self, url, api_key=None, certificate=None):
         self.url = url
         self.http = httpx.Client(
             base_url=url,
@@ -81,6 +82,7 @@ class Client:
             timeout=240,
             limits=httpx.Limits(max_connections=None),
             trust_env=False,
+            verify=ssl.create_default_context(cafile=certificate) if certificate else True,
         )
 
     def post(self, body):

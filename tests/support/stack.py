@@ -39,7 +39,10 @@ def reserve_port():
 def all_gone(processes):
     def is_gone(process):
         try:
-            return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+            if not process.is_running():
+                return True
+            # It is a zombie once its first thread has ended, but the last one closes its files.
+            return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() <= 1
         except psutil.NoSuchProcess:
             return True
 

@@ -18,6 +18,7 @@ from epd_cli.bench.results import Figure, figure
 from epd_cli.bench.settings import TargetSettings
 from epd_cli.flags import environment
 
+_WITHOUT_TLS = {"EPD_SSL_CERTFILE": "", "EPD_SSL_KEYFILE": ""}
 _TIDYING_S = 1.0
 """After a request, workers write to the index and ready their next blocks. That is not idling."""
 
@@ -66,7 +67,7 @@ async def serving(topology: str, settings: TargetSettings) -> AsyncIterator[Stac
         started = time.perf_counter()
         child = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", "epd_cli", *command, "--port", "0", "--grpc-port", "0"),
-            env=os.environ | environment(settings),
+            env=os.environ | environment(settings) | _WITHOUT_TLS,
             stdout=asyncio.subprocess.PIPE,
             stderr=log,
         )

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import re
+import ssl
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,13 +30,23 @@ def reporting(command: str, connection: Connection) -> Iterator[None]:
         yield
         return
     except (httpx.TransportError, httpx.InvalidURL) as error:
-        reason = f"no answer from {connection.base_url} ({error}). Is `epd serve` running there?"
+        reason = f"no answer from {connection.base_url} ({error}). "
+        reason += _hint(error, connection)
     except BrokenPipeError:
         raise
     except (CommandError, OSError) as error:
         reason = str(error)
     print(f"epd {command}: {printable(reason)}", file=sys.stderr)
     raise SystemExit(1)
+
+
+def _hint(error: Exception, connection: Connection) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "Give its certificate as --ssl-certfile, and a name that is in it as --url"
+    hung_up = isinstance(error, httpx.RemoteProtocolError | httpx.ReadError)
+    if hung_up and connection.base_url.startswith("http:"):
+        return "Is `epd serve` running there, and without TLS?"
+    return "Is `epd serve` running there?"
 
 
 def printable(text: str) -> str:
@@ -46,13 +57,27 @@ def printable(text: str) -> str:
 def client_options(connection: Connection) -> Json:
     """For httpx. There is no limit on waiting, since a picture may take minutes on a CPU."""
     url, key = httpx.URL(connection.base_url), connection.api_key
+    is_local = url.host in ("127.0.0.1", "::1", "localhost")
     return {
         "base_url": url,
         "headers": {"Authorization": f"Bearer {key}".encode()} if key else {},
         "timeout": httpx.Timeout(None, connect=10),
         "limits": httpx.Limits(max_connections=None),
-        "trust_env": url.host not in ("127.0.0.1", "::1", "localhost"),  # or a proxy gets it
+        "trust_env": not is_local,  # or a proxy gets it
+        "verify": _trust(connection.ssl_certfile, is_local),
     }
+
+
+def _trust(certificate: Path | None, is_local: bool) -> ssl.SSLContext:
+    if certificate is None:
+        return httpx.create_ssl_context()
+    try:
+        context = ssl.create_default_context(cafile=certificate)
+    except OSError as error:
+        raise CommandError(f"cannot use {certificate} as --ssl-certfile: {error}") from error
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # so that the gateway's own will do
+    context.check_hostname = not is_local  # a certificate seldom names loopback
+    return context
 
 
 def error_message(response: httpx.Response) -> str:

@@ -1,6 +1,7 @@
 """The flags of the commands that talk to a gateway."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from epd.options import option
@@ -14,15 +15,19 @@ class Connection:
     host: str = option("127.0.0.1", "The gateway's host.")
     port: int = option(8000, "The gateway's HTTP port.", min=0, max=65535)
     api_key: str | None = option(None, "The gateway's key, if it has one.")
+    ssl_certfile: Path | None = option(
+        None, "PEM certificate to trust: the gateway's, or its authority's. It implies https."
+    )
 
     @property
     def base_url(self) -> str:
+        scheme = "https" if self.ssl_certfile else "http"
         if self.url:
-            url = self.url if "://" in self.url else f"http://{self.url}"
+            url = self.url if "://" in self.url else f"{scheme}://{self.url}"
             return url.rstrip("/").removesuffix("/v1")
         # EPD_HOST may be set for a server here that listens everywhere.
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        return f"{scheme}://{f'[{host}]' if ':' in host else host}:{self.port}"
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ secrets:
   existingSecret: ""
   apiKey: "" # Default: random.
   hfToken: ""
+  redisPassword: "" # Default: random, or none for your own Redis.
   redisUrl: "" # if redis.enabled is false
 
 # TLS between the services.
@@ -65,6 +66,9 @@ gateway:
     annotations: {}
     httpPort: 8000
     grpcPort: 50051
+  # TLS on both of those ports.
+  tls:
+    existingSecret: "" # with tls.crt and tls.key
   resources:
     requests: {cpu: "1", memory: 2Gi}
   # A gateway has no queue: its work is decoding pictures.

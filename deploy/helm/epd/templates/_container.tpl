@@ -12,10 +12,13 @@
 {{- $_ := set $flags "tls-server-name" .Values.tls.serverName }}
 {{- $_ := set $flags "tls-mutual" .Values.tls.mutual }}
 {{- end }}
+{{- if and $gateway .Values.gateway.tls.existingSecret }}
+{{- $flags = merge $flags (dict "ssl-certfile" "/etc/epd/public-tls/tls.crt" "ssl-keyfile" "/etc/epd/public-tls/tls.key") }}
+{{- end }}
 {{- $fixed := dict "port" (ternary 8000 50061 $gateway) "grpc-port" 50051 "metrics-port" 9400 "drain-timeout-s" .Values.drainTimeoutSeconds "cluster-token-file" "/etc/epd/token/cluster-token" }}
 {{- range $given := list .Values.flags .own.flags }}
 {{- range $name, $value := $given }}
-{{- if or (hasKey $fixed $name) (has $name (list "api-key" "redis" "advertise-host")) }}
+{{- if or (hasKey $fixed $name) (has $name (list "api-key" "redis" "redis-password" "ssl-certfile" "ssl-keyfile" "advertise-host")) }}
 {{- fail (printf "the chart sets --%s itself: take it out of `flags`, and see values.yaml" $name) }}
 {{- end }}
 {{- $_ := set $flags $name $value }}
@@ -33,12 +36,12 @@
   {{- end }}
 {{- end }}
 {{- end }}
-{{- if .Values.redis.enabled }}
-- name: REDIS_PASSWORD
+- name: EPD_REDIS_PASSWORD
   valueFrom:
-    secretKeyRef: {name: {{ $secret }}, key: redis-password}
+    secretKeyRef: {name: {{ $secret }}, key: redis-password, optional: {{ not .Values.redis.enabled }}}
+{{- if .Values.redis.enabled }}
 - name: EPD_REDIS
-  value: redis://:$(REDIS_PASSWORD)@{{ include "epd.name" . }}-redis:6379
+  value: redis://{{ include "epd.name" . }}-redis:6379
 {{- else }}
 - name: EPD_REDIS
   valueFrom:
@@ -77,6 +80,9 @@ A gateway is healthy only while every role has a worker. That holds a new one ba
 not count: all gateways would leave the Service at once, when they could hold the requests.
 */}}
 {{- $first = dict "grpc" (dict "port" 50051) }}
+{{- if .Values.gateway.tls.existingSecret }}
+{{- $first = dict "httpGet" (dict "path" "/health" "port" "http" "scheme" "HTTPS") }}
+{{- end }}
 {{- $later = dict "tcpSocket" (dict "port" "http") }}
 {{- end }}
 startupProbe:

@@ -95,6 +95,9 @@ spec:
             {{- if $.Values.tls.existingSecret }}
             - {name: tls, mountPath: /etc/epd/tls, readOnly: true}
             {{- end }}
+            {{- if and $gateway $.Values.gateway.tls.existingSecret }}
+            - {name: public-tls, mountPath: /etc/epd/public-tls, readOnly: true}
+            {{- end }}
             {{- range $.Values.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -115,6 +118,10 @@ spec:
         {{- with $.Values.tls.existingSecret }}
         - name: tls
           secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- if and $gateway $.Values.gateway.tls.existingSecret }}
+        - name: public-tls
+          secret: {secretName: {{ quote $.Values.gateway.tls.existingSecret }}}
         {{- end }}
         {{- range $.Values.volumes }}
         - {{ toJson . }}

@@ -19,6 +19,8 @@ spec:
       labels:
         {{- include "epd.selector" . | nindent 8 }}
         app.kubernetes.io/component: redis
+      annotations:
+        checksum/password: {{ sha256sum .Values.secrets.redisPassword | quote }}
     spec:
       {{- include "epd.podBasics" . | nindent 6 }}
       containers:

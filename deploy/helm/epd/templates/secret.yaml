@@ -8,7 +8,10 @@ metadata:
   labels:
     {{- include "epd.labels" . | nindent 4 }}
 data:
-  {{- $given := dict "api-key" .Values.secrets.apiKey "cluster-token" "" "redis-password" "" }}
+  {{- $given := dict "api-key" .Values.secrets.apiKey "cluster-token" "" }}
+  {{- if or .Values.redis.enabled .Values.secrets.redisPassword }}
+  {{- $_ := set $given "redis-password" .Values.secrets.redisPassword }}
+  {{- end }}
   {{- range $key, $value := $given }}
   {{ $key }}: {{ b64enc $value | default (get $kept $key) | default (randAlphaNum 48 | b64enc) | quote }}
   {{- end }}

@@ -17,7 +17,10 @@ spec:
     - name: http
       port: {{ .Values.gateway.service.httpPort }}
       targetPort: http
+      {{- if .Values.gateway.tls.existingSecret }}
+      appProtocol: https
+      {{- end }}
     - name: grpc
       port: {{ .Values.gateway.service.grpcPort }}
       targetPort: grpc
-      appProtocol: kubernetes.io/h2c
+      appProtocol: {{ empty .Values.gateway.tls.existingSecret | ternary "kubernetes.io/h2c" "tls" }}

@@ -16,6 +16,7 @@ from epd_gateway.api.admin import Identity
 from epd_gateway.api.errors import routing_error_response
 from epd_gateway.api.generation import GenerationResponse
 from epd_gateway.api.middleware import AccessMiddleware, RecordingMiddleware
+from epd_gateway.api.origins import allowed_origins
 from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.api.replies import ChatReplies, CompletionReplies
 from epd_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -55,8 +56,7 @@ def create_app(
     if settings.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
-            # vLLM's flag of this name takes a JSON list.
-            allow_origins=[origin.strip("[]\"'/") for origin in settings.allowed_origins],
+            allow_origins=allowed_origins(settings),
             allow_methods=["*"],
             allow_headers=["*"],
             expose_headers=["X-Request-ID", "Retry-After"],
