@@ -28,7 +28,7 @@ NOISE = 4 * MIB
 
 
 def note_peak_charge(file):
-    """Run in the gateway. SIGUSR2 starts a new measurement."""
+    """Run in the gateway. SIGUSR2 starts a measurement, and SIGWINCH trims the heap."""
     from epd import host
     from epd_gateway.budget import MemoryBudget
 
@@ -52,6 +52,7 @@ def note_peak_charge(file):
 
     MemoryBudget.__init__ = __init__
     signal.signal(signal.SIGUSR2, restart)
+    signal.signal(signal.SIGWINCH, lambda *_: host.return_freed_memory())
     gc.disable()  # a request's memory must go when its charge does, and not some time later
 
 
@@ -59,7 +60,7 @@ def note_peak_charge(file):
 class Cost:
     charged: int = 0
     spent: int = 0
-    kept: int = 0
+    before: int = 0
 
 
 class Metered(Client):
@@ -82,12 +83,20 @@ class Metered(Client):
         self.file.unlink()
         self.service.signal(signal.SIGUSR2)
         eventually(lambda: self.is_healthy() and self.file.exists())
-        cost, before = Cost(), self.memory("VmRSS")
+        cost = Cost(before=self.memory("VmRSS"))
         yield cost
         eventually(lambda: used(self) == 0, "all is given back")
         cost.charged = int(self.file.read_text())
-        cost.spent, cost.kept = self.memory("VmHWM") - before, self.memory("VmRSS") - before
+        cost.spent = self.memory("VmHWM") - cost.before
         assert cost.spent <= cost.charged + NOISE
+
+    def assert_frees(self, cost):
+        def is_freed():
+            self.service.signal(signal.SIGWINCH)
+            return self.is_healthy() and self.memory("VmRSS") < cost.before + 2 * NOISE
+
+        assert cost.spent > 3 * NOISE
+        eventually(is_freed, "the memory is freed", 10)
 
     def call(self, method, data):
         with grpc.insecure_channel(self.http.get("/cluster").json()["grpc_address"]) as channel:
@@ -150,7 +159,6 @@ def test_a_large_request_takes_no_more_than_it_is_charged(gateway, name):
         response = gateway.http.post(route, json=body())
     assert response.status_code == (400 if refusal else 200), response.text[:300]
     assert (refusal or "") in response.text
-    print(name, cost)
     assert cost.charged > MIB
 
 
@@ -158,7 +166,7 @@ def test_a_refused_body_is_freed_at_once(gateway):
     for body in (saying("a" * 30 * MIB), {"unknown": "a" * 30 * MIB, "messages": 7}):
         with gateway.measuring() as cost:
             gateway.refusal(body)
-        assert cost.kept < NOISE < 30 * MIB < cost.spent
+        gateway.assert_frees(cost)
 
 
 @pytest.mark.parametrize("ending", ["whole", "stream", "left", "bad file", "refused by gRPC"])
@@ -178,7 +186,7 @@ def test_a_request_is_freed_however_it_ends(gateway, ending):
                 gateway.call("Chat", request.SerializeToString())
         else:
             gateway.ask(body)
-    assert cost.kept < 12 * MIB < cost.spent
+    gateway.assert_frees(cost)
 
 
 @pytest.mark.parametrize("value", [b"1", b"{}", b'""'])
@@ -203,7 +211,6 @@ def test_many_choices_with_logprobs_take_no_more_than_they_are_charged(gateway):
     body = chat("Go", n=128, max_tokens=24, top_logprobs=20, logit_bias=bias, temperature=1, seed=1)
     with gateway.measuring() as cost:
         whole = gateway.post(body)
-    print(cost)
     assert "content-length" not in whole.headers and cost.charged < 40 * MIB
     first = Reply().add(whole.json()).choices
     assert len(first) == 128

@@ -25,7 +25,7 @@ _ESCAPED_MARK = re.compile(rb"\\u00(?:2c|5b|7b)", re.IGNORECASE)
 _NOT_PLAIN_ESCAPE = re.compile(rb"\\u(?!00[0-7])|\\u00(?:22|5b|5c|7b)", re.IGNORECASE)
 _UNFINISHED_ESCAPE_BYTES = 5
 _LEAST_PLAIN_BYTES = 256
-_PIECE_BYTES = 256 << 10
+_PIECE_BYTES = 32 << 10
 _CONTINUATION_BYTES = bytes(range(0x80, 0x100))
 
 _WHAT = "the parsed request"
@@ -72,6 +72,10 @@ class Extent:
     def add_json(self, piece: bytes) -> None:
         """The next piece, wherever it was cut."""
         self.bytes += len(piece)
+        for start in range(0, len(piece), _PIECE_BYTES):
+            self._add_json(piece[start : start + _PIECE_BYTES])
+
+    def _add_json(self, piece: bytes) -> None:
         piece, self._unfinished = self._unfinished + piece, b""
         # Each `in` spares base64 a pass that is ten times as slow.
         if b"\\" in piece:
