@@ -194,6 +194,7 @@ def test_a_reference_by_anchor_is_followed(takes):
 BEYOND = {  # a schema, the reason, a value that a loose one takes, and one that it does not
     "lookahead": (text(pattern="^(?!-)[a-z-]+$"), "looks around", "-a", "A"),
     "set": (of(set[int]), "uniqueItems", [1, 2], ["a"]),
+    "closed": (holding(NUMBER | {"unevaluatedProperties": False}), "unevaluated", 1, ...),
     "JavaScript's class": (text(pattern="^[^]+$"), "character class", "a b", ...),
     "no value": (holding({"type": "integer", "minimum": 5, "maximum": 1}), "minimum", 3, "a"),
     "unknown type": (holding({"type": "colour"}), "colour", [1], ...),

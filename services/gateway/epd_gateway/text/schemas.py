@@ -23,11 +23,13 @@ _PLAIN = {"type", "enum", "const", "required", *_LIMITS} - {"patternProperties"}
 _ONE_SCHEMA = ("items", "additionalProperties")
 _LISTS = ("prefixItems", "allOf", "anyOf", "oneOf")
 _MAPS = ("properties", "patternProperties")
-_UNENFORCEABLE = {
-    *("not", "if", "contains", "uniqueItems", "dependencies", "dependentRequired"),
-    *("dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
-    *("$dynamicRef", "$recursiveRef"),
+_UNENFORCEABLE: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("if", "contains", "$dynamicRef", "$recursiveRef"), ()),
+    **dict.fromkeys(("not", "uniqueItems"), (False,)),
+    **dict.fromkeys(("dependencies", "dependentRequired", "dependentSchemas"), ({},)),
+    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), (True, {})),
 }
+"""With the values that demand nothing."""
 _DECIMAL = "^(?!^[-+.]*$)"
 """How pydantic 2.12 starts the pattern of a Decimal that is written as a string."""
 
@@ -134,7 +136,7 @@ class Enforceable:
                 node |= self._reference(value, place)
             elif keyword in (*_ONE_SCHEMA, *_LISTS, *_MAPS):
                 node |= self._children(keyword, value, f"{place}/{keyword}")
-            elif keyword in _UNENFORCEABLE and value not in (False, {}, None):
+            elif keyword in _UNENFORCEABLE and value not in _UNENFORCEABLE[keyword]:
                 self._give_up(f"{keyword} is not supported", place)
         self._all.charge(len(_probe(node)), self._param)
         self._simplify_strings(node, place)
