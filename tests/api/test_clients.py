@@ -59,10 +59,32 @@ def test_a_schema_beside_json_object_holds(api):
     assert api.ask({"messages": ASK, "response_format": form}).text == '{"n": 1}'
 
 
+def test_a_parts_sizing_that_the_model_lacks_is_refused(api):
+    asked = chat(picture(1), "What?")
+    asked["messages"][0]["content"][0]["max_pixels"] = 4096
+    assert "max_pixels is not supported" in api.refusal(asked)["message"]
+
+
 def test_a_past_thought_is_text_to_a_model_that_does_not_think(api):
     parts = [{"type": "thinking", "thinking": "w1"}, {"type": "output_text", "text": "w2"}]
     prompt = prompt_of(api, {"messages": [*ASK, {"role": "assistant", "content": parts}, *ASK]})
     assert prompt.index("w1") < prompt.index("w2")
+
+
+def test_functions_are_called_and_answered_in_their_own_shape(api, sdk):
+    asked = {"model": "tiny", "functions": [{"name": "count", "parameters": ONE}]}
+    asked |= {"messages": ASK, "function_call": {"name": "count"}, "max_tokens": 90}
+    (whole,) = sdk.chat.completions.create(**asked).choices
+    with sdk.chat.completions.stream(**asked) as stream:
+        (streamed,) = stream.get_final_completion().choices
+    for choice in (whole, streamed):
+        assert (choice.finish_reason, choice.message.tool_calls) == ("function_call", None)
+        assert choice.message.function_call.to_dict() == {"name": "count", "arguments": '{"n": 1}'}
+
+    result = {"role": "function", "name": "count", "content": "w1"}
+    messages = [*ASK, whole.message.to_dict(), result]
+    prompt = prompt_of(api, {"messages": messages, "functions": asked["functions"]})
+    assert prompt.index('{"name": "count", "arguments": {"n": 1}}') < prompt.index("w1")
 
 
 def test_a_seed_of_minus_one_is_random(api, client):

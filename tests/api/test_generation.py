@@ -7,6 +7,7 @@ import pytest
 
 from epd_gateway.api.schema import ChatBody
 from tests.api.gateways import prompt_of, saying, token, tokens_of
+from tests.support.client import Reply
 from tests.support.requests import chat, completion, letters, picture, user
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -100,7 +101,8 @@ def test_nulls_unknown_fields_and_either_limit_change_nothing(api):
     expected = api.ask(body).bits
     nulls = dict.fromkeys([*ChatBody.model_fields, *ChatBody.unsupported])
     message = {**HELLO[0], "name": None, "tool_calls": None, "refusal": None, "audio": None}
-    assert api.ask({**nulls, **body, "messages": [message]}).bits == expected
+    response = api.http.post("/v1/chat/completions", json={**nulls, **body, "messages": [message]})
+    assert Reply().add(response.json()).bits == expected
     assert api.ask({**body, "user": "x", "store": True, "novelty": {"a": [1]}}).bits == expected
     assert api.ask({**body, "max_tokens": None, "max_completion_tokens": 6}).bits == expected
     assert api.ask({**body, "max_tokens": 2, "max_completion_tokens": 6}).bits == expected

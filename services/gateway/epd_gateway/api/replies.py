@@ -11,7 +11,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from epd_gateway.api.pieces import Large
-from epd_gateway.api.schema import GenerationBody
+from epd_gateway.api.schema import ChatBody, GenerationBody
 from epd_gateway.api.transcript import Transcript, Transcripts
 from epd_gateway.output import Delta, Output, Progress, Started, Summary
 from epd_gateway.text.tokenizer import Tokenizer
@@ -158,13 +158,28 @@ class ChatReplies(Replies):
         wanted = self._body.return_token_ids and not self._tokens
         return {"prompt_token_ids": self._prompts[0]} if wanted else {}
 
+    @property
+    def _answers_functions(self) -> bool:
+        """Then a call has the shape that it had before tools."""
+        return isinstance(self._body, ChatBody) and bool(self._body.functions)
+
+    def _choice(self, merged: Delta, deltas: Deltas) -> Json:
+        choice = super()._choice(merged, deltas)
+        if merged.finish_reason == "tool_calls" and self._answers_functions:
+            choice["finish_reason"] = "function_call"
+        return choice
+
     def _content(self, delta: Delta, is_first: bool) -> Json:
         message: Json = {"role": "assistant"} if is_first else {}
         message["content"] = delta.text
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if calls := self._calls(delta):
-            message |= {"content": message["content"] or None, "tool_calls": calls}
+            message["content"] = message["content"] or None
+            if self._answers_functions:
+                message["function_call"] = calls[0]["function"]
+            else:
+                message["tool_calls"] = calls
         return {"delta" if self._body.stream else "message": message}
 
     def _calls(self, delta: Delta) -> list[Json]:

@@ -1,9 +1,9 @@
 """The bodies of OpenAI's and vLLM's requests, and how they become the pipeline's."""
 
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from epd.errors import InvalidRequest
 from epd.plan import MAX_LOGPROBS
@@ -19,8 +19,6 @@ from epd_gateway.request import (
     Request,
     ToolChoice,
 )
-
-Body = TypeVar("Body", bound=BaseModel)
 
 _MAX_DETOKENIZED = 1 << 20
 
