@@ -114,7 +114,7 @@ class Attempt:
                 self._contacts.answered(member)
                 self._emit(events.EncodeStarted(member.worker.id, key))
                 if response.HasField("send_pixels"):
-                    for data in wire.chunks((await unit.pixels()).tobytes()):
+                    for data in wire.chunks((await unit.pixels()).reshape(-1).data):
                         encode.send(EncodeRequest(pixels=data))
             if not response.HasField("ready"):
                 response = await encode.receive()
