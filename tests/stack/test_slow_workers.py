@@ -56,6 +56,8 @@ def test_in_each_role_a_slow_worker_gets_less_and_then_its_share_again(new_fleet
         ]
 
     shares()  # in which the slow ones show it
+    paces = [pace for worker in client.workers() for pace in worker["paces"].values()]
+    assert sorted(pace["step_s"] for pace in paces) == [1, 1, 1, 10, 10, 10]
     encoder, prefill, decode = shares()
     assert (encoder < 0.25, prefill, decode) == (True, 0, 0)
 

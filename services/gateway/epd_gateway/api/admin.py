@@ -54,7 +54,8 @@ def as_json(answer: worker_pb2.DescribeResponse) -> dict[str, Any]:
         "max_model_len": worker.max_model_len,
         "kernels": worker.kernels,
         "device": worker.device,
-        "load": {f.name: getattr(worker.load, f.name) for f in worker.load.DESCRIPTOR.fields},
+        "load": _fields(worker.load),
+        "paces": {stage: _fields(pace) for stage, pace in sorted(worker.paces.items())},
         "counters": dict(sorted(answer.counters.items())),
         "fingerprints": {
             name: dict(sorted(fingerprint.fields.items()))
@@ -62,6 +63,10 @@ def as_json(answer: worker_pb2.DescribeResponse) -> dict[str, Any]:
             if fingerprint.fields
         },
     }
+
+
+def _fields(message: worker_pb2.Load | worker_pb2.Pace) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
 
 
 async def reset_caches(pipeline: Pipeline) -> None:
