@@ -139,16 +139,26 @@ def test_a_batch_file_runs_line_by_line(epd):
         {"custom_id": "chat", "body": saying("no")},
         {"custom_id": "hot", "body": chat("x", temperature=-1)},
     ]
-    lines = [*map(json.dumps, requests), "", "{broken"]
+    lines = [*map(json.dumps, requests), "", "{broken", "\f{}"]
     Path("in.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
     assert epd("batch", "in.jsonl").exit_code == 1
     done = results("in.results.jsonl")
     assert done["chat"]["response"]["body"]["choices"][0]["message"]["content"] == "yes"
     failed = {name for name, line in done.items() if line["error"]}
-    assert (failed, len(done)) == ({"route", "line-4", "hot", "line-7"}, 6)
+    assert (failed, len(done)) == ({"route", "line-4", "hot", "line-7", "line-8"}, 7)
+    assert done["line-7"]["error"]["message"].startswith("line 7 is not valid JSON: Expecting prop")
 
     epd("batch", "in.jsonl", "--priority", str(2**63), "--output", "late.jsonl")
     assert results("late.jsonl")["text"]["response"]["body"]["error"]["param"] == "priority"
+
+
+def test_a_line_past_the_gateways_limit_fails_alone(epd, narrow):
+    bodies = {"large": chat("x" * 20_000_000), "small": chat("x")}
+    lines = (json.dumps({"custom_id": name, "body": body}) for name, body in bodies.items())
+    Path("in.jsonl").write_text("\n".join(lines))
+    run = epd("batch", "in.jsonl", "--url", narrow.url, "--concurrency", "1")
+    assert "1 answered, 1 failed" in run.stderr
+    assert "--max-body-bytes" in results("in.results.jsonl")["large"]["error"]["message"]
 
 
 @pytest.fixture

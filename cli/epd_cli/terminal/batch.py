@@ -67,8 +67,16 @@ async def _ask(http: httpx.AsyncClient, item: Item, priority: int) -> Json:
     except (CommandError, OSError) as error:
         return result | {"error": {"code": "invalid_item", "message": str(error)}}
     content = json.dumps({"priority": priority} | body | {"stream": False})
-    while (response := await http.post(route, content=content)).status_code == 429:
-        await asyncio.sleep(_BUSY_PAUSE_S)
+    try:
+        while (response := await http.post(route, content=content)).status_code == 429:
+            await asyncio.sleep(_BUSY_PAUSE_S)
+    except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError):
+        await http.get("/health")  # which ends the run if the gateway is gone
+        message = (
+            f"the gateway closed the connection, as it does if the request's {len(content)} bytes "
+            "are more than its --max-body-bytes"
+        )
+        return result | {"error": {"code": "connection_closed", "message": message}}
     is_json = response.headers.get("content-type") == "application/json"
     if response.status_code in (401, 503) or not is_json:
         raise CommandError(error_message(response))
