@@ -145,6 +145,11 @@ def test_a_schema_that_overflows_the_compilers_stack_harms_nobody(api):
             400,
             "--max-grammar",
         ),
+        (
+            chat("x", response_format=schema({"title": "a" * 301}), ignore_eos=False),
+            400,
+            "--max-grammar",
+        ),
         (chat(*[picture(1, 8, 8)] * 3, "x"), 400, "--limit-mm-per-prompt"),
         (chat(pictures.declaring_size("PNG", 16000), "x"), 400, "--max-image-pixels"),
         (chat(letters(0, 3000), stream=True), 400, "--max-model-len"),

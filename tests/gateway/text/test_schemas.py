@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, grammar_from
 from pydantic import BaseModel, Field
@@ -240,6 +240,7 @@ JSON = st.recursive(
 SCHEMAS = st.dictionaries(st.sampled_from(KEYWORDS.split()), JSON, max_size=4)
 
 
+@example(schema={"propertyNames": {"$ref": "#"}}, strict=False)
 @given(schema=SCHEMAS, strict=st.booleans())
 def test_any_schema_gives_a_grammar_or_a_refusal(calls, schema, strict):
     for root in (holding(schema), schema | {"type": "object"}):

@@ -18,7 +18,7 @@ from epd_gateway.text.calls.grammar import call_source
 from epd_gateway.text.calls.rules import Rules
 from epd_gateway.text.compiler import Compiler
 from epd_gateway.text.grammar import GrammarSource, output_source
-from epd_gateway.text.schemas import Schemas
+from epd_gateway.text.schemas import Schemas, check_size
 
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16
@@ -53,7 +53,7 @@ class SamplingRules:
             return ""
         if options.ignore_eos:
             raise InvalidRequest(f"ignore_eos cannot be combined with {demand}", "ignore_eos")
-        key = await asyncio.to_thread(_form_key, request)
+        key = await asyncio.to_thread(_form_key, request, demand, self._compiler.max_bytes)
         return await self._compiler.compile(key, partial(self._source, request))
 
     def _source(self, request: Request, schemas: Schemas) -> GrammarSource:
@@ -105,7 +105,7 @@ class SamplingRules:
         return options.max_tokens or min(max(default, options.min_tokens), room)
 
 
-def _form_key(request: Request) -> bytes:
+def _form_key(request: Request, param: str, max_bytes: int) -> bytes:
     """A digest of all that a request's grammar depends on."""
     chat, options = request.chat, request.options
     choice = chat.tool_choice
@@ -113,8 +113,11 @@ def _form_key(request: Request) -> bytes:
         (tool.name, tool.strict, tool.parameters if tool.strict or not choice.is_free else None)
         for tool in chat.callable
     ]
-    calls = (tools, choice.type, choice.is_free, chat.parallel_tool_calls)
-    return blake3(to_json([calls, options.response_format, options.structured_outputs])).digest()
+    given = (options.response_format.json_schema, options.structured_outputs)
+    forms = [form and list(vars(form).values()) for form in given]
+    check_size([tools, forms], param, max_bytes)
+    how = (choice.type, choice.is_free, chat.parallel_tool_calls, options.response_format.type)
+    return blake3(to_json([tools, forms, how])).digest()
 
 
 def least_len(request: Request, planned: Planned) -> int:

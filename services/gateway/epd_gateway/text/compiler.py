@@ -94,7 +94,7 @@ class _Lane:
 
 class Compiler:
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+        self.max_bytes = max_bytes
         self._quick = _Lane(width=2, cpu_s=0.5, niceness=0)
         self._slow = _Lane(width=1, cpu_s=30, niceness=10)
         self._known = LRUCache[bytes, str](max(_REMEMBERED_CHARACTERS, 8 * max_bytes), len)
@@ -115,10 +115,10 @@ class Compiler:
         """With the faults that a trial found, `build` names their place or does without them."""
         lane, faults = self._quick, dict[str, str]()
         for _ in range(_ROUNDS):
-            source, verdict = await lane.run(build, Schemas(self._max_bytes, faults))
+            source, verdict = await lane.run(build, Schemas(self.max_bytes, faults))
             if verdict.is_late and lane is self._quick:
                 lane = self._slow
-                source, verdict = await lane.run(build, Schemas(self._max_bytes, faults))
+                source, verdict = await lane.run(build, Schemas(self.max_bytes, faults))
             if verdict.grammar:
                 return verdict.grammar
             if verdict.faults.keys() <= faults.keys():

@@ -23,6 +23,7 @@ _PLAIN = {"type", "enum", "const", "required", *_LIMITS} - {"patternProperties"}
 _ONE_SCHEMA = ("items", "additionalProperties")
 _LISTS = ("prefixItems", "allOf", "anyOf", "oneOf")
 _MAPS = ("properties", "patternProperties")
+_NESTING = (*_ONE_SCHEMA, *_LISTS, *_MAPS, "propertyNames")
 _UNENFORCEABLE: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("if", "contains", "$dynamicRef", "$recursiveRef"), ()),
     **dict.fromkeys(("not", "uniqueItems"), (False,)),
@@ -75,6 +76,18 @@ def too_large(param: str, max_bytes: int) -> InvalidRequest:
     return InvalidRequest(message, param)
 
 
+def check_size(value: Any, param: str, max_bytes: int) -> None:
+    """Refuses a value whose JSON is too large, in a time that only the limit decides."""
+    pending, size = [value], 0
+    while pending:
+        item = pending.pop()
+        size += len(item) if isinstance(item, str | list | tuple | dict) else 0
+        if size > max_bytes:
+            raise too_large(param, max_bytes)
+        if isinstance(item, list | tuple | dict):
+            pending += [*item, *item.values()] if isinstance(item, dict) else item
+
+
 class Enforceable:
     """`schema` has no annotations, and every reference in it is to its own `$defs`."""
 
@@ -113,14 +126,18 @@ class Enforceable:
         while self._pending:  # and not by recursion, since references may form a long chain
             target, place = self._pending.pop()
             definitions[self._names[id(target)]] = self._node(target, place)
+        tagged = {}
         for branch, tag in self._tagged:
-            name = branch.get("$ref", "").removeprefix("#/$defs/")
-            _require(definitions.get(name, branch), tag)
+            target = definitions.get(branch.get("$ref", "").removeprefix("#/$defs/"), branch)
+            tagged[id(target)] = target, tag
+        for target, tag in tagged.values():
+            _require(target, tag)
         if whole is False:
             return {"anyOf": [False]}
         return {**whole, "$defs": definitions} if definitions else {**whole}
 
     def _node(self, given: Any, place: str) -> Any:
+        self._all.charge(len(given) if isinstance(given, dict) else 1, self._param)
         if isinstance(given, bool):
             return given
         if not isinstance(given, dict):
@@ -213,6 +230,9 @@ class Enforceable:
         names = given["propertyNames"]
         if isinstance(names, dict) and "$ref" in names:
             names = self._target(names["$ref"])
+        if isinstance(names, dict) and not names.keys().isdisjoint(_NESTING):
+            self._give_up("such propertyNames are not supported", place)
+            return
         keys = self._node(names, f"{place}/propertyNames")
         limits = {k: v for k, v in keys.items() if k != "type"} if isinstance(keys, dict) else keys
         if limits in ({}, True):

@@ -130,10 +130,11 @@ class Schema:
         added = {keyword: schema[keyword] for keyword in sorted(_KEYWORDS) if keyword in schema}
         if schema.get("patternProperties"):
             added["additionalProperties"] = True
-        if _are_open_objects(node, added):  # as the two halves of an intersection are
+        if self._steps > 0 and _are_open_objects(node, added):  # as an intersection's halves are
             node = dict(node)
             added["properties"] = node.pop("properties") | added["properties"]
             added["required"] = [*node.pop("required", []), *added.get("required", [])]
+            self._steps -= len(added["properties"]) + len(added["required"])
         for keyword, value in added.items():
             if node.get(keyword, value) != value:
                 self.give_up(f"two values of {keyword} cannot be combined")
