@@ -50,3 +50,4 @@ async def in_thread(
         while not call.done():
             with contextlib.suppress(asyncio.CancelledError):
                 await asyncio.wait([call])
+        del call  # its error refers to this frame, and the cycle would keep the arguments

@@ -8,6 +8,7 @@ import json
 import re
 import signal
 import socket
+import tracemalloc
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,12 +24,12 @@ from tests.support.requests import chat, completion, file_of, picture
 
 MIB = 1 << 20
 FLAG = "--request-memory-bytes"
-NOISE = 4 * MIB
-"""Buffers of sockets and threads, which the budget leaves a margin for."""
+NOISE = 10 * MIB
+"""Buffers of sockets and threads and the holes in the heap, which the budget leaves a margin for."""
 
 
 def note_peak_charge(file):
-    """Run in the gateway. SIGUSR2 starts a measurement, and SIGWINCH trims the heap."""
+    """Run in the gateway. SIGUSR2 starts a measurement, and SIGWINCH traces allocations."""
     from epd import host
     from epd_gateway.budget import MemoryBudget
 
@@ -44,15 +45,20 @@ def note_peak_charge(file):
         original(self, capacity, noting)
 
     def restart(*_):
+        tracemalloc.stop()
         gc.collect()
         host.return_freed_memory()
         Path("/proc/self/clear_refs").write_text("5")
         peak[0] = 0
         file.write_text("0")
 
+    def trace(*_):
+        tracemalloc.start()
+        file.with_name("traced").write_text(json.dumps(tracemalloc.get_traced_memory()))
+
     MemoryBudget.__init__ = __init__
     signal.signal(signal.SIGUSR2, restart)
-    signal.signal(signal.SIGWINCH, lambda *_: host.return_freed_memory())
+    signal.signal(signal.SIGWINCH, trace)
     gc.disable()  # a request's memory must go when its charge does, and not some time later
 
 
@@ -60,7 +66,6 @@ def note_peak_charge(file):
 class Cost:
     charged: int = 0
     spent: int = 0
-    before: int = 0
 
 
 class Metered(Client):
@@ -78,30 +83,44 @@ class Metered(Client):
         status = Path(f"/proc/{self.service.pid}/status").read_text()
         return int(re.search(rf"{name}:\s+(\d+)", status)[1]) << 10
 
-    @contextlib.contextmanager
-    def measuring(self):
+    def restart(self):
         self.file.unlink()
         self.service.signal(signal.SIGUSR2)
-        eventually(lambda: self.is_healthy() and self.file.exists())
-        cost = Cost(before=self.memory("VmRSS"))
+        eventually(lambda: self.is_healthy() and written(self.file))
+
+    @contextlib.contextmanager
+    def measuring(self):
+        self.restart()
+        cost, before = Cost(), self.memory("VmRSS")
         yield cost
         eventually(lambda: used(self) == 0, "all is given back")
         cost.charged = int(self.file.read_text())
-        cost.spent = self.memory("VmHWM") - cost.before
+        cost.spent = self.memory("VmHWM") - before
         assert cost.spent <= cost.charged + NOISE
 
-    def assert_frees(self, cost):
-        def is_freed():
-            self.service.signal(signal.SIGWINCH)
-            return self.is_healthy() and self.memory("VmRSS") < cost.before + 2 * NOISE
+    @contextlib.contextmanager
+    def freeing(self):
+        """By Python's own count, since the allocator may keep pages that are free."""
 
-        assert cost.spent > 3 * NOISE
-        eventually(is_freed, "the memory is freed", 10)
+        def traced():
+            (file := self.file.with_name("traced")).unlink(missing_ok=True)
+            self.service.signal(signal.SIGWINCH)
+            return json.loads(eventually(lambda: self.is_healthy() and written(file)))
+
+        traced()
+        yield
+        eventually(lambda: traced()[0] < 4 * MIB, "the memory is freed", 10)
+        assert traced()[1] > 12 * MIB
+        self.restart()
 
     def call(self, method, data):
         with grpc.insecure_channel(self.http.get("/cluster").json()["grpc_address"]) as channel:
             call = channel.unary_stream(f"/epd.v1.GatewayService/{method}")
             return list(call(data, metadata=[("authorization", f"Bearer {KEY}")]))
+
+
+def written(file):
+    return file.exists() and file.read_text()
 
 
 def used(client, name="bytes"):
@@ -164,16 +183,15 @@ def test_a_large_request_takes_no_more_than_it_is_charged(gateway, name):
 
 def test_a_refused_body_is_freed_at_once(gateway):
     for body in (saying("a" * 30 * MIB), {"unknown": "a" * 30 * MIB, "messages": 7}):
-        with gateway.measuring() as cost:
+        with gateway.freeing():
             gateway.refusal(body)
-        gateway.assert_frees(cost)
 
 
 @pytest.mark.parametrize("ending", ["whole", "stream", "left", "bad file", "refused by gRPC"])
 def test_a_request_is_freed_however_it_ends(gateway, ending):
     file = file_of(picture(1)) + bytes(12 * MIB)
     body = chat(file, "x", stream=ending != "whole")
-    with gateway.measuring() as cost:
+    with gateway.freeing():
         if ending == "left":
             next(events := gateway.events(body | {"max_tokens": 1500}))
             events.close()
@@ -186,7 +204,6 @@ def test_a_request_is_freed_however_it_ends(gateway, ending):
                 gateway.call("Chat", request.SerializeToString())
         else:
             gateway.ask(body)
-    gateway.assert_frees(cost)
 
 
 @pytest.mark.parametrize("value", [b"1", b"{}", b'""'])

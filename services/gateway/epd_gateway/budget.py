@@ -98,9 +98,10 @@ class MemoryBudget:
         """Calls `work` on a thread, with `amount` lent to it until it returns."""
         if amount <= SLIGHT_BYTES:
             return await asyncio.to_thread(work)
-        turns = self._long_turns if amount > _LONG_WORK_BYTES else self._short_turns
+        is_long = amount > _LONG_WORK_BYTES
+        turns = self._long_turns if is_long else self._short_turns
         async with self.borrow(amount, what), turns.hold(1, _rank(amount)):
-            return await in_thread(work)
+            return await (in_thread(_and_trim, work) if is_long else in_thread(work))
 
     def _check(self, held: int, more: int, what: str) -> None:
         self._check_alone(total := held + more, what)
@@ -149,6 +150,14 @@ class Account:
     def give_back(self, amount: int) -> None:
         self.held -= amount
         self.budget._add(-amount)
+
+
+def _and_trim(work: Callable[[], T]) -> T:
+    """What the work freed in its thread's heap could else not be lent to another."""
+    try:
+        return work()
+    finally:
+        host.return_freed_memory()
 
 
 def _rank(amount: int) -> float:

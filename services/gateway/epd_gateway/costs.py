@@ -1,6 +1,6 @@
 """What each thing that a request brings takes in the gateway's memory, in bytes.
 
-These are measured peaks, rounded up. tests/gateway/test_costs.py measures them again.
+These are measured peaks, rounded up. tests/api/test_costs.py measures them again.
 """
 
 RECEIVED_MESSAGE_BYTE = 3
@@ -33,7 +33,7 @@ CHOICE_PLAN_NUMBER = 20
 """Each call carries the plan: its tokens, and its positions unless they are plain."""
 CHOICE_UNIT = 1024
 CHOICE_GRAMMAR_CHARACTER = 6
-CHOICE_BIAS_OR_TOOL = 256
+CHOICE_BIAS_OR_TOOL = 160
 CHOICE_ECHOED_CHARACTER = 24
 GENERATED_TOKEN = 64
 """It is kept so that the choice can resume, and is then part of a new plan."""

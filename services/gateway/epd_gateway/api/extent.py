@@ -206,7 +206,10 @@ def _size_of(root: object) -> int:
             waiting += value
             waiting += value.values()
         elif isinstance(value, list | tuple):
-            waiting += value
+            if len(value) > _INLINE_VALUES and set(map(type, value)) == {int}:  # a prompt
+                size += len(value) * costs.LISTED_TOKEN
+            else:
+                waiting += value
         elif hasattr(value, "__dict__"):
             waiting += vars(value), getattr(value, "__pydantic_fields_set__", None)
     return size

@@ -55,6 +55,7 @@ async def run_on_loan(
             finally:
                 loan.abandoned.set()
                 await asyncio.gather(call, return_exceptions=True)
+                del call  # its error refers to this frame, and the cycle would keep the file
 
 
 def _leaving_nothing(work: Callable[[Loan], T], loan: Loan) -> T:

@@ -46,9 +46,6 @@ def _plain_messages(messages: Sequence[Message]) -> Iterator[Message]:
 
 def _joined(parts: Sequence[str | Media]) -> tuple[str | Media, ...]:
     joined: list[str | Media] = []
-    for part in parts:
-        if isinstance(part, str) and joined and isinstance(joined[-1], str):
-            joined[-1] += part
-        else:
-            joined.append(part)
+    for are_texts, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
+        joined += ["".join(map(str, run))] if are_texts else run
     return tuple(joined)
