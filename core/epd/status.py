@@ -12,6 +12,8 @@ from epd.errors import RequestError
 
 ANSWERED = ("epd-answered", "1")
 """Trails a status that a servicer chose. gRPC uses the same codes for a broken connection."""
+_TOO_LARGE = ("epd-too-large", "1")
+"""gRPC has one code for a full server and for a request that no retry can help."""
 
 
 class TooLarge(errors.InvalidRequest):
@@ -107,8 +109,12 @@ def _drop_frames(error: BaseException | None) -> None:
             _drop_frames(each)
 
 
+def trailers_of(error: RequestError) -> list[tuple[str, str]]:
+    return [ANSWERED, _TOO_LARGE] if isinstance(error, TooLarge) else [ANSWERED]
+
+
 def error_from(rpc_error: AioRpcError) -> RequestError:
     code, details = rpc_error.code(), rpc_error.details() or ""
-    if ANSWERED in tuple(rpc_error.trailing_metadata() or ()):
-        return _KINDS[code](details)
+    if ANSWERED in (trailers := tuple(rpc_error.trailing_metadata() or ())):
+        return TooLarge(details) if _TOO_LARGE in trailers else _KINDS[code](details)
     return errors.Unavailable(f"{code.name}: {details}")

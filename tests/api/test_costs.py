@@ -17,6 +17,8 @@ import grpc
 import httpx
 import pytest
 
+import epd
+from epd.errors import InvalidRequest
 from epd.v1 import gateway_pb2 as pb
 from tests.api.gateways import KEY, second_gateway, tokens_of
 from tests.support.client import Client, Reply, eventually
@@ -25,7 +27,7 @@ from tests.support.requests import chat, completion, file_of, picture
 MIB = 1 << 20
 FLAG = "--request-memory-bytes"
 NOISE = 10 * MIB
-"""Buffers of sockets and threads and the holes in the heap, which the budget leaves a margin for."""
+"""Sockets' and threads' buffers and the heap's holes, which the budget leaves a margin for."""
 
 
 def note_peak_charge(file):
@@ -244,6 +246,12 @@ def test_an_answer_that_cannot_fit_is_refused_before_any_work(tight, stream):
         )
     assert FLAG in error["message"] and "max_tokens" in error["message"]
     assert not work["admitted_sequences"]
+
+
+def test_a_grpc_client_can_tell_that_a_retry_would_not_help(tight):
+    address = tight.http.get("/cluster").json()["grpc_address"]
+    with epd.Client(address, KEY) as client, pytest.raises(InvalidRequest, match=FLAG):
+        client.chat("Go", n=128, max_tokens=2000)
 
 
 def upload(client, declared, sent):

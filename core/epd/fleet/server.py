@@ -20,7 +20,7 @@ from epd.fleet.channels import KEEPALIVE_OPTIONS, MAX_MESSAGE_BYTES, join_addres
 from epd.fleet.credentials import require_bearer
 from epd.fleet.open_services import HEALTH, REFLECTION, OpenServicer
 from epd.host import open_files_limit
-from epd.status import ANSWERED, TooSlow, reportable, status_of
+from epd.status import TooSlow, reportable, status_of, trailers_of
 from epd.telemetry import tracing
 
 log = logging.getLogger(__name__)
@@ -292,6 +292,6 @@ def _reporting_errors(serve: _Method) -> _Method:
 
 
 def _fail(context: Any, error: RequestError) -> None:
-    context.set_trailing_metadata([ANSWERED])
+    context.set_trailing_metadata(trailers_of(error))
     context.set_code(status_of(error).grpc)
     context.set_details(str(error)[:2000])

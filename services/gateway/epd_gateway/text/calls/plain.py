@@ -47,5 +47,8 @@ def _plain_messages(messages: Sequence[Message]) -> Iterator[Message]:
 def _joined(parts: Sequence[str | Media]) -> tuple[str | Media, ...]:
     joined: list[str | Media] = []
     for are_texts, run in itertools.groupby(parts, lambda part: isinstance(part, str)):
-        joined += ["".join(map(str, run))] if are_texts else run
+        if are_texts:
+            joined.append("".join(map(str, run)))
+        else:
+            joined += run
     return tuple(joined)
