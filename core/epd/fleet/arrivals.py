@@ -1,7 +1,8 @@
 """Bounds the memory of gRPC messages that are still on their way.
 
-Once asked for a message, gRPC gathers all of it, however large, and only then tells its size.
-Python has no setting for that. So the process's own growth stands in for the bytes that have come.
+Once asked for a message, gRPC gathers all of it, and only then tells its size. It limits each
+message, but Python cannot set its quota for all. So the process's own growth stands in for the
+bytes that have come.
 """
 
 import asyncio

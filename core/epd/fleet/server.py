@@ -250,7 +250,7 @@ class Server:
                 return await method(partial(read, context), _TimedContext(context, self._timeout_s))
             if declared.client_streaming:
                 return await method(stream, context)
-            return await method(_required(await anext(stream, None)), context)
+            return await method(_required(await context.read()), context)
 
         async def serve(stream: AsyncIterator[Any], context: Any) -> Any:
             metadata = dict(context.invocation_metadata())
@@ -267,7 +267,7 @@ class Server:
 
 
 def _required(message: T | None) -> T:
-    if message is None:
+    if message is None or message is grpc.aio.EOF:
         raise InvalidRequest("the call has no message")
     return message
 
