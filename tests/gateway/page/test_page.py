@@ -1,10 +1,12 @@
 """The page in headless Chromium, on a fleet that demands an API key."""
 
 import json
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
 
+from tests.support.client import eventually
 from tests.support.requests import file_of, picture
 
 expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
@@ -186,3 +188,43 @@ def test_thinking_is_shown_apart_and_sent_back(chat, fleet):
     expect(chat.get_by_text(f"Hm, {HTML}")).to_be_visible()
     reply = {"role": "assistant", "content": "Yes", "reasoning_content": f"Hm, {HTML}"}
     assert ask(chat, "Sure?")["messages"][1] == reply
+
+
+class HostChangingProxy(BaseHTTPRequestHandler):
+    """As nginx is by default."""
+
+    def do_GET(self):
+        headers = {name: value for name, value in self.headers.items() if name != "Host"}
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        reply = self.server.upstream.request(self.command, self.path, headers=headers, content=body)
+        self.send_response(reply.status_code)
+        self.send_header("Content-Type", reply.headers["Content-Type"])
+        self.end_headers()
+        self.wfile.write(reply.content)
+
+    do_POST = do_GET
+
+
+def test_without_a_key_it_works_by_a_local_name_and_other_sites_do_not(browser, fleet, background):
+    keyless = fleet.add_gateway(api_key=None)
+    gateway = fleet.services[-1]
+    with (
+        browser.new_page() as page,
+        ThreadingHTTPServer(("127.0.0.1", 0), HostChangingProxy) as proxy,
+    ):
+        proxy.upstream = keyless.http
+        background(proxy.serve_forever)
+        for port in (gateway.port, proxy.server_port):
+            page.goto(f"http://gpu1:{port}/")
+            page.get_by_label("Max tokens").fill("2")
+            ask(page, "Hello")
+        proxy.shutdown()
+
+        assert page.goto(f"http://other.test:{gateway.port}/").status == 403
+        page.goto(f"http://other.test:{gateway.port}/health")  # stands for a page that was rebound
+        status = "([url, options]) => fetch(url, options).then(reply => reply.status)"
+        assert page.evaluate(status, ["/cluster", {}]) == 403
+        posing = {"method": "POST", "headers": {"X-Epd-Page": "1"}}
+        assert page.evaluate(status, ["/reset_prefix_cache", posing]) == 403
+        page.evaluate(status, [f"{keyless.url}/tokenize", {"method": "POST", "mode": "no-cors"}])
+        eventually(lambda: '"POST /tokenize": 403' in gateway.log())
