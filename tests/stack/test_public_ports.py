@@ -78,7 +78,9 @@ def test_a_rebound_name_is_refused_and_a_program_behind_a_proxy_is_not(stack):
         page = program | {"Origin": f"{scheme}://other.example"}
         assert stack.http.post("/reset_prefix_cache", headers=page).status_code == 403
     browser = program | {"User-Agent": "Mozilla/5.0", "Accept-Language": "en"}
-    statuses = [stack.http.get(path, headers=browser).status_code for path in ("/cluster", "/")]
+    statuses = [
+        stack.http.get(path, headers=browser).status_code for path in ("/cluster", "/metrics")
+    ]
     assert statuses == [403, 403]
     assert stack.http.get("/health", headers=browser).status_code == 200
 

@@ -178,11 +178,18 @@ async def test_time_that_the_gateway_takes_is_not_held_against_the_client(start)
     assert (await reply(answered), await reply(unread)) == ((200, b"ok"), (200, bytes(10**6)))
 
 
-async def test_a_body_that_stops_after_its_reply_gets_no_second_one(start):
-    reader, writer = await start(client_timeout_s=1).open(post(9, path=b"/unread"))
+async def test_a_refused_body_is_read_for_a_while_and_gets_no_second_reply(start):
+    door = start(client_timeout_s=2)
+    reader, _ = await door.open(post(10**6, path=b"/unread") + bytes(10**6) + GET)
+    assert [await reply(reader) for _ in range(2)] == [(200, b"")] * 2
+
+    reader, writer = await door.open(post(10**12, path=b"/unread"))
     assert await reply(reader) == (200, b"")
-    writer.write(b"{")
-    assert await rest(reader) == b""
+    ending = asyncio.create_task(rest(reader))
+    while not writer.is_closing() and not ending.done():
+        writer.write(bytes(10_000))
+        await asyncio.sleep(0.05)
+    assert await ending == b""
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux has TCP_USER_TIMEOUT")

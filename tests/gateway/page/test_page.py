@@ -216,12 +216,14 @@ def test_without_a_key_it_works_by_a_local_name_and_other_sites_do_not(browser, 
         background(proxy.serve_forever)
         for port in (gateway.port, proxy.server_port):
             page.goto(f"http://gpu1:{port}/")
+            expect(page.locator("#health")).to_have_text("Ready")
             page.get_by_label("Max tokens").fill("2")
             ask(page, "Hello")
         proxy.shutdown()
 
-        assert page.goto(f"http://other.test:{gateway.port}/").status == 403
-        page.goto(f"http://other.test:{gateway.port}/health")  # stands for a page that was rebound
+        page.goto(f"http://other.test:{gateway.port}/")  # stands for a page that was rebound
+        expect(page.locator("#health")).to_contain_text("--allowed-origins")
+        page.goto(f"http://other.test:{gateway.port}/health")  # which has no policy of its own
         status = "([url, options]) => fetch(url, options).then(reply => reply.status)"
         assert page.evaluate(status, ["/cluster", {}]) == 403
         posing = {"method": "POST", "headers": {"X-Epd-Page": "1"}}

@@ -12,13 +12,14 @@ from uvicorn.server import ServerState
 from epd.errors import InvalidRequest, RequestError
 from epd.status import HeadersTooLarge, TooSlow
 from epd_gateway.api.errors import error_response
-from epd_gateway.api.writes import BatchingTransport, Writes
+from epd_gateway.api.transport import Turns, TurnTakingTransport
 from epd_gateway.settings import LimitSettings
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 128
 LEAST_BYTES_PER_S = 1024
 _MOST_PIPELINED = 16
+_BULK_BYTES = 16 << 10
 
 _HEAD_TOO_LARGE = f"a request may have {MAX_HEADERS} headers, of {MAX_HEAD_BYTES} bytes in all"
 
@@ -27,11 +28,11 @@ class Connection(HttpToolsProtocol):
     """A request starts with --client-timeout-s to arrive, and its bytes earn that time back."""
 
     def __init__(
-        self, config: uvicorn.Config, state: ServerState, limits: LimitSettings, writes: Writes
+        self, config: uvicorn.Config, state: ServerState, limits: LimitSettings, turns: Turns
     ) -> None:
         super().__init__(config, state, {})
         self._limits = limits
-        self._writes = writes
+        self._turns = turns
         self._is_arriving = False  # between a request's first byte and its last
         self._has_head = False
         self._head_bytes = 0
@@ -39,6 +40,11 @@ class Connection(HttpToolsProtocol):
         self.heard_s = time.monotonic()
         """When the client last sent something, or we stopped keeping it waiting."""
         self._due_s = self.heard_s + limits.keep_alive_timeout_s
+
+    @property
+    def _is_answered(self) -> bool:
+        """The rest of the body is still read, or a client that is sending would lose the reply."""
+        return self._has_head and self.cycle.response_complete
 
     @property
     def waits_for_client(self) -> bool:
@@ -58,12 +64,13 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, BatchingTransport(transport, self._writes)))
+        taking_turns = TurnTakingTransport(transport, self._turns)
+        super().connection_made(cast(asyncio.Transport, taking_turns))
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
         self.heard_s = now = time.monotonic()
-        if self._is_arriving:
+        if self._is_arriving and not self._is_answered:
             earned_s = len(data) / LEAST_BYTES_PER_S
             self._due_s = min(self._due_s + earned_s, now + self._limits.client_timeout_s)
         self._unparsed_bytes += len(data)
@@ -77,6 +84,9 @@ class Connection(HttpToolsProtocol):
         else:
             if self._unparsed_bytes > MAX_HEAD_BYTES:
                 self._refuse(HeadersTooLarge(_HEAD_TOO_LARGE))
+            elif len(data) >= _BULK_BYTES and not self.flow.read_paused:
+                self.flow.pause_reading()  # and so go to the back of the queue
+                self.flow.resume_reading()
 
     def _parse(self, data: bytes) -> None:
         """An offer to upgrade is declined by reading the request again without it.

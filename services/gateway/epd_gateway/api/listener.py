@@ -22,7 +22,7 @@ from epd.errors import StartupError
 from epd.fleet.channels import join_address
 from epd.tasks import race
 from epd_gateway.api.connection import Connection
-from epd_gateway.api.writes import Writes
+from epd_gateway.api.transport import Turns
 from epd_gateway.settings import LimitSettings
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Listener:
         self._limits = limits
         self._most = limits.max_connections or _LEAST_CONNECTIONS
         self._tls = tls
-        self._writes = Writes()
+        self._turns = Turns()
         self._open: dict[Connection, socket.socket] = {}
         self._handshakes: set[asyncio.Task[None]] = set()
         self._noticed_s = -math.inf
@@ -113,7 +113,7 @@ class Listener:
                 self._notice(f"A connection could not be accepted: {error}")
                 break
             connection = Connection(
-                self._server.config, self._server.server_state, self._limits, self._writes
+                self._server.config, self._server.server_state, self._limits, self._turns
             )
             self._open[connection] = client
             self._handshakes.add(task := asyncio.create_task(self._begin(connection, client)))

@@ -11,7 +11,7 @@ from epd_gateway.api.policy import RequestPolicy, fail
 from epd_gateway.telemetry.request_log import RequestRecord
 
 _OPEN_PATHS = re.compile(r"/health|/|/page/[^/]+")
-"""The routes that need no API key. Any other does, whoever adds it."""
+"""The routes that anyone may call. Any other is guarded, whoever adds it."""
 
 
 def record_of(scope: Scope) -> RequestRecord:
@@ -62,10 +62,9 @@ class AccessMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            headers = Headers(scope=scope)
-            if scope["path"] != "/health":
-                self._policy.origins.check(headers)
             if not _OPEN_PATHS.fullmatch(scope["path"]):
+                headers = Headers(scope=scope)
+                self._policy.origins.check(headers)
                 self._policy.authenticate(headers)
             await self._app(scope, receive, send)
         except ClientDisconnect:

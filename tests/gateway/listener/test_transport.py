@@ -1,13 +1,20 @@
 import asyncio
 from types import SimpleNamespace
 
-from epd_gateway.api.writes import BatchingTransport, Writes
+from epd_gateway.api.transport import Turns, TurnTakingTransport
 
 
 class Transport:
     def __init__(self):
         self.written, self.closed = [], False
         self.write = self.written.append
+        self.reading = True
+
+    def pause_reading(self):
+        self.reading = False
+
+    def resume_reading(self):
+        self.reading = True
 
     def is_closing(self):
         return self.closed
@@ -17,8 +24,8 @@ class Transport:
 
 
 def connections(count):
-    writes, transports = Writes(), [Transport() for _ in range(count)]
-    return [SimpleNamespace(inner=t, outer=BatchingTransport(t, writes)) for t in transports]
+    turns, transports = Turns(), [Transport() for _ in range(count)]
+    return [SimpleNamespace(inner=t, outer=TurnTakingTransport(t, turns)) for t in transports]
 
 
 async def test_a_turns_writes_go_out_in_order_before_the_next_turn():
@@ -45,3 +52,13 @@ async def test_a_large_write_goes_out_at_once_behind_what_waits():
     connection.outer.write(b"head")
     connection.outer.write(bytes(100_000))
     assert connection.inner.written == [b"head" + bytes(100_000)]
+
+
+async def test_paused_readers_resume_two_a_turn_in_order():
+    made = connections(5)
+    for connection in made:
+        connection.outer.pause_reading(), connection.outer.resume_reading()
+    made[1].outer.pause_reading()
+    for expected in ([0, 2], [0, 2, 3, 4], [0, 2, 3, 4]):
+        await asyncio.sleep(0)
+        assert [n for n, each in enumerate(made) if each.inner.reading] == expected
