@@ -9,8 +9,8 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from epd.errors import InvalidRequest, Overloaded
 
-HEALTH = health_pb2.DESCRIPTOR.services_by_name["Health"]
-REFLECTION = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
+HEALTH: Any = health_pb2.DESCRIPTOR.services_by_name["Health"]
+REFLECTION: Any = reflection_pb2.DESCRIPTOR.services_by_name["ServerReflection"]
 
 _MAX_MESSAGE_BYTES = 4096
 _MOST_STREAMS = 1024

@@ -10,6 +10,7 @@ import sys
 import time
 from dataclasses import dataclass, field, replace
 
+import httpx
 import pytest
 
 from epd_gateway.api.connection import MAX_HEAD_BYTES, MAX_HEADERS
@@ -176,6 +177,14 @@ async def test_time_that_the_gateway_takes_is_not_held_against_the_client(start)
     await asyncio.sleep(1.6)
     door.release.set()
     assert (await reply(answered), await reply(unread)) == ((200, b"ok"), (200, bytes(10**6)))
+
+
+async def test_a_refusal_that_ends_the_connection_reaches_a_client_that_is_still_sending(start):
+    door = start()
+    url = f"{'https' if door.trust else 'http'}://127.0.0.1:{door.port}/unread"
+    async with httpx.AsyncClient(verify=door.trust or True, trust_env=False, timeout=60) as client:
+        response = await client.post(url, content=bytes(30 << 20), headers={"Connection": "close"})
+    assert response.status_code == 200
 
 
 async def test_a_refused_body_is_read_for_a_while_and_gets_no_second_reply(start):

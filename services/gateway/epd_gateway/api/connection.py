@@ -35,6 +35,7 @@ class Connection(HttpToolsProtocol):
         self._turns = turns
         self._is_arriving = False  # between a request's first byte and its last
         self._has_head = False
+        self._closes_at_end = False  # of this request
         self._head_bytes = 0
         self._unparsed_bytes = 0  # which the parser may be gathering, as for one endless header
         self.heard_s = time.monotonic()
@@ -65,7 +66,18 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         taking_turns = TurnTakingTransport(transport, self._turns)
+        self._close = taking_turns.close
+        taking_turns.close = self._close_after_body  # type: ignore[method-assign]
         super().connection_made(cast(asyncio.Transport, taking_turns))
+
+    def _close_after_body(self) -> None:
+        """To close on bytes that are unread resets the connection, and the reply may be lost."""
+        if not (self._is_arriving and self._is_answered) or self.transport.is_closing():
+            self._close()
+        elif not self._closes_at_end:
+            self._closes_at_end = True
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
@@ -105,6 +117,8 @@ class Connection(HttpToolsProtocol):
                 self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn
 
     def on_message_begin(self) -> None:
+        if self._closes_at_end:
+            raise InvalidRequest("the connection is closed")
         super().on_message_begin()
         self._is_arriving, self._has_head, self._head_bytes = True, False, 0
         self._due_s = self.heard_s + self._limits.client_timeout_s
@@ -141,6 +155,8 @@ class Connection(HttpToolsProtocol):
             super().on_message_complete()
         self._is_arriving, self._unparsed_bytes = False, 0
         self._due_s = self.heard_s + self._limits.keep_alive_timeout_s
+        if self._closes_at_end:
+            self._close()
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
@@ -160,4 +176,4 @@ class Connection(HttpToolsProtocol):
             headers = [*response.raw_headers, (b"connection", b"close")]
             head = STATUS_LINE[response.status_code] + b"".join(b"%b: %b\r\n" % h for h in headers)
             self.transport.write(head + b"\r\n" + response.body)
-        self.transport.close()
+        self._close()

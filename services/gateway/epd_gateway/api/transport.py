@@ -74,5 +74,9 @@ class TurnTakingTransport:
         self._turns.send(self._transport)
         self._transport.close()
 
+    def write_eof(self) -> None:
+        self._turns.send(self._transport)
+        self._transport.write_eof()
+
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
