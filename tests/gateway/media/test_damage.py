@@ -1,4 +1,7 @@
-"""Whatever is done to a file or a data URL, it is read or refused as a bad request."""
+"""Whatever is done to a file or a data URL, it is read or refused as a bad request.
+
+FUZZ_EXAMPLES=2000 tries more than CI does.
+"""
 
 import base64
 import contextlib
@@ -99,7 +102,7 @@ def cutter(tmp_path_factory):
 @pytest.mark.parametrize("name", IMAGES | VIDEOS)
 @examples
 @given(data=st.data())
-def test_a_damaged_file_is_cut_or_refused(cutter, name, data):
+def test_a_damaged_file_is_refused_or_always_cut_alike(cutter, name, data):
     content, kind = data.draw(damaged(intact(name))), "image" if name in IMAGES else "video"
     file = MediaFile(content, kind, Preprocessing(2048), "", b"", 2048)
     try:
@@ -107,7 +110,7 @@ def test_a_damaged_file_is_cut_or_refused(cutter, name, data):
     except (InvalidRequest, Shortfall):
         assert content != intact(name)
     else:
-        assert [unit.shape for unit in pixels] == list(item.shapes) != []
+        assert pixels and item == cutter._cut(b"", file, Loan(256 << 20))[0]
 
 
 PARTS = [

@@ -5,6 +5,7 @@ import gzip
 import io
 import multiprocessing
 import re
+import struct
 import sys
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,7 @@ from epd.models.registry import open_model
 from epd.status import TooLarge
 from epd_gateway.budget import Account, MemoryBudget
 from epd_gateway.media import pixel_cache
+from epd_gateway.media.containers import declared_samples
 from epd_gateway.media.loans import Loan, Shortfall, run_on_loan
 from epd_gateway.media.pixel_cache import PixelCache
 from epd_gateway.media.settings import MediaSettings
@@ -74,7 +76,7 @@ async def test_a_files_bytes_are_held_whatever_its_source(make_sources, urls_of,
         assert budget.used == first.held == 5 * MIB
         with pytest.raises(Overloaded, match="--request-memory-bytes"):
             await sources.read(url, account=second)
-        with pytest.raises(TooLarge, match=r"the media file.*--request-memory-bytes"):
+        with pytest.raises(TooLarge, match=r"--request-memory-bytes.*the media file"):
             await sources.read(url, account=Account(MemoryBudget(12 * MIB)))
 
 
@@ -102,7 +104,7 @@ async def test_work_starts_over_with_what_it_needs_and_keeps_it_until_its_thread
 
 async def test_a_picture_that_can_never_fit_is_refused_undecoded(cutter):
     headers_only = raw_png(8000, 8000, 8, 2, [])
-    with pytest.raises(TooLarge, match=r"the decoded image.*--request-memory-bytes"):
+    with pytest.raises(TooLarge, match=r"--request-memory-bytes.*the decoded image"):
         await cutter.describe(file_of(headers_only), MemoryBudget(400 * MIB))
 
 
@@ -122,6 +124,24 @@ def test_frames_larger_than_the_loan_was_made_for_are_not_taken_for_damage(cutte
     item = asyncio.run(cutter.describe(file, MemoryBudget(1 << 30)))
     assert item.units == cutter._cut(b"", file, Loan())[0].units
     assert len(set(item.units)) == 2
+
+
+async def test_the_index_of_an_mp4_is_charged_before_ffmpeg_builds_it(cutter, monkeypatch):
+    data = bytearray(video_file([noise()]))
+    struct.pack_into(">2I", data, data.index(b"stsz") + 8, 1, 20_000_000)  # of one byte each
+    monkeypatch.setattr(av, "open", lambda *_, **__: pytest.fail("it was opened"))
+    with pytest.raises(TooLarge, match="the decoded video"):
+        await cutter.describe(file_of(bytes(data), "video"), MemoryBudget(400 * MIB))
+
+
+def test_plain_sound_adds_nothing_to_the_index():
+    with av.open(buffer := io.BytesIO(), "w", format="mov") as file:
+        video, sound = file.add_stream("mjpeg", 1, pix_fmt="yuvj420p"), file.add_stream("pcm_s16le")
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 96_000), "int16"), "s16")
+        silence.rate = 48_000
+        file.mux([*video.encode(av.VideoFrame.from_image(noise())), *sound.encode(silence)])
+    assert declared_samples(buffer.getvalue()) == 1
+    assert declared_samples(video_file([noise()] * 5, movflags="frag_every_frame")) == 5
 
 
 def growing(*sizes, codec):

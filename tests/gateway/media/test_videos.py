@@ -14,7 +14,7 @@ from PIL import Image
 from epd.errors import InvalidRequest
 from epd_gateway.media.loans import Loan
 from epd_gateway.media.settings import MediaSettings
-from epd_gateway.media.videos import FewerFrames, Video
+from epd_gateway.media.videos import StartOver, Video
 from tests.gateway.media import boxes
 from tests.support.clips import footage, video_file
 from tests.support.requests import file_of, picture
@@ -49,14 +49,14 @@ def remuxed(data, container, edit):
         *(("webm", codec) for codec in ("libvpx", "libvpx-vp9", "libsvtav1")),
         ("mov", "libx264"),
         ("matroska", "ffv1"),
-        ("avi", "mjpeg"),
-        ("mpegts", "libx264"),
+        *(("avi", codec) for codec in ("mjpeg", "rawvideo")),
+        *(("mpegts", codec) for codec in ("libx264", "mpeg2video")),
     ],
 )
 def test_common_formats_give_the_chosen_frames(container, codec):
-    frames = [frame.resize((128, 96)) for frame in FLAT]
+    frames = [frame.resize((352, 288)) for frame in FLAT]
     video = opened(video_file(frames, 25, container, codec))
-    assert (video.clip.frames, video.clip.fps, video.clip.size) == (12, 25, (128, 96))
+    assert (video.clip.frames, video.clip.fps, video.clip.size) == (12, 25, (352, 288))
     chosen = dict(video.frames({0, 5, 11}))
     assert list(chosen) == [0, 5, 11]
     for number, frame in chosen.items():
@@ -224,7 +224,7 @@ def test_packets_that_give_no_frame_correct_the_count():
     frames = footage(0, 12).frames
     data = video_file(frames, container="matroska", prepare=short_groups)
     video = opened(remuxed(data, "matroska", lambda packets: packets[1:]))
-    with pytest.raises(FewerFrames):
+    with pytest.raises(StartOver):
         all_frames(video)
     assert np.array_equal(all_frames(video), frames[4:])
 

@@ -6,6 +6,7 @@ One flipped bit in a file is enough for a segmentation fault in pi-heif, which g
 import json
 import subprocess
 import sys
+from typing import Any
 
 from PIL import Image
 from PIL.ImageFile import ImageFile
@@ -25,7 +26,7 @@ class HeicImageFile(ImageFile):
     def _open(self) -> None:
         self._run("header")
 
-    def load(self) -> "Image.core.PixelAccess | None":
+    def load(self) -> Any:
         if self._im is None:
             pixels, stride = self._run("pixels")
             self.im = Image.frombytes(self.mode, self.size, pixels, "raw", self.mode, stride).im

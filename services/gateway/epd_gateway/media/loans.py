@@ -16,11 +16,10 @@ T = TypeVar("T")
 
 
 class Shortfall(MemoryError):
-    """The work must start over with a loan of `amount`. It makes do with `least` if it must."""
+    """The work must start over with a loan of `amount`."""
 
-    def __init__(self, amount: int, least: int | None = None) -> None:
+    def __init__(self, amount: int) -> None:
         self.amount = amount
-        self.least = amount if least is None else least
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ async def run_on_loan(
             try:
                 return await asyncio.shield(call)
             except Shortfall as shortfall:
-                amount = max(min(shortfall.amount, budget.most_lent), shortfall.least)
+                amount = shortfall.amount
             finally:
                 loan.abandoned.set()
                 await asyncio.gather(call, return_exceptions=True)

@@ -23,7 +23,7 @@ from epd_gateway.media.images import decode_image
 from epd_gateway.media.loans import Loan, run_on_loan
 from epd_gateway.media.pixel_cache import PixelCache
 from epd_gateway.media.settings import MediaSettings
-from epd_gateway.media.videos import FewerFrames, Video
+from epd_gateway.media.videos import StartOver, Video
 
 _MEMO_BYTES = 32 << 20
 _MEMO_BYTES_PER_UNIT = 768
@@ -141,7 +141,7 @@ class UnitCutter:
                     f"({whose}--max-model-len); "
                     "ask for fewer frames or pixels in mm_processor_kwargs",
                 )
-            with contextlib.suppress(FewerFrames):
+            with contextlib.suppress(StartOver):
                 return cut.layout, cut.pixels(video.frames(numbers, cut.peak_bytes(video.clip)))
 
     def _open_video(self, file: MediaFile, loan: Loan) -> tuple[Video | FrameList, Preprocessing]:

@@ -21,10 +21,11 @@ from PIL import Image
 from epd.errors import InvalidRequest
 from epd.models.layout import Clip
 from epd_gateway.media import crops, yuv
+from epd_gateway.media.containers import declared_samples
 from epd_gateway.media.formats import identify
 from epd_gateway.media.geometry import MOST_STRETCH, fitted, letterboxed
 from epd_gateway.media.limits import check_frame
-from epd_gateway.media.loans import Loan, Shortfall
+from epd_gateway.media.loans import Loan
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.timing import Timing, timing_of
 
@@ -57,14 +58,14 @@ _SIDEWAYS = [turn for (a, *_), turn in _TURNS.items() if a == 0]
 _LEAST_FRAME_PIXELS = 256 * 256  # what a frame costs at least, however small it is
 _LONGEST_GAP_S = 10  # in a transport stream, as FFmpeg's own player has it
 _DECODER_BYTES = 8 << 20
-_PACKET_BYTES = 128  # in the demuxer's index, and in ours
+_INDEX_BYTES = 64  # for each packet, in the demuxer's index or in ours
 _RGB_BYTES_PER_PIXEL = 15  # FFmpeg's picture, and three of Pillow's
 _YCGCO_BYTES_PER_PIXEL = 24
 _LEAST_BYTES_PER_PIXEL = 16
 
 
-class FewerFrames(Exception):
-    """Some of the file's packets gave no frame. `Video.clip` now has the true count."""
+class StartOver(Exception):
+    """The file has fewer or larger frames than it seemed to. `Video` and its `clip` now know."""
 
 
 class Video:
@@ -83,8 +84,18 @@ class Video:
         self._data, self._demuxer, self._settings = data, _DEMUXERS[kind], settings
         self._loan = loan
         # A packet may be the whole file, and is copied once more on its way to the decoder.
-        self._other_bytes = self._own_bytes = _DECODER_BYTES + 2 * len(data)
-        loan.need(self._own_bytes)
+        self._own_bytes = _DECODER_BYTES + 2 * len(data)
+        if self._demuxer == "mov":
+            self._own_bytes += _INDEX_BYTES * declared_samples(data)
+        self._other_bytes = self._own_bytes  # all but the frames
+        # No decoder makes a larger frame, whatever the headers say. It rises as the file asks.
+        self._guard_pixels = 0
+        while True:
+            with contextlib.suppress(StartOver):
+                self.clip = self._survey()
+                return
+
+    def _survey(self) -> Clip:
         with self._open() as (container, stream):
             self._timing = self._time(container, stream)
         with self._open() as (container, stream):
@@ -99,16 +110,16 @@ class Video:
         left, top, right, bottom = self._crop or (0, 0, *self._coded_size)
         self._screen = max(round((right - left) * self._stretch), 1), bottom - top
         size = self._screen[::-1] if self._turn in _SIDEWAYS else self._screen
-        self.clip = Clip(self._timing.steps, self._timing.fps, size)
+        return Clip(self._timing.steps, self._timing.fps, size)
 
     def frames(
         self, numbers: Collection[int], other_bytes: int = 0
     ) -> Iterator[tuple[int, Image.Image]]:
-        """Yields each of those frames once, in order, or raises `FewerFrames`.
+        """Yields each of those frames once, in order, or raises `StartOver`.
 
         The caller's `other_bytes` come out of the same loan.
         """
-        self._other_bytes = self._own_bytes + other_bytes
+        self._other_bytes = self._own_bytes + self._index_bytes + other_bytes
         wanted, step = deque(sorted(numbers)), -1
         with self._open() as (container, stream):
             on_screen = None
@@ -126,7 +137,7 @@ class Video:
         if step < 0:
             raise _damaged()
         self.clip = replace(self.clip, frames=step + 1)
-        raise FewerFrames
+        raise StartOver
 
     def _step_of(self, frame: av.VideoFrame, previous: int) -> int:
         if self._timing.origin_s is None or frame.pts is None:
@@ -135,8 +146,11 @@ class Video:
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[InputContainer, av.VideoStream]]:
+        self._loan.need(self._other_bytes + self._guard_pixels * _LEAST_BYTES_PER_PIXEL)
         # These also hold for the frames that FFmpeg decodes while it opens the file.
-        guards = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(self._guard_pixels())}
+        guards = {"codec_whitelist": ",".join(_CODECS), "max_pixels": str(self._guard_pixels)}
+        if not self._guard_pixels:  # the first look is at the headers alone
+            guards = {"codec_whitelist": "none"}
         try:
             with av.open(
                 io.BytesIO(self._data),
@@ -153,14 +167,12 @@ class Video:
         except (av.FFmpegError, OSError, ValueError, OverflowError):
             raise _damaged() from None
 
-    def _guard_pixels(self) -> int:
-        """No frame is made that the loan has no room for, whatever the headers say."""
-        room = (self._loan.amount - self._other_bytes) / _LEAST_BYTES_PER_PIXEL
-        return int(max(min(room, self._most_guard_pixels()), _LEAST_FRAME_PIXELS))
-
-    def _most_guard_pixels(self) -> int:
+    def _raise_guard(self, pixels: int) -> None:
         """A decoder counts its padded rows, so the exact limit is checked apart."""
-        return min(2 * self._settings.max_frame_pixels + 2**16, 2**31 - 1)
+        pixels = min(pixels, 2 * self._settings.max_frame_pixels + 2**16, 2**31 - 1)
+        if pixels > self._guard_pixels:
+            self._guard_pixels = pixels
+            raise StartOver
 
     def _main_stream(self, container: InputContainer) -> av.VideoStream:
         streams = [
@@ -174,19 +186,23 @@ class Video:
             raise InvalidRequest(
                 f"The video's codec, {codec}, is not supported. Use H.264, HEVC, VP9 or AV1."
             )
-        self._admit(stream, stream.width, stream.height)
+        self._admit(stream)
         return stream
 
-    def _admit(self, stream: av.VideoStream, width: int, height: int) -> None:
-        """Checks frames of this size against the limit and the loan."""
-        check_frame(width, height, self._settings.max_frame_pixels)
+    def _admit(self, stream: av.VideoStream) -> None:
+        """Checks the frames that the decoder now makes against the limit and the loan."""
         codec = stream.codec_context
+        width, height = codec.width, codec.height
+        check_frame(width, height, self._settings.max_frame_pixels)
         # The side tables, such as motion vectors, take about a quarter of a byte a pixel.
         frame_bytes = (codec.format.padded_bits_per_pixel if codec.format else 12) / 8 + 0.25
         kept = _KEPT_FRAMES.get(codec.name, _FEW_KEPT_FRAMES) * frame_bytes
         rgb = _YCGCO_BYTES_PER_PIXEL if codec.colorspace == yuv.YCGCO else _RGB_BYTES_PER_PIXEL
         rgb_bytes = rgb * max(_stretch(stream.sample_aspect_ratio), 1)
-        self._loan.need(self._other_bytes + int((width + 128) * (height + 64) * (kept + rgb_bytes)))
+        padded = (max(width, codec.coded_width) + 128) * (max(height, codec.coded_height) + 64)
+        self._loan.need(self._other_bytes + int(padded * (kept + rgb_bytes)))
+        if padded > self._guard_pixels:  # with room, so that growing frames restart us seldom
+            self._raise_guard(padded * 5 // 4)
 
     def _declared_crop(self, track: int) -> crops.Box | None:
         read = {"mov": crops.of_mp4, "matroska": crops.of_matroska}.get(self._demuxer)
@@ -198,14 +214,14 @@ class Video:
         for number, packet in enumerate(_packets(container, stream), start=1):
             self._check_total(number * cost)
             if number.bit_count() == 1:
-                self._loan.need(self._own_bytes + 2 * number * _PACKET_BYTES)
+                self._loan.need(self._own_bytes + 4 * number * _INDEX_BYTES)
             if not packet.is_discard:  # as those are that an editor has trimmed off
                 frames += 1
                 if (time := packet.dts if packet.pts is None else packet.pts) is not None:
                     starts.append(time)
                     if time > latest:
                         latest, end = time, time + (packet.duration or 0)
-        self._other_bytes = self._own_bytes = self._own_bytes + frames * _PACKET_BYTES
+        self._index_bytes = frames * _INDEX_BYTES
         self._tick_s = float(stream.time_base or 0)
         return timing_of(frames, starts, end, self._tick_s, float(stream.average_rate or 0))
 
@@ -217,22 +233,15 @@ class Video:
             try:
                 frames = codec.decode(packet)
             except av.FFmpegError as error:
-                self._suspect_the_guard(stream, error)
-                continue
-            self._admit(stream, codec.width, codec.height)  # it may change at any packet
+                # The guard's refusal is no damage. Some decoders do not tell the frame's size.
+                if error.errno == errno.ERANGE or (error.errno == errno.EINVAL and not codec.width):
+                    self._raise_guard(2 * self._guard_pixels)
+                frames = []
+            self._admit(stream)  # their size may change at any packet
             for frame in frames:
                 pixels += frame.width * frame.height
                 self._check_total(pixels)
                 yield frame
-
-    def _suspect_the_guard(self, stream: av.VideoStream, error: av.FFmpegError) -> None:
-        """A frame too large for the loan is no damage. Some decoders do not tell its size."""
-        codec = stream.codec_context
-        self._admit(stream, codec.width, codec.height)
-        is_hidden = error.errno == errno.ERANGE or (error.errno == errno.EINVAL and not codec.width)
-        if is_hidden and self._guard_pixels() < self._most_guard_pixels():
-            amount = int(self._loan.amount)
-            raise Shortfall(4 * amount, least=amount + 1)
 
     def _picture(self, frame: av.VideoFrame, stretch: float) -> Image.Image:
         """`stretch` is what the bitstream says by now, which matters if the size has changed."""
