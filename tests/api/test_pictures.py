@@ -7,6 +7,7 @@ from PIL import Image
 
 from epd_gateway.media.images import decode_image
 from tests.api.gateways import second_gateway
+from tests.api.test_costs import Metered
 from tests.gateway.media import pictures
 from tests.gateway.media.pictures import DATA_URL_SPELLINGS, NOT_IMAGES, SAMPLES, encode, noise
 from tests.gateway.media.server import FileServer
@@ -46,6 +47,26 @@ def test_the_model_sees_what_a_viewer_shows(api, name):
 def test_a_turned_picture_gets_another_answer(api):
     upright = pictures.quadrants()
     assert api.ask(about(upright)).bits != api.ask(about(upright.rotate(180))).bits
+
+
+def test_a_fax_and_a_jpeg_without_its_end_are_the_pictures_that_they_show(api):
+    fax = encode(Image.new("1", (1728, 1078), 1), "TIFF", compression="group4", dpi=(204, 98))
+    page = Image.new("L", (1728, 2244), 255)
+    assert api.ask(chat(fax, "?", max_tokens=2)).bits == api.ask(chat(page, "?", max_tokens=2)).bits
+    photo = encode(noise(seed=4), "JPEG", progressive=True)
+    assert api.ask(about(photo[:-2])).bits == api.ask(about(photo)).bits
+
+
+def test_a_burst_of_large_pictures_takes_no_more_than_it_is_charged(api, tmp_path):
+    files = [encode(Image.new("L", (5000, 4000), level), "PNG") for level in range(5)]
+    files += [encode(Image.new("L", (1, 3_000_000), 9)), encode(Image.new("1", (9000, 9000)))]
+    gateway = Metered(api, tmp_path / "peak")
+    with gateway.measuring() as cost, ThreadPoolExecutor(len(files)) as threads:
+        *served, refused = threads.map(gateway.post, map(about, files))
+    gateway.service.kill()
+    assert cost.charged < 210 << 20
+    assert refused.status_code == 413 and "--request-memory-bytes" in refused.text
+    assert [response.status_code for response in served] == [200] * 6
 
 
 def test_fifty_megapixels_work(api):

@@ -61,7 +61,7 @@ def encode(image, format="PNG", **options):
     return file.getvalue()
 
 
-def _heic(image, save_all=False, append_images=(), exif=b"", **options):
+def _heic(image, save_all=False, append_images=(), dpi=None, exif=b"", **options):
     tags = Image.Exif()
     tags.load(exif)
     return boxes.heic([image, *append_images], exif, tags.get(Tag.Orientation), **options)
@@ -154,7 +154,7 @@ def _damaged_exif(format, damage):
     exif = Image.Exif()
     exif[Tag.Make] = "a camera maker"
     intact = exif.tobytes()[6:]
-    sample = _sample(quadrants(), quadrants(), format, exif=exif.tobytes())
+    sample = _sample(quadrants(), quadrants(), format, exif=exif.tobytes(), dpi=(72, 72))
     assert intact in sample.data
     damaged = intact[:damage].ljust(len(intact), b"\xff")
     return sample._replace(data=sample.data.replace(intact, damaged))

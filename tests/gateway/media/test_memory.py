@@ -206,6 +206,7 @@ def _spent_and_lent(folder, file):
 def test_a_cut_spends_no_more_than_its_loan(qwen, tmp_path_factory):
     photo = noise().resize((2000, 1500))
     plain, clear = encode(noise()), photo.convert("RGBA")
+    orientations = b"II*\0" + struct.pack("<IHHHIII", 8, 1, 274, 3, 500_000, 26, 0)
     pictures = {
         **{format: encode(photo, format) for format in FORMATS if format not in ("WEBP", "HEIF")},
         "WebP": encode(clear, "WEBP", method=0, quality=0),
@@ -214,6 +215,7 @@ def test_a_cut_spends_no_more_than_its_loan(qwen, tmp_path_factory):
         "stretched": encode(photo, "JPEG", dpi=(200, 100)),
         "alpha and profile": encode(clear, icc_profile=profiles.display_p3()),
         "floats": encode(photo.convert("F"), "TIFF"),
+        "EXIF": plain[:33] + png_chunk(b"eXIf", orientations + b"ab" * 500_000) + plain[33:],
         "chunks": plain[:33] + png_chunk(b"abCd", b"") * 100_000 + plain[33:],
     }
     cases = {name: (qwen, file_of(data)) for name, data in pictures.items()}

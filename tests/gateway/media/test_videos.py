@@ -63,6 +63,13 @@ def test_common_formats_give_the_chosen_frames(container, codec):
         assert frame.getpixel((30, 20)) == pytest.approx(COLOURS[number], abs=8)
 
 
+@pytest.mark.parametrize("codec", ["mpeg4", "mpeg2video", "libx264", "libvpx-vp9", "mjpeg", "ffv1"])
+@pytest.mark.parametrize("size", [(2, 2), (16, 1000), (2000, 16)])
+def test_frames_may_be_tiny_or_thin(codec, size):
+    frames = all_frames(opened(video_file([f.resize(size) for f in FLAT], 25, "matroska", codec)))
+    assert np.allclose([frame[0, 0] for frame in frames], COLOURS, atol=8)
+
+
 def test_an_animated_gif_is_a_video():
     data = file_of(FLAT[0], "GIF", save_all=True, append_images=FLAT[1:], duration=100)
     video = opened(data)

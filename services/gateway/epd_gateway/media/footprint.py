@@ -29,6 +29,7 @@ _DECODER_BYTES_PER_PIXEL = {
 }
 _DEEP_BYTES_PER_PIXEL = {"I;16": 6, "I;16B": 6, "I;16L": 6, "I;16N": 6, "I": 16, "F": 16}
 _BYTES_PER_LINE = 24  # row pointers, and a decoder's buffers of one row
+_BYTES_PER_EXIF_BYTE = 32
 _BYTES_PER_READ = 96
 
 
@@ -45,6 +46,8 @@ class Footprint:
         self.reserve_more(_DECODER_BYTES + len(data))  # a parser copies the file or its metadata
         if kind == "HEIC":
             self.reserve_more(heic.PROCESS_BYTES + len(data))
+        if kind == "JPEG":  # its parser joins EXIF segments, and reads a tag from them
+            self.reserve_more(max(data.count(b"Exif\0\0") - 1, 0) * _BYTES_PER_EXIF_BYTE << 16)
         if kind == "PNG":
             texts = (data.count(b"zTXt") + data.count(b"iTXt")) * PngImagePlugin.MAX_TEXT_CHUNK
             self.reserve_more(min(texts, PngImagePlugin.MAX_TEXT_MEMORY))
@@ -58,6 +61,11 @@ class Footprint:
     def reserve_more(self, amount: int) -> None:
         self._header_bytes += amount
         self._reserve(self._header_bytes + self._pixel_bytes, self._size)
+
+    def reserve_exif(self, image: Image.Image) -> None:
+        """One tag may fill it, and becomes an object for each of its values."""
+        blocks = (image.info.get(key, b"") for key in ("exif", "Raw profile type exif"))
+        self.reserve_more(_BYTES_PER_EXIF_BYTE * sum(map(len, blocks)))
 
     def reserve_pixels(
         self, image: Image.Image, shown: Size, *, is_moved: bool = False, copies: int = 1

@@ -18,7 +18,7 @@ _SCREEN_DPIS = {72, 96}
 
 def pixel_shape(kind: str, image: Image.Image, data: bytes) -> float:
     """A stored pixel's width over its height, where the file's header says so credibly."""
-    with contextlib.suppress(ArithmeticError, LookupError, SyntaxError, TypeError, ValueError):
+    with contextlib.suppress(Exception):  # absent or damaged metadata raises nearly every type
         shapes = _declared_shapes(kind, image, data)
         if all(_is_credible(shape) and not _differ(shape, shapes[0]) for shape in shapes):
             return shapes[0]

@@ -1,6 +1,7 @@
 """Decodes an image file into the picture that a viewer shows."""
 
 import functools
+import re
 import struct
 import warnings
 from concurrent.futures import CancelledError
@@ -48,6 +49,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_AVIF_EXIF_ITEM = re.compile(rb"(infe[\2\3].{7,9}?)Exif", re.DOTALL)
 
 
 def decode_image(data: bytes, max_pixels: int, reserve: Reserve = lambda *_: None) -> Image.Image:
@@ -107,21 +109,25 @@ def _configure_pillow(max_pixels: int) -> None:
 def _load_despite_damage(
     kind: str, data: bytes, max_pixels: int, reserve: Reserve
 ) -> tuple[Image.Image, _View]:
-    """Two parsers give up on damaged metadata, so they get a second try without it."""
-    try:
-        return _load(kind, data, max_pixels, reserve)
-    except (SyntaxError, ValueError, RuntimeError, IndexError, struct.error):
-        if kind not in ("PNG", "AVIF"):
-            raise
-    Footprint(kind, data, reserve).reserve_more(2 * len(data))
-    # In AVIF, an item of an unknown type is skipped. The rotation is stored apart from EXIF.
-    data = png.without_metadata(data) if kind == "PNG" else data.replace(b"Exif", b"skip", 1)
+    """A parser that gives up on damaged metadata is not shown it."""
+    if kind == "AVIF":  # an item of an unknown type is skipped, and the rotation is stored apart
+        reserve(2 * len(data), None)
+        data = _AVIF_EXIF_ITEM.sub(rb"\1skip", data)
+    else:
+        try:
+            return _load(kind, data, max_pixels, reserve)
+        except (SyntaxError, ValueError, RuntimeError, IndexError, struct.error):
+            if kind != "PNG":
+                raise
+        reserve(3 * len(data), None)
+        data = png.without_metadata(data)
     return _load(kind, data, max_pixels, lambda amount, size: reserve(amount + len(data), size))
 
 
 def _load(kind: str, data: bytes, max_pixels: int, reserve: Reserve) -> tuple[Image.Image, _View]:
     footprint = Footprint(kind, data, reserve)
     image = _open(kind, data, max_pixels, footprint)
+    footprint.reserve_exif(image)
     shape = geometry.pixel_shape(kind, image, data)
     if kind == "TIFF" and _orientation(image) in _SIDEWAYS:
         shape = 1 / shape
@@ -148,6 +154,7 @@ def _load(kind: str, data: bytes, max_pixels: int, reserve: Reserve) -> tuple[Im
         footprint.reserve_pixels(image, view(orientation).size, copies=3)
         image = jpeg.load_without_end_marker(data)
     if kind == "PNG":
+        footprint.reserve_exif(image)
         orientation = _orientation(image)
         footprint.reserve_pixels(image, view(orientation).size, is_moved=orientation != 1)
         png.apply_colour_key(image, data)

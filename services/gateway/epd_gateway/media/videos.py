@@ -57,6 +57,7 @@ _TURNS = {
 _SIDEWAYS = [turn for (a, *_), turn in _TURNS.items() if a == 0]
 _LEAST_FRAME_PIXELS = 256 * 256  # what a frame costs at least, however small it is
 _LONGEST_GAP_S = 10  # in a transport stream, as FFmpeg's own player has it
+_LEAST_ROWS = 320  # the MPEG decoders hold a scratch buffer of 280 rows to the guard too
 _DECODER_BYTES = 8 << 20
 _INDEX_BYTES = 64  # for each packet, in the demuxer's index or in ours
 _RGB_BYTES_PER_PIXEL = 15  # FFmpeg's picture, and three of Pillow's
@@ -199,7 +200,8 @@ class Video:
         kept = _KEPT_FRAMES.get(codec.name, _FEW_KEPT_FRAMES) * frame_bytes
         rgb = _YCGCO_BYTES_PER_PIXEL if codec.colorspace == yuv.YCGCO else _RGB_BYTES_PER_PIXEL
         rgb_bytes = rgb * max(_stretch(stream.sample_aspect_ratio), 1)
-        padded = (max(width, codec.coded_width) + 128) * (max(height, codec.coded_height) + 64)
+        rows = max(height + 64, codec.coded_height + 64, _LEAST_ROWS)
+        padded = (max(width, codec.coded_width) + 256) * rows
         self._loan.need(self._other_bytes + int(padded * (kept + rgb_bytes)))
         if padded > self._guard_pixels:  # with room, so that growing frames restart us seldom
             self._raise_guard(padded * 5 // 4)
