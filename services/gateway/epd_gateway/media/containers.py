@@ -12,7 +12,7 @@ def declared_samples(mp4: bytes) -> int:
     """FFmpeg makes an index of them as it opens the file, and a few bytes can declare billions."""
     count, top = 0, memoryview(mp4)
     for track in find(boxes, top, b"moov", b"trak"):
-        is_sound = any(each[8:12] == b"soun" for each in find(boxes, track, b"mdia", b"hdlr"))
+        is_sound = b"soun" in [bytes(each[8:12]) for each in find(boxes, track, b"mdia", b"hdlr")]
         for table in find(boxes, track, b"mdia", b"minf", b"stbl"):
             tables = dict(boxes(table))
             # Plain sound has a sample for each tick, and is indexed by the chunk.
