@@ -143,3 +143,5 @@ def test_everything_works_over_tls(tiny_vlm, cold, tmp_path, monkeypatch):
         for words in (["status"], ["chat", "Hello"], ["batch", "photos", "--prompt", "What?"]):
             assert run(*words).exit_code == 0
         subprocess.run([sys.executable, "-m", "epd_cli.probe", "--gateway", address], check=True)
+        socket.create_connection(("127.0.0.1", httpx.URL(served.url).port)).close()  # a TCP probe
+        assert client.is_healthy() and "Traceback" not in served.log()

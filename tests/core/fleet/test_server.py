@@ -82,6 +82,20 @@ async def test_a_message_that_never_comes_and_a_reply_that_is_never_read_have_de
         unread.cancel()
 
 
+async def test_connections_are_counted_and_a_silent_one_is_closed():
+    server = Server(None, CallerLimits(max_connections=1, timeout_s=2))
+    port = server.bind("127.0.0.1", 0)
+    await server.start()
+    first, first_writer = await asyncio.open_connection("127.0.0.1", port)
+    assert await first.read(1)  # the server's settings
+    second, second_writer = await asyncio.open_connection("127.0.0.1", port)
+    assert await second.read() == b""
+    async with asyncio.timeout(60):  # gRPC's own limit is 120 s
+        await first.read()
+    first_writer.close(), second_writer.close()
+    await server.drain(0)
+
+
 async def test_health_is_open_to_small_messages_only():
     async with serving() as (channel, _):
         health = health_pb2_grpc.HealthStub(channel)
