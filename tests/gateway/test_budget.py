@@ -88,7 +88,7 @@ async def test_a_loan_outlasts_a_caller_that_leaves_and_holds_up_no_short_work(b
 
 @pytest.mark.parametrize(
     ("memory_mib", "processes", "capacity_mib"),
-    [(1024, 1, 416), (4096, 4, 416), (65536, 1, 4096), (256, 1, 64)],
+    [(1024, 1, 416), (4096, 4, 416), (65536, 1, 4096), (256, 1, 128)],
 )
 def test_the_default_follows_the_memory(monkeypatch, memory_mib, processes, capacity_mib):
     monkeypatch.setattr("epd.host.memory_bytes", lambda: memory_mib * MIB)
@@ -131,6 +131,17 @@ class TestCounting:
             counted(text.encode(), piece_bytes)
 
 
+@pytest.mark.parametrize("context", [1 << 18, 1 << 20])
+@pytest.mark.parametrize(
+    ("text", "characters_per_token"),
+    [("Привет, как дела? ", 3.5), ("中文的句子。", 1.7), ("[[1,2],[3,4]],", 1.3), ('{"a":1},', 2)],
+    ids=range(4),
+)
+def test_a_text_that_fills_the_context_is_within_the_default(context, text, characters_per_token):
+    body = json.dumps({"prompt": text * int(context * characters_per_token / len(text))}).encode()
+    assert counted(body, MIB, LimitSettings().most_values(context)).bytes == len(body)
+
+
 @pytest.mark.parametrize(
     ("message", "fits"),
     [
@@ -143,9 +154,8 @@ class TestCounting:
     ids=range(5),
 )
 async def test_a_messages_fields_are_counted_unparsed(budget, message, fits):
-    limits = LimitSettings(max_json_values=2000)
     count = Extent.of_message(
-        message.SerializeToString(), message.DESCRIPTOR, limits, Account(budget)
+        message.SerializeToString(), message.DESCRIPTOR, 2000, Account(budget)
     )
     if fits:
         assert (await count).bytes > 0

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 FLAG = "--request-memory-bytes"
 
-_DEFAULT_RANGE = (64 << 20, 4 << 30)
+_DEFAULT_RANGE = (128 << 20, 4 << 30)
 _DEFAULT_STEP = 16 << 20
 SLIGHT_BYTES = 1 << 20
 """Work that needs no more is over in a moment, and never queues behind larger work."""

@@ -85,13 +85,17 @@ class Pipeline:
         self.metrics = Metrics(name, siblings, siblings.folder)
         self._siblings = siblings
         self._reset_ns = siblings.reset_ns
-        self._rules = SamplingRules(model, planner, limits)
+        self._rules = SamplingRules(model, planner, limits, budget)
         self._dispatcher = Dispatcher(cluster, WorkerCalls(cluster.channels), siblings)
 
     @property
     def requests(self) -> int:
         """In progress, in all of the gateway's processes."""
         return self._siblings.requests
+
+    @property
+    def most_values(self) -> int:
+        return self.limits.most_values(self.planner.max_model_len)
 
     @property
     def max_model_len(self) -> int:

@@ -81,10 +81,10 @@ class LimitSettings:
         "Default: 3/4 of what the machine or container has spare, and at most 4 GiB a process.",
         min=1 << 20,
     )
-    max_json_values: int = option(
-        1 << 21,
-        "Most values in a request. A string, an array or an object counts as 8, and 8 bytes "
-        "of text as 1; data URLs are free.",
+    max_json_values: int | None = option(
+        None,
+        "Most values in a request. A string, an array or an object counts as 8, and 8 bytes of "
+        "text as 1; data URLs are free. Default: 2,097,152, or 4 for each token of the context.",
         min=64,
     )
     max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
@@ -99,3 +99,6 @@ class LimitSettings:
     max_grammar_bytes: int = option(
         1 << 20, "Largest grammar or schema, or all the schemas of a request's tools.", min=1
     )
+
+    def most_values(self, max_model_len: int) -> int:
+        return self.max_json_values or max(1 << 21, 4 * max_model_len)

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from epd.errors import InvalidRequest
 from epd.plan import Sampling, Ticket
+from epd_gateway.budget import MemoryBudget
 from epd_gateway.request import ChatOptions, Function, Message, Options, Request, ToolCall
 from epd_gateway.text.calls.gemma_calls import GEMMA
 from epd_gateway.text.calls.grammar import call_source
@@ -211,7 +212,7 @@ async def test_a_tool_may_have_hundreds_of_optional_parameters(format, words):
     def build(schemas):
         return call_source(request, format, Rules(words.added, 1 << 20), schemas, [0])
 
-    assert "p499" in await Compiler(1 << 20).compile(b"", build)
+    assert "p499" in await Compiler(1 << 20, MemoryBudget(4 << 30)).compile(b"", build)
 
 
 @both

@@ -2,14 +2,17 @@
 
 import asyncio
 import subprocess
+import sys
 
 import pytest
 
 from epd.errors import InvalidRequest
+from epd_gateway.budget import MemoryBudget
 from epd_gateway.text import compiler
 from epd_gateway.text.grammar import GrammarSource
 
 # The real trial, but a grammar that says "slow" takes for ever, and one that says "stuck" waits.
+# "mib5" takes five MiB.
 TRIAL = """
 import runpy, signal, llguidance
 real = llguidance.grammar_from
@@ -19,6 +22,8 @@ def grammar_from(kind, text):
         pass
     if "stuck" in text:
         signal.pause()
+    if text.startswith("mib"):
+        bytes(int(text[3:]) << 20)
     return real(kind, text)
 
 llguidance.grammar_from = grammar_from
@@ -43,7 +48,7 @@ def children(tmp_path, monkeypatch):
 
 @pytest.fixture
 def gateways():
-    return compiler.Compiler(1000)
+    return compiler.Compiler(1000, MemoryBudget(4 << 30))
 
 
 @pytest.fixture
@@ -97,3 +102,11 @@ async def test_a_slow_grammar_gets_a_longer_trial_and_then_a_refusal(children, a
     with pytest.raises(InvalidRequest, match=r"regex cannot be enforced: .* more than 0\.1 s"):
         await ask("slow")
     assert len(children) == 2
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits a process's data")
+async def test_a_trial_may_take_only_what_it_has_borrowed(children, ask):
+    assert "mib100" in await ask("mib100")
+    assert len(children) == 2
+    with pytest.raises(InvalidRequest, match="--request-memory-bytes"):
+        await ask("mib1100")

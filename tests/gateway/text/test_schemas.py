@@ -17,6 +17,7 @@ from llguidance import LLMatcher, grammar_from
 from pydantic import BaseModel, Field
 
 from epd.errors import InvalidRequest
+from epd_gateway.budget import MemoryBudget
 from epd_gateway.request import ChatOptions, Message, Options, Request, ToolCall
 from epd_gateway.text.calls.gemma_calls import GEMMA
 from epd_gateway.text.calls.grammar import call_source
@@ -162,7 +163,7 @@ def built(build):
 
 
 def compiled(build):
-    return Compiler(MAX_BYTES).compile(b"", build)
+    return Compiler(MAX_BYTES, MemoryBudget(4 << 30)).compile(b"", build)
 
 
 def call(format, value):

@@ -33,7 +33,7 @@ async def admitted(
     limits = pipeline.limits
     pipeline.check_place()
     with pipeline.budget.account() as account:
-        extent = Extent(limits.max_json_values)
+        extent = Extent(pipeline.most_values)
         text = await _read(request, limits, account, extent)
         with pipeline.place():
             with text:

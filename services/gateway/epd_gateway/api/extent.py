@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from epd.errors import InvalidRequest
 from epd_gateway import costs
 from epd_gateway.budget import Account
-from epd_gateway.settings import LimitSettings
 
 T = TypeVar("T")
 
@@ -51,9 +50,9 @@ class Extent:
 
     @classmethod
     async def of_message(
-        cls, data: bytes, kind: Any, limits: LimitSettings, account: Account
+        cls, data: bytes, kind: Any, max_values: int, account: Account
     ) -> "Extent":
-        extent = cls(limits.max_json_values)
+        extent = cls(max_values)
         count = partial(extent._add_message, memoryview(data), kind)
         if len(data) <= _INLINE_MESSAGE_BYTES:
             count()

@@ -164,7 +164,9 @@ class GatewayServicer:
         data = await read()
         with self._pipeline.place(), self._pipeline.budget.account() as account:
             account.take(received := len(data) * costs.RECEIVED_MESSAGE_BYTE, "the message")
-            extent = await Extent.of_message(data, kind.DESCRIPTOR, self._limits, account)
+            extent = await Extent.of_message(
+                data, kind.DESCRIPTOR, self._pipeline.most_values, account
+            )
             try:
                 parsed = await extent.parse(account, lambda: convert(kind.FromString(data)))
             except DecodeError:

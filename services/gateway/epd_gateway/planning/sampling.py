@@ -11,6 +11,7 @@ from pydantic_core import to_json
 from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.plan import Sampling
+from epd_gateway.budget import MemoryBudget
 from epd_gateway.planning.planner import Planned, Planner
 from epd_gateway.request import Request
 from epd_gateway.settings import LimitSettings
@@ -26,10 +27,12 @@ _COMPLETION_TOKENS = 16
 
 
 class SamplingRules:
-    def __init__(self, model: Model, planner: Planner, limits: LimitSettings) -> None:
+    def __init__(
+        self, model: Model, planner: Planner, limits: LimitSettings, budget: MemoryBudget
+    ) -> None:
         self._planner = planner
         self._vocabulary = model.language.vocab_size
-        self._compiler = Compiler(limits.max_grammar_bytes)
+        self._compiler = Compiler(limits.max_grammar_bytes, budget)
         config = model.checkpoint.read_json("generation_config.json")
         self._defaults = {
             name: default if config.get(name) is None else config[name]

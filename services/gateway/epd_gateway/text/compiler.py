@@ -1,6 +1,6 @@
 """Tries each new grammar in a child process, so that none can crash or hold up anyone else.
 
-A grammar first gets a short trial, in which nearly all compile. One that needs longer goes to a
+A grammar first gets a short trial, in which nearly all compile. One that needs more goes to a
 lane of its own, and so delays only others like it.
 """
 
@@ -22,6 +22,7 @@ from cachetools import LRUCache
 from epd.budget import Budget
 from epd.errors import InvalidRequest
 from epd.single_flight import SingleFlight
+from epd_gateway.budget import FLAG, MemoryBudget
 from epd_gateway.text.grammar import GrammarSource
 from epd_gateway.text.schemas import Schemas, too_large
 
@@ -29,6 +30,9 @@ Build = Callable[[Schemas], GrammarSource]
 
 _TRIAL = Path(__file__).with_name("grammar_trial.py")
 _REMEMBERED_CHARACTERS = 16 << 20
+_QUICK_BYTES = 48 << 20
+_MOST_BYTES = 2 << 30
+_TOO_COMPLEX = f"it is too deep, or too complex to compile within {FLAG}"
 _ROUNDS = 4
 """A loose schema loses a part's limits, then that part's type, and then all, before it passes."""
 
@@ -38,16 +42,16 @@ class _Verdict:
     grammar: str = ""
     error: str = ""
     faults: dict[str, str] = field(default_factory=dict)
-    is_late: bool = False
+    needs_more: bool = False  # time or memory
 
 
 class _Trial:
     """`run` is for a thread, and `abandon` may come at any time."""
 
-    def __init__(self, build: Build, schemas: Schemas, cpu_s: float, niceness: int) -> None:
+    def __init__(self, build: Build, schemas: Schemas, limits: tuple[float, int, int]) -> None:
         self._build = build
         self._schemas = schemas
-        self._command = [sys.executable, "-P", str(_TRIAL), str(cpu_s), str(niceness)]
+        self._command = [sys.executable, "-P", str(_TRIAL), *map(str, limits)]
         self._child: subprocess.Popen[bytes] | None = None
         self._is_abandoned = False
 
@@ -64,8 +68,8 @@ class _Trial:
         if child.returncode == 0:
             return source, _Verdict(*json.loads(output))
         if child.returncode == -signal.SIGPROF:
-            return source, _Verdict(is_late=True)
-        return source, _Verdict(error="it is too deep or too complex to compile")
+            return source, _Verdict(needs_more=True)
+        return source, _Verdict(error=_TOO_COMPLEX, needs_more=True)
 
     def abandon(self) -> None:
         self._is_abandoned = True
@@ -76,16 +80,21 @@ class _Trial:
 class _Lane:
     """The oldest and the newest take turns, so that nobody waits for the whole of a burst."""
 
-    def __init__(self, width: int, cpu_s: float, niceness: int) -> None:
+    def __init__(
+        self, width: int, cpu_s: float, niceness: int, memory_bytes: int, budget: MemoryBudget
+    ) -> None:
         self.cpu_s = cpu_s
         self._niceness = niceness
+        self._memory_bytes = memory_bytes
+        self._loan = partial(budget.borrow, memory_bytes, "compiling the grammar")
         self._places = Budget(width, queues=2)
         self._threads = ThreadPoolExecutor(width, "grammar")
         self._numbers = itertools.count()
 
     async def run(self, build: Build, schemas: Schemas) -> tuple[GrammarSource, _Verdict]:
-        number, trial = next(self._numbers), _Trial(build, schemas, self.cpu_s, self._niceness)
-        async with self._places.hold(1, number, -number):
+        limits = self.cpu_s, self._niceness, self._memory_bytes
+        number, trial = next(self._numbers), _Trial(build, schemas, limits)
+        async with self._places.hold(1, number, -number), self._loan():
             try:
                 return await asyncio.get_running_loop().run_in_executor(self._threads, trial.run)
             finally:
@@ -93,10 +102,12 @@ class _Lane:
 
 
 class Compiler:
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, max_bytes: int, budget: MemoryBudget) -> None:
         self.max_bytes = max_bytes
-        self._quick = _Lane(width=2, cpu_s=0.5, niceness=0)
-        self._slow = _Lane(width=1, cpu_s=30, niceness=10)
+        # A slow trial keeps its loan for long, so it leaves half to others.
+        most = min(max(budget.most_lent // 2, _QUICK_BYTES), _MOST_BYTES)
+        self._quick = _Lane(2, cpu_s=0.5, niceness=0, memory_bytes=_QUICK_BYTES, budget=budget)
+        self._slow = _Lane(1, cpu_s=30, niceness=10, memory_bytes=most, budget=budget)
         self._known = LRUCache[bytes, str](max(_REMEMBERED_CHARACTERS, 8 * max_bytes), len)
         self._trials = SingleFlight[bytes, str]()
 
@@ -116,7 +127,7 @@ class Compiler:
         lane, faults = self._quick, dict[str, str]()
         for _ in range(_ROUNDS):
             source, verdict = await lane.run(build, Schemas(self.max_bytes, faults))
-            if verdict.is_late and lane is self._quick:
+            if verdict.needs_more and lane is self._quick:
                 lane = self._slow
                 source, verdict = await lane.run(build, Schemas(self.max_bytes, faults))
             if verdict.grammar:

@@ -1,4 +1,4 @@
-"""A program that compiles one grammar. Its arguments are its seconds of CPU and its niceness.
+"""A program that compiles one grammar. Its arguments are seconds of CPU, niceness and bytes.
 
 It reads [kind, text, probes] and writes [grammar, error, faults], as JSON. The probes are JSON
 schemas, which are tried if the grammar fails, and the faults are their errors.
@@ -20,7 +20,6 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, grammar_from
 
 _STACK_BYTES = 1 << 20
-_MEMORY_BYTES = 2 << 30
 
 
 def _compile(kind: Any, text: str) -> tuple[str, str]:
@@ -51,7 +50,7 @@ def _fault(probe: str) -> str:
 
 
 if __name__ == "__main__":
-    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_AS, _MEMORY_BYTES)):
+    for limit, value in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, int(sys.argv[3]))):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(limit, (value, value))
     os.nice(int(sys.argv[2]))
