@@ -254,6 +254,10 @@ def test_a_grpc_client_can_tell_that_a_retry_would_not_help(tight):
         client.chat("Go", n=128, max_tokens=2000)
 
 
+def test_a_body_is_not_charged_beside_what_it_was_parsed_to(tight):
+    assert "context length" in tight.refusal(saying("a" * 7 * MIB))["message"]
+
+
 def upload(client, declared, sent):
     url = httpx.URL(client.url)
     connection = socket.create_connection((url.host, url.port))

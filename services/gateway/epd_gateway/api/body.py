@@ -38,9 +38,8 @@ async def admitted(
         with pipeline.place():
             with text:
                 parsed = await extent.parse(
-                    account, lambda: convert(parse_json(text.getvalue(), limits))
+                    account, lambda: convert(parse_json(text.getvalue(), limits)), extent.bytes
                 )
-            account.give_back(extent.bytes)
             yield parsed, account
 
 

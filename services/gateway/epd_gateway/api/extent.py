@@ -115,16 +115,19 @@ class Extent:
                 case _:
                     raise _malformed()
 
-    async def parse(self, account: Account, work: Callable[[], T]) -> T:
-        """Calls `work`, and charges what it returns until the request ends."""
+    async def parse(self, account: Account, work: Callable[[], T], raw_bytes: int) -> T:
+        """Calls `work`. Its result is charged in place of `raw_bytes`, which must then go."""
         if self.bytes <= _INLINE_BYTES and self._values <= _INLINE_VALUES:
             account.take(self.parsing_bytes, _WHAT)
-            return work()
+            parsed = work()
+            account.give_back(raw_bytes)
+            return parsed
 
         def parse_and_measure() -> tuple[T, int]:
             return (parsed := work()), _size_of(parsed)
 
         parsed, size = await account.budget.run(self.parsing_bytes, _WHAT, parse_and_measure)
+        account.give_back(raw_bytes)
         account.take(size, _WHAT)
         return parsed
 

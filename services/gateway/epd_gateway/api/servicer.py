@@ -168,10 +168,11 @@ class GatewayServicer:
                 data, kind.DESCRIPTOR, self._pipeline.most_values, account
             )
             try:
-                parsed = await extent.parse(account, lambda: convert(kind.FromString(data)))
+                parsed = await extent.parse(
+                    account, lambda: convert(kind.FromString(data)), received
+                )
             except DecodeError:
                 raise InvalidRequest(f"the message is not a valid {kind.__name__}") from None
-            account.give_back(received)
             data = b""
             yield parsed, account
 
