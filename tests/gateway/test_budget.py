@@ -55,6 +55,16 @@ def test_large_requests_leave_room_for_small_ones_and_cannot_fail_a_stream(budge
         stream.overdraw(budget.most_held, "")
 
 
+def test_unfinished_uploads_leave_room_for_whole_requests(budget):
+    Account(budget).take(budget.room(), "")
+    for _ in range(16):
+        (upload := Account(budget)).check(MIB, "", unfinished=True)
+        upload.take(MIB, "")
+    with pytest.raises(Overloaded):
+        Account(budget).check(1, "", unfinished=True)
+    Account(budget).take(MIB, "")
+
+
 async def test_loans_wait_and_a_small_one_passes_a_large_one(budget):
     order = []
 

@@ -103,9 +103,10 @@ class MemoryBudget:
         async with self.borrow(amount, what), turns.hold(1, _rank(amount)):
             return await (in_thread(_and_trim, work) if is_long else in_thread(work))
 
-    def _check(self, held: int, more: int, what: str) -> None:
+    def _check(self, held: int, more: int, what: str, unfinished: bool) -> None:
         self._check_alone(total := held + more, what)
-        if self._held + more > (self.most_held if total > self._small_bytes else self.most_lent):
+        for_small = (self.most_held + self.most_lent) // 2 if unfinished else self.most_lent
+        if self._held + more > (self.most_held if total > self._small_bytes else for_small):
             raise Overloaded(
                 f"other requests hold the gateway's memory ({FLAG}): no room for {what}"
             )
@@ -132,9 +133,12 @@ class Account:
         self.budget = budget
         self.held = 0
 
-    def check(self, amount: int, what: str) -> None:
-        """Raises `TooLarge` if `amount` more can never fit, and `Overloaded` if it does not now."""
-        self.budget._check(self.held, amount, what)
+    def check(self, amount: int, what: str, *, unfinished: bool = False) -> None:
+        """Raises `TooLarge` if `amount` more can never fit, and `Overloaded` if it does not now.
+
+        An `unfinished` upload may only look small, and gets half of what is kept for the small.
+        """
+        self.budget._check(self.held, amount, what, unfinished)
 
     def take(self, amount: int, what: str) -> None:
         """May refuse, as `check` does."""

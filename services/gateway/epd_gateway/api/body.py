@@ -21,6 +21,8 @@ from epd_gateway.settings import LimitSettings
 T = TypeVar("T")
 
 _PIECE_BYTES = 256 << 10
+_SHORT_BYTES = 8 << 10
+"""Every connection may hold this much of a body that is unfinished."""
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _WHAT = "the body"
 
@@ -55,6 +57,9 @@ async def _read(
             async for piece in pieces:
                 _check_size(extent.bytes + len(piece), limits)
                 extent.add_json(checked := decoder.decode(piece).encode())
+                if extent.bytes > _SHORT_BYTES and extent.bytes != declared:
+                    to_come = max(declared - extent.bytes, 0)
+                    account.check(len(checked) + to_come, _WHAT, unfinished=True)
                 account.take(len(checked), _WHAT)
                 text.write(checked)
         decoder.decode(b"", final=True)
