@@ -48,6 +48,7 @@ SLOW = (
 LONGEST = (
     *(
         "test_families.py",
+        "test_neighbours.py",
         "test_smolvlm.py",
         "test_compile.py",
         "test_recovery.py",

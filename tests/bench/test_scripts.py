@@ -19,6 +19,11 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
             "kv_transfer.py --tiny --tokens 20 --model",
             r"200 tokens, [\d.]+ MB: median(?s:.*)longest stall, by grpc: \d",
         ),
+        pytest.param(
+            "neighbours.py --tiny --model",
+            r"alone +\d+ ms +\d+ MiB +1.00.*\nlong-function-name .* 400 context_length_exceeded",
+            marks=pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
+        ),
         ("weights_read.py --model", r"int8, [\d.]+ MB"),
         ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
     ],
