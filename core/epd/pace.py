@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from epd.v1 import worker_pb2
@@ -20,9 +20,9 @@ _DOUBLING_CONTEXT = 4096
 """About where attention costs a small model as much as its weights do."""
 
 
-def work_of(parts: Iterable[tuple[int, int]]) -> float:
-    """Of a step, from each part's tokens or patches and the number that those attend to."""
-    return sum(size * (_DOUBLING_CONTEXT + context) for size, context in parts) / _DOUBLING_CONTEXT
+def work_of(rows: int, attended: int) -> float:
+    """Of a step, from its tokens or patches, and the sum of the numbers that they attend to."""
+    return rows + attended / _DOUBLING_CONTEXT
 
 
 @dataclass

@@ -43,4 +43,4 @@ def test_a_pace_goes_stale_without_steps_but_not_during_a_long_one():
 
 
 def test_a_long_context_is_more_work():
-    assert work_of([(2, 0), (3, 4096)]) == 2 + 3 * 2
+    assert work_of(2 + 3, 3 * 4096) == 2 + 3 * 2

@@ -141,7 +141,8 @@ class Engine:
         counters.step_us += int(elapsed_s * 1e6)
         counters.computed_tokens += tokens
         counters.largest_step_sequences = max(counters.largest_step_sequences, len(scheduled))
-        self.pace.add(elapsed_s, work_of((n, s.computed + n) for s, n in scheduled.items()))
+        attended = sum([n * (s.computed + n) for s, n in scheduled.items()])
+        self.pace.add(elapsed_s, work_of(tokens, attended))
         if tokens >= _TIMED_STEP_TOKENS:
             cost = elapsed_s / tokens
             self.seconds_per_token = 0.8 * (self.seconds_per_token or cost) + 0.2 * cost

@@ -201,4 +201,4 @@ class Encoder:
         counters.encoder_steps += 1
         counters.encoder_step_us += int(elapsed_s * 1e6)
         counters.largest_step_patches = max(counters.largest_step_patches, patches)
-        self.pace.add(elapsed_s, work_of((q.job.patches, q.job.patches) for q in batch))
+        self.pace.add(elapsed_s, work_of(patches, sum(q.job.patches**2 for q in batch)))

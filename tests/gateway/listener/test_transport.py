@@ -62,3 +62,17 @@ async def test_paused_readers_resume_two_a_turn_in_order():
     for expected in ([0, 2], [0, 2, 3, 4], [0, 2, 3, 4]):
         await asyncio.sleep(0)
         assert [n for n, each in enumerate(made) if each.inner.reading] == expected
+
+
+async def test_a_burst_of_requests_begins_over_several_turns_in_order():
+    turns, begun = Turns(), []
+
+    async def begin(number):
+        await turns.start()
+        begun.append(number)
+
+    burst = asyncio.gather(*map(begin, range(30)))
+    await asyncio.sleep(0)
+    assert begun == list(range(8))
+    await burst
+    assert begun == list(range(30))

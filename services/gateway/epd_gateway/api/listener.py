@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from epd.errors import StartupError
 from epd.fleet.channels import join_address
@@ -28,7 +28,7 @@ from epd_gateway.settings import LimitSettings
 log = logging.getLogger(__name__)
 
 _LEAST_CONNECTIONS = 2048
-_ACCEPTS_PER_TURN = 32
+_ACCEPTS_PER_TURN = 128
 _NOTICE_PAUSE_S = 60.0
 
 
@@ -66,8 +66,13 @@ class Listener:
     def __init__(
         self, app: ASGIApp, limits: LimitSettings, tls: ssl.SSLContext | None, drain_s: float
     ) -> None:
+        async def in_turn(scope: Scope, receive: Receive, send: Send) -> None:
+            if scope["method"] == "POST":
+                await self._turns.start()
+            await app(scope, receive, send)
+
         config = uvicorn.Config(
-            app,
+            in_turn,
             interface="asgi3",
             ws="none",
             log_config=None,

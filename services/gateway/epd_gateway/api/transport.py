@@ -3,8 +3,8 @@
 Small writes wait for the turn's end. A step's tokens are then all turned into events, and then all
 sent: a system call between every two would leave the processor's caches cold for the next.
 
-Large uploads are read a few at a time. A turn would otherwise read from every one, and so last
-longer the more there are.
+Requests with a body begin a few at a time, and large ones are read a few at a time. A turn would
+otherwise last longer the more there are, and /health and the streams would wait for all of them.
 """
 
 import asyncio
@@ -15,6 +15,7 @@ from typing import Any
 _MOST_WAITING_BYTES = 64 << 10
 """More goes out at once, so that a slow reader holds its writer back."""
 _READERS_PER_TURN = 2
+_STARTS_PER_TURN = 8
 
 
 class Turns:
@@ -24,6 +25,12 @@ class Turns:
         self._writes: dict[asyncio.Transport, bytes] = {}
         self._readers: dict[asyncio.Transport, None] = {}  # paused, the longest first
         self._next_readers: asyncio.Handle | None = None
+        self._starts = asyncio.Semaphore(_STARTS_PER_TURN)
+
+    async def start(self) -> None:
+        """Returns in a turn in which few other callers do."""
+        await self._starts.acquire()
+        asyncio.get_running_loop().call_soon(self._starts.release)
 
     def write(self, transport: asyncio.Transport, data: bytes) -> None:
         writes = self._writes
