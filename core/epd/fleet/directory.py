@@ -95,6 +95,8 @@ class Directory:
                 "--redis is not a URL such as redis://:PASSWORD@HOST:PORT, rediss://HOST:PORT or "
                 "unix:///PATH, or has a bad option"
             ) from None
+        # Commands have our own time limits. redis-py's can swallow a cancellation in Python 3.11.
+        self._redis.connection_pool.connection_kwargs["socket_timeout"] = None
         self._token = token.encode()
         # Calls wait here and not in the pool, so that their time limit measures only Redis.
         self._turns = asyncio.Semaphore(self._redis.connection_pool.max_connections)

@@ -43,6 +43,21 @@ async def until(condition):
             await asyncio.sleep(0.02)
 
 
+@pytest.mark.parametrize("options", ["", "?socket_timeout=3"])
+async def test_a_command_can_be_cancelled_at_any_moment(redis, options):
+    """A heartbeat that went on would keep a drained worker from ever exiting."""
+    directory = Directory(redis.url + options, "model", TOKEN)
+    for turns in range(1, 40):
+        await directory.members()  # which connects
+        beat = asyncio.create_task(directory.heartbeat(Worker(id="w")))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        was_running = beat.cancel()
+        await asyncio.wait([beat])
+        assert beat.cancelled() == was_running, turns
+    await directory.close()
+
+
 async def test_a_prefix_that_a_thousand_workers_hold_takes_the_room_of_a_few(redis, directory):
     prefix = some_keys(40)
     for number in range(1000):
