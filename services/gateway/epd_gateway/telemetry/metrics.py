@@ -5,6 +5,8 @@ from pathlib import Path
 
 import prometheus_client as prometheus
 
+from epd.errors import InvalidRequest
+from epd.status import ContextExceeded
 from epd_gateway.telemetry.exposition import Exposition, Use, labels_of
 from epd_gateway.telemetry.timeline import STAGES, Timeline
 
@@ -76,7 +78,9 @@ class Metrics:
             self._stages.labels(stage=stage, **self._labels).observe(seconds)
 
     def failed(self, error: BaseException) -> None:
-        self._failed.labels(error=type(error).__name__, **self._labels).inc()
+        # Released dashboards count a prompt that is too long among the invalid requests.
+        kind = InvalidRequest if isinstance(error, ContextExceeded) else type(error)
+        self._failed.labels(error=kind.__name__, **self._labels).inc()
 
     def _count_tokens(self) -> None:
         """Those of a whole step, once they are on their way."""
