@@ -51,7 +51,7 @@ async def started(model, initials, max_model_len=None, compute=None):
 
         return kept
 
-    def listen(address):
+    def listen(address, watchdog_timeout_s):
         running.address = address
         listening.set()
         return running.stop
