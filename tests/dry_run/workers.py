@@ -14,13 +14,13 @@ from epd.telemetry.settings import TelemetrySettings
 from epd_cli import machine, process, serve, worker
 from epd_cli.settings import ListenSettings, ServeSettings
 from tests.dry_run.card import CONTEXT_BYTES
-from tests.support import published
+from tests.support import hollow
 
 
 def write_checkpoint(facts, folder):
-    shapes = published.plain_shapes(facts, published.skeleton(facts))
-    published.write_description(facts, folder)
-    published.write_weights(published.stored_tensors(facts, shapes), folder / "model.safetensors")
+    shapes = hollow.plain_shapes(facts, hollow.skeleton(facts))
+    hollow.write_description(facts, folder)
+    hollow.write_weights(hollow.stored_tensors(facts, shapes), folder / "model.safetensors")
     return open_model(str(folder))
 
 

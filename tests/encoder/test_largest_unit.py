@@ -7,7 +7,7 @@ from PIL import Image
 
 from epd.models.layout import CHOICES, Clip, Preprocessing
 from epd.models.registry import open_model
-from tests.support import published
+from tests.support import hollow, published
 
 SIZES = [(1, 1), (640, 480), (4100, 4100), (3, 590), (7000, 35), (30000, 2), (33, 4500)]
 MODELS = ["Qwen2.5-VL-7B", "Qwen3.5-4B", "gemma-4-E2B", "MiniCPM-V-4.6", "MiniCPM-V-2.6"]
@@ -23,7 +23,7 @@ def costliest_options(vision):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_no_unit_has_more_patches_than_the_largest_shape(name, tmp_path, monkeypatch):
-    folder = published.write_description(published.MODELS[name], tmp_path)
+    folder = hollow.write_description(published.MODELS[name], tmp_path)
     vision, context = open_model(str(folder), weights=False).vision, 2**20
     # Only the sizes matter here, and resampling 16 million pixels is slow.
     monkeypatch.setattr(Image.Image, "resize", lambda image, size, *_: Image.new("RGB", size))

@@ -6,7 +6,7 @@ import json
 import torch
 from safetensors.torch import save_file
 
-from tests.support import published
+from tests.support import hollow
 from tests.support.checkpoints import edit_json
 
 _SHARD_BYTES = 1 << 30
@@ -16,10 +16,10 @@ def write(shape, folder, device="cpu"):
     """A shard at a time, so that the whole need fit in no memory. A card draws numbers quickest."""
     folder.mkdir(parents=True, exist_ok=True)
     facts = shape.facts
-    published.write_description(facts, folder)
+    hollow.write_description(facts, folder)
     _fill_vocabulary(folder, facts.config["vocab_size"])
     generator, files = torch.Generator(device).manual_seed(0), {}
-    tensors = published.plain_shapes(facts, published.skeleton(facts))
+    tensors = hollow.plain_shapes(facts, hollow.skeleton(facts))
     for number, shard in _shards(tensors):
         file = f"model-{number}.safetensors"
         values = {name: _random(name, tensors[name], generator) for name in shard}

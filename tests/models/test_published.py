@@ -27,7 +27,7 @@ from epd_gateway.planning.planner import Planner
 from epd_gateway.settings import GatewaySettings, LimitSettings
 from epd_kernels.cpu import checks
 from epd_kernels.reference import ReferenceKernels
-from tests.support import published
+from tests.support import hollow, published
 from tests.support.requests import file_of
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
@@ -39,11 +39,11 @@ UNUSED = re.compile(r"^mtp\.|audio")
 @pytest.fixture(scope="module", params=published.MODELS)
 def case(request, tmp_path_factory):
     facts, folder = published.MODELS[request.param], tmp_path_factory.mktemp("published")
-    built = published.skeleton(facts)
-    shapes = published.plain_shapes(facts, built)
-    tensors = published.stored_tensors(facts, shapes)
-    published.write_description(facts, folder)
-    published.write_weights(tensors, folder / "model.safetensors")
+    built = hollow.skeleton(facts)
+    shapes = hollow.plain_shapes(facts, built)
+    tensors = hollow.stored_tensors(facts, shapes)
+    hollow.write_description(facts, folder)
+    hollow.write_weights(tensors, folder / "model.safetensors")
     model = open_model(str(folder))
     footprint = Footprint.estimate(model, Compute(), on_gpu=True)
     yield SimpleNamespace(
@@ -73,7 +73,7 @@ async def plan_of(model, prompt):
 
 
 def test_a_request_is_planned_and_only_the_weights_are_missing(case, tmp_path, caplog):
-    model = open_model(str(published.write_description(case.facts, tmp_path)))
+    model = open_model(str(hollow.write_description(case.facts, tmp_path)))
     if model.vision:
         photo = request.Image(file_of(Image.new("RGB", published.PHOTO_SIZE), "JPEG"), "auto", "")
         plan = asyncio.run(plan_of(model, (request.Message("user", (photo, "What is this?")),)))
@@ -130,16 +130,16 @@ def test_loading_finds_every_tensor_and_leaves_none_that_matters(case):
         return not (is_left_out or name.startswith(model.skipped) or name.endswith("weight_shape"))
 
     unread = set(filter(is_needed, case.tensors.keys() - weights.asked))
-    assert unread == set(published.unused_projections(case.built))
+    assert unread == set(hollow.unused_projections(case.built))
 
 
 def test_the_estimate_of_the_weights_is_their_published_size(case):
-    unused = published.unused_projections(case.built)
+    unused = hollow.unused_projections(case.built)
     sizes = {"language": 0, "vision": 0}
     for name, (dtype, shape) in case.tensors.items():
         if not UNUSED.search(name) and name not in unused:
             half = "language" if LANGUAGE.search(name) else "vision"
-            sizes[half] += math.prod(shape) * published.BYTES[dtype]
+            sizes[half] += math.prod(shape) * hollow.BYTES[dtype]
     if not any("lm_head" in name for name in case.tensors):  # a tied head is laid out again
         sizes["language"] += 2 * case.built.lm_head.weight.numel()
     # Scales and zeros are wider in memory than in a file, by up to 5% of their matrix.
@@ -178,7 +178,7 @@ def test_its_heads_are_within_the_limits_of_the_kernels(case):
 def test_a_file_larger_than_the_hosts_memory_is_read(dtype, tmp_path):
     """The large Gemma 4 models have one of 50 GB, which Linux will not map for writing."""
     path, wanted = tmp_path / "model.safetensors", torch.arange(6).view(2, 3).to(DTYPES[dtype])
-    published.write_weights({"large": ("BF16", (2**39,)), "small": (dtype, (2, 3))}, path)
+    hollow.write_weights({"large": ("BF16", (2**39,)), "small": (dtype, (2, 3))}, path)
     try:
         with path.open("r+b") as file:
             file.seek(-wanted.nbytes, os.SEEK_END)
