@@ -31,3 +31,9 @@ class ServeSettings:
     encoders: int = option(1, "Number of workers that encode.", min=1)
     prefills: int = option(1, "Number of workers that prefill.", min=1)
     decodes: int = option(1, "Number of workers that decode.", min=1)
+    prefill_tensor_parallel_size: int | None = option(
+        None, "Devices of each prefill worker. Default: --tensor-parallel-size.", min=1
+    )
+    decode_tensor_parallel_size: int | None = option(
+        None, "Devices of each worker that decodes. Default: --tensor-parallel-size.", min=1
+    )

@@ -93,6 +93,9 @@ class DeviceSettings:
 class EngineSettings:
     """Prefill and decode"""
 
+    tensor_parallel_size: int = option(
+        1, "Devices that each worker divides the language model among, a process for each.", min=1
+    )
     enable_prefix_caching: bool = option(True, "Reuse the KV of prompts seen before.")
     block_size: int = option(16, "Tokens per KV block: 16, 32, 64 or 128.")
     kv_cache_memory_bytes: int | None = option(
