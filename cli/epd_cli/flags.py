@@ -1,12 +1,17 @@
 """Turns settings classes into flags, and settings back into a child's environment."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
+import json
+import os
 from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
+
+from epd.options import Values
 
 ENV_PREFIX = "EPD_"
 
@@ -37,12 +42,18 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 
 def environment(*settings: Any) -> dict[str, str]:
     """Children get their settings this way because, unlike flags, `ps` does not show it."""
-    values = {name: value for group in settings for name, value in vars(group).items()}
     return {
-        ENV_PREFIX + name.upper(): ",".join(value) if isinstance(value, tuple) else str(value)
-        for name, value in values.items()
-        if value is not None
+        ENV_PREFIX + field.name.upper(): _text(field, value)
+        for group in settings
+        for field in dataclasses.fields(group)
+        if (value := getattr(group, field.name)) is not None
     }
+
+
+def _text(field: dataclasses.Field[Any], value: Any) -> str:
+    if field.type == Values:
+        return json.dumps(value)
+    return ",".join(value) if field.type == _STRINGS else str(value)
 
 
 def _flag(kind: Any, field: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -50,9 +61,10 @@ def _flag(kind: Any, field: dataclasses.Field[Any]) -> inspect.Parameter:
         envvar=ENV_PREFIX + field.name.upper(),
         rich_help_panel=kind.__doc__,
         show_envvar=False,
+        callback=_keep_whole if field.type == Values else None,
         **field.metadata,
     )
-    repeated = field.type == _STRINGS
+    repeated = field.type in (_STRINGS, Values)
     return inspect.Parameter(
         field.name,
         inspect.Parameter.KEYWORD_ONLY,
@@ -61,7 +73,24 @@ def _flag(kind: Any, field: dataclasses.Field[Any]) -> inspect.Parameter:
     )
 
 
-def _value(field: dataclasses.Field[Any], given: Any) -> Any:
-    if field.type != _STRINGS:
+def _keep_whole(
+    context: typer.Context, flag: typer.CallbackParam, given: list[str] | None
+) -> list[str] | None:
+    """Typer has cut the variable at its blanks, so it is read again."""
+    source = context.get_parameter_source(str(flag.name))
+    if source is None or source.name != "ENVIRONMENT":
         return given
-    return tuple(item for text in given or () for item in text.replace(",", " ").split())
+    text = os.environ[str(flag.envvar)]
+    with contextlib.suppress(ValueError):
+        values = json.loads(text)
+        if isinstance(values, list) and all(isinstance(value, str) for value in values):
+            return values
+    return [text]
+
+
+def _value(field: dataclasses.Field[Any], given: Any) -> Any:
+    if field.type == Values:
+        return tuple(filter(None, given or ()))
+    if field.type == _STRINGS:
+        return tuple(item for text in given or () for item in text.replace(",", " ").split())
+    return given

@@ -22,7 +22,7 @@ from epd.telemetry.settings import TelemetrySettings
 from epd_cli import process, verify
 from epd_cli.bench import command as bench
 from epd_cli.flags import with_settings
-from epd_cli.help import GroupedHelp
+from epd_cli.line.command import ServerCommand
 from epd_cli.settings import ListenSettings, ServeSettings
 from epd_cli.terminal import commands as terminal
 from epd_gateway.media.settings import MediaSettings
@@ -46,7 +46,7 @@ ModelName = Annotated[
 ]
 
 
-@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
+@app.command(cls=ServerCommand, epilog=_ENVIRONMENT)
 @with_settings
 def serve(
     *,
@@ -71,7 +71,7 @@ def serve(
         serve_all(model, naming, layout, compute, gateway, limits, media, fleet, telemetry)
 
 
-@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
+@app.command(cls=ServerCommand, epilog=_ENVIRONMENT)
 @with_settings
 def gateway(
     *,
@@ -99,7 +99,7 @@ def gateway(
         run_gateway(model, naming, gateway, limits, media, fleet, telemetry, watchdog_timeout_s)
 
 
-@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
+@app.command(cls=ServerCommand, epilog=_ENVIRONMENT)
 @with_settings
 def encoder(
     *,
@@ -117,7 +117,7 @@ def encoder(
     _work(Roles.ENCODER, model, naming, listen, compute, fleet, telemetry)
 
 
-@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
+@app.command(cls=ServerCommand, epilog=_ENVIRONMENT)
 @with_settings
 def prefill(
     *,
@@ -135,7 +135,7 @@ def prefill(
     _work(Roles.PREFILL, model, naming, listen, compute, fleet, telemetry)
 
 
-@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
+@app.command(cls=ServerCommand, epilog=_ENVIRONMENT)
 @with_settings
 def decode(
     *,
@@ -152,7 +152,7 @@ def decode(
     _work(Roles.DECODE, model, naming, listen, compute, fleet, telemetry)
 
 
-@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
+@app.command(cls=ServerCommand, epilog=_ENVIRONMENT)
 @with_settings
 def worker(
     *,
