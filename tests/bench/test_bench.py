@@ -114,6 +114,43 @@ def test_alternating_servers_take_one_round_each_in_turn(fleet, url, tmp_path):
     assert [count >= 32 for count in cached_tokens()[before:]] == [False, True] * 3
 
 
+def test_no_answer_of_ours_changes_when_it_is_cached_or_batched(url, tmp_path):
+    flags = ["--workload", "exactness", "--exactness-requests", 16, *SMALL]
+    assert bench(url, *flags, "--json", tmp_path / "exact.json").returncode == 0
+    assert values(runs(tmp_path / "exact.json")[0]) == {
+        "Exactness: sent": 16,
+        "Exactness: with a photo": 1,
+        "Sent again: changed text": 0,
+        "Sent again: changed text or logprobs": 0,
+        "Sent together: changed text": 0,
+        "Sent together: changed text or logprobs": 0,
+    }
+
+
+def test_a_file_of_requests_is_replayed_and_swept(fleet, url, tmp_path):
+    words = "the same long opening, " * 8
+    lines = [
+        {"body": {"messages": [{"role": "user", "content": words}], "max_tokens": 4, "n": 2}},
+        {"url": "/v1/completions", "body": {"prompt": words, "max_tokens": 4, "ignore_eos": True}},
+        {"custom_id": "other", "body": {"model": "absent", "messages": []}},
+    ]
+    file = tmp_path / "requests.jsonl"
+    file.write_text("\r\n".join(map(json.dumps, lines)), encoding="utf-8-sig")
+    generous = ["--first-token-limit-s", 300, "--token-limit-ms", 300_000, "--sweep-share", 0.5]
+    rates = ["--mix-rate", 50, "--sweep-max-rate", 100, "--sweep-step-s", 0.06, "--mix-requests", 3]
+    flags = ["--requests", file, "--workload", "replay,sweep", *generous, *rates]
+
+    result = bench(url, *flags, "--json", tmp_path / "run.json")
+
+    assert result.returncode == 0, result.stdout + result.stderr
+    found = values(runs(tmp_path / "run.json")[0])
+    assert found["Replay: failed"] == 1
+    assert "the first was 'other': HTTP 4" in result.stderr
+    assert "50 requests/s: 2 of 3 in time" in result.stderr
+    assert "100 requests/s: 4 of 6 in time" in result.stderr
+    assert found["Sweep: highest rate with 50% in time (300 s, 300000 ms a token)"] == 100
+
+
 def test_a_server_that_is_down_fails_the_command_but_not_the_others(measured):
     port, holder = reserve_port()
     with holder:
@@ -129,6 +166,10 @@ def test_a_server_that_is_down_fails_the_command_but_not_the_others(measured):
         (["localhost:1"], "no http(s) URL, topology or readable file"),
         ([__file__], "not written by epd bench"),
         (["epd", "--workload", "txt"], "--workload txt: choose from text,"),
+        (["epd", "--workload", "replay"], "replay needs --requests"),
+        (["epd", "--workload", "text", "--requests", __file__], "only by --workload replay"),
+        (["epd", "--requests", __file__], "--requests: line 1 is not valid JSON"),
+        (["epd", "--requests", "absent.jsonl"], "No such file"),
         (["epd", "--chart", "a.bmp"], ".png or .svg"),
         (["epd", "--json", "absent/a.json"], "--json: cannot write"),
     ],

@@ -1,4 +1,4 @@
-"""Streams chat completions from any OpenAI-style server, and notes when each token comes."""
+"""Asks any OpenAI-style server for completions, and notes when each token comes."""
 
 import contextlib
 import itertools
@@ -15,6 +15,9 @@ from epd_cli.bench.settings import TargetSettings
 Part = dict[str, Any]
 Message = dict[str, Any]
 
+_CHAT = "chat/completions"
+_TEXT_FIELDS = ("reasoning", "reasoning_content", "content")
+
 
 class Failure(Exception):
     """The server did not give a whole reply."""
@@ -30,7 +33,8 @@ class Reply:
     arrivals: list[float]  # of each chunk, which may hold several tokens
     text: str
     prompt_tokens: int
-    output_tokens: int
+    output_tokens: int  # of all its choices
+    choices: int = 1
 
     @property
     def first_token_s(self) -> float:
@@ -38,11 +42,18 @@ class Reply:
 
     @property
     def token_s(self) -> float:
-        return (self.arrivals[-1] - self.arrivals[0]) / max(self.output_tokens - 1, 1)
+        steps = max(self.output_tokens / self.choices - 1, 1)
+        return (self.arrivals[-1] - self.arrivals[0]) / steps
 
     @property
     def gaps_s(self) -> list[float]:
         return [b - a for a, b in itertools.pairwise(self.arrivals)]
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    logprobs: tuple[float, ...]  # none if the server gives none
 
 
 def user(*parts: str | Part) -> Message:
@@ -51,24 +62,25 @@ def user(*parts: str | Part) -> Message:
 
 
 class Client:
-    def __init__(self, http: httpx.AsyncClient, model: str) -> None:
+    def __init__(self, http: httpx.AsyncClient, model: str, *, renames: bool = False) -> None:
+        """With `renames`, `model` is asked for even where a request names another."""
         self._http = http
+        self._renames = renames
         self.model = model
 
     async def chat(
         self, messages: list[Message], tokens: int, on_token: Callable[[float], None] | None = None
     ) -> Reply:
-        body = {
-            "model": self.model,
-            "messages": messages,
-            "max_tokens": tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        request = self._http.build_request("POST", "chat/completions", json=body)
+        return await self.stream(_CHAT, _greedy(messages, tokens), on_token)
+
+    async def stream(
+        self, route: str, body: dict[str, Any], on_token: Callable[[float], None] | None = None
+    ) -> Reply:
+        """`route` is below /v1/."""
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        request = self._post(route, body | streaming)
         arrivals: list[float] = []
+        indices = set()
         text, usage, sent = "", None, time.perf_counter()
         async with _exchange(self._http, request) as response:
             async for line in response.aiter_lines():
@@ -82,12 +94,33 @@ class Client:
                 for choice in event.get("choices") or ():
                     if _has_token(choice, first=not arrivals):
                         arrivals.append(now)
-                        text += choice["delta"].get("content") or ""
+                        indices.add(choice.get("index"))
+                        text += _delta(choice).get("content") or ""
                         if on_token:
                             on_token(now)
             if not arrivals or not usage:
                 raise Failure(f"the stream ended without {'usage' if arrivals else 'a token'}")
-            return Reply(sent, arrivals, text, usage["prompt_tokens"], usage["completion_tokens"])
+            tokens = usage["prompt_tokens"], usage["completion_tokens"]
+            return Reply(sent, arrivals, text, *tokens, choices=len(indices))
+
+    async def answer(self, messages: list[Message], tokens: int) -> Answer:
+        request = self._post(_CHAT, _greedy(messages, tokens) | {"logprobs": True})
+        async with _exchange(self._http, request) as response:
+            choice = json.loads(await response.aread())["choices"][0]
+            text = "".join(choice["message"].get(field) or "" for field in _TEXT_FIELDS)
+            entries = (choice.get("logprobs") or {}).get("content") or ()
+            return Answer(text, tuple(entry["logprob"] for entry in entries))
+
+    def _post(self, route: str, body: dict[str, Any]) -> httpx.Request:
+        model = self.model if self._renames else body.get("model") or self.model
+        # httpx's own `json` cannot write a lone surrogate, which a recorded request may hold.
+        content = json.dumps(body | {"model": model})
+        headers = {"Content-Type": "application/json"}
+        return self._http.build_request("POST", route, content=content, headers=headers)
+
+
+def _greedy(messages: list[Message], tokens: int) -> dict[str, Any]:
+    return {"messages": messages, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
 @contextlib.asynccontextmanager
@@ -104,7 +137,7 @@ async def connect(url: str, settings: TargetSettings) -> AsyncIterator[Client]:
         if model is None:
             async with _exchange(http, http.build_request("GET", "models")) as response:
                 model = json.loads(await response.aread())["data"][0]["id"]
-        yield Client(http, model)
+        yield Client(http, model, renames=settings.served_model_name is not None)
 
 
 @contextlib.asynccontextmanager
@@ -125,10 +158,17 @@ async def _exchange(
         raise Failure(f"the reply from {request.url.path} is not in OpenAI's shape") from error
 
 
+def _delta(choice: dict[str, Any]) -> dict[str, Any]:
+    """What a chunk adds, in the shape of chat's."""
+    if "delta" in choice:
+        return dict(choice["delta"])
+    return {"content": choice["text"] or (None if choice.get("finish_reason") else "")}
+
+
 def _has_token(choice: dict[str, Any], *, first: bool) -> bool:
     """Some servers send the role, or the reason for finishing, in a chunk of its own."""
-    delta = choice["delta"]
-    if any(delta.get(field) for field in ("content", "reasoning", "reasoning_content")):
+    delta = _delta(choice)
+    if any(delta.get(field) for field in (*_TEXT_FIELDS, "tool_calls")):
         return True
     if choice.get("finish_reason") and first:
         return True

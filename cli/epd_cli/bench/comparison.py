@@ -18,17 +18,18 @@ from rich.text import Text
 
 from epd.errors import StartupError
 from epd_cli.bench.measuring import TOPOLOGIES, Target, measure
+from epd_cli.bench.recorded import read_recorded
 from epd_cli.bench.results import Results, Run, rows
 from epd_cli.bench.settings import LoadSettings, OutputSettings, TargetSettings
-from epd_cli.bench.workloads import WORKLOADS
+from epd_cli.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 
 
 def compare(
     targets: Sequence[str], servers: TargetSettings, load: LoadSettings, output: OutputSettings
 ) -> bool:
     """Whether every workload that a server supports was measured."""
-    if unknown := [name for name in load.workload if name not in WORKLOADS]:
-        raise StartupError(f"--workload {unknown[0]}: choose from {', '.join(WORKLOADS)}")
+    load = replace(load, workload=_chosen(load))
+    recorded = read_recorded(load.requests) if load.requests else ()
     _check(output)
     entries = [entry for target in targets for entry in _read(target)]
     if load.nonce is None:
@@ -39,7 +40,7 @@ def compare(
     measured: dict[Target, Run] = {}
     runs: list[Run] = []
     for together in [live] if servers.alternate or not live else [[target] for target in live]:
-        measured |= asyncio.run(measure(together, servers, load))
+        measured |= asyncio.run(measure(together, servers, load, recorded))
         found = (measured.get(entry) if isinstance(entry, Target) else entry for entry in entries)
         runs = [run for run in found if run]
         if output.json and runs:  # after each, so that an interruption loses little
@@ -51,6 +52,17 @@ def compare(
 
         draw(runs, output.chart)
     return len(runs) == len(entries) and not any(run.failures for run in runs)
+
+
+def _chosen(load: LoadSettings) -> tuple[str, ...]:
+    names = load.workload or (("replay",) if load.requests else DEFAULT_WORKLOADS)
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise StartupError(f"--workload {unknown[0]}: choose from {', '.join(WORKLOADS)}")
+    if "replay" in names and not load.requests:
+        raise StartupError("--workload replay needs --requests FILE")
+    if load.requests and not {"replay", "sweep"} & set(names):
+        raise StartupError("--requests is used only by --workload replay and sweep")
+    return names
 
 
 def _check(output: OutputSettings) -> None:
@@ -106,7 +118,8 @@ def _print(runs: Sequence[Run]) -> None:
         notes += [f"{run.name} failed {name}: {why}" for name, why in run.failures.items()]
         ignored = ("nonce", "repeats", "workload")
         for name, value in run.settings.items():
-            if name not in ignored and value != runs[0].settings.get(name):
+            # A file from an earlier release lacks the newer settings.
+            if name not in ignored and str(value) != str(runs[0].settings.get(name, value)):
                 notes.append(f"{run.name} ran with another --{name.replace('_', '-')}: {value}")
     for note in notes:
         console.print(note, soft_wrap=True)

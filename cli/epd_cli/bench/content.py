@@ -30,6 +30,9 @@ class Content:
         rounds = [self._random.permutation(_WORDS) for _ in range(count // ROUND_WORDS + 1)]
         return " ".join(np.concatenate(rounds)[:count])
 
+    def salt(self) -> str:
+        return self._random.bytes(8).hex()
+
     def photo(self) -> Part:
         """2048x512. The grain makes every tile new."""
         return _image_part(Image.fromarray(self._grainy(2048, 512)), "JPEG")

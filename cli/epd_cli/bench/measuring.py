@@ -12,10 +12,12 @@ from typing import get_args
 from epd import host
 from epd_cli.bench.client import Client, Failure, Unsupported, connect
 from epd_cli.bench.content import Content
+from epd_cli.bench.recorded import Recorded
 from epd_cli.bench.results import Figure, Run, medians
+from epd_cli.bench.round import Round
 from epd_cli.bench.settings import LoadSettings, TargetSettings
 from epd_cli.bench.stack import serving
-from epd_cli.bench.workloads import WORKLOADS, Round
+from epd_cli.bench.workloads import WORKLOADS
 from epd_cli.console import say
 from epd_cli.settings import Topology
 
@@ -38,7 +40,10 @@ class _Server:
 
 
 async def measure(
-    targets: Sequence[Target], settings: TargetSettings, load: LoadSettings
+    targets: Sequence[Target],
+    settings: TargetSettings,
+    load: LoadSettings,
+    recorded: Sequence[Recorded],
 ) -> dict[Target, Run]:
     """A target that cannot be reached is reported, and left out."""
     servers: dict[Target, _Server] = {}
@@ -49,10 +54,10 @@ async def measure(
             except Failure as failure:
                 say(f"epd bench: {target.name}: {failure}")
         names = ", ".join(target.name for target in servers)
-        chosen = list(dict.fromkeys(load.workload or WORKLOADS)) if servers else []
+        chosen = list(dict.fromkeys(load.workload)) if servers else []
         for number, workload in enumerate(chosen, start=1):
             say(f"{names}: {workload} ({number} of {len(chosen)})")
-            await _take_turns(list(servers.values()), workload, load)
+            await _take_turns(list(servers.values()), workload, load, recorded)
     return {target: server.run for target, server in servers.items()}
 
 
@@ -80,15 +85,17 @@ async def _open(
     return _Server(run, client)
 
 
-async def _take_turns(servers: Sequence[_Server], workload: str, load: LoadSettings) -> None:
+async def _take_turns(
+    servers: Sequence[_Server], workload: str, load: LoadSettings, recorded: Sequence[Recorded]
+) -> None:
     rounds: dict[_Server, list[list[Figure]]] = {server: [] for server in servers}
     for repeat in range(load.repeats):
         for server in list(rounds):
             if len(servers) > 1:
                 await asyncio.sleep(_SETTLE_S)
             try:
-                figures = await WORKLOADS[workload](_round(server.client, load, workload, repeat))
-                rounds[server].append(figures)
+                round = _round(server.client, load, workload, repeat, recorded)
+                rounds[server].append(await WORKLOADS[workload](round))
             except Failure as failure:
                 run = server.run
                 reasons = run.unsupported if isinstance(failure, Unsupported) else run.failures
@@ -98,9 +105,16 @@ async def _take_turns(servers: Sequence[_Server], workload: str, load: LoadSetti
         server.run.figures += medians(figures_by_round)
 
 
-def _round(client: Client, load: LoadSettings, workload: str, repeat: int) -> Round:
+def _round(
+    client: Client,
+    load: LoadSettings,
+    workload: str,
+    repeat: int,
+    recorded: Sequence[Recorded] = (),
+) -> Round:
     """Its content does not depend on the server, nor on which other workloads run."""
-    return Round(client, Content(load.seed, load.nonce or 0, repeat, *workload.encode()), load)
+    content = Content(load.seed, load.nonce or 0, repeat, *workload.encode())
+    return Round(client, content, load, recorded)
 
 
 def _machine() -> str:

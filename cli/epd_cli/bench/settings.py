@@ -30,7 +30,14 @@ class LoadSettings:
     """Workloads"""
 
     workload: tuple[str, ...] = option(
-        (), "Any of text, streams, context, photo, screenshot, pause, video, mix. Default: all."
+        (),
+        "Any of text, streams, context, photo, screenshot, pause, video and mix, which are the "
+        "default, and of replay, sweep and exactness.",
+    )
+    requests: Path | None = option(
+        None,
+        "A JSONL file in the format of `epd batch`, for the workloads `replay` and `sweep`. "
+        "It makes `replay` the default.",
     )
     repeats: int = option(1, "Rounds of each workload. A figure is their median.", min=1)
     seed: int = option(0, "Decides the order, sizes and arrival times of the requests.", min=0)
@@ -46,9 +53,17 @@ class LoadSettings:
         4000, "Length that a sequence reaches halfway through the workload `context`.", min=256
     )
     mix_requests: int = option(16, "Requests in the mix.", min=1)
-    mix_rate: float = option(0.6, "Mean arrivals per second in the mix.", min=0.001)
+    mix_rate: float = option(
+        0.6, "Mean arrivals per second in the mix and a replay. A sweep starts here.", min=0.001
+    )
     first_token_limit_s: float = option(5.0, "For goodput: longest wait for a first token.", min=0)
     token_limit_ms: float = option(100.0, "For goodput: longest mean time per token.", min=0)
+    sweep_share: float = option(
+        0.9, "Share of the replies that must meet both limits for a rate to pass.", min=0.01, max=1
+    )
+    sweep_step_s: float = option(30.0, "How long a sweep sends at each rate, at least.", min=0)
+    sweep_max_rate: float = option(1000.0, "The highest rate that a sweep tries.", min=0.001)
+    exactness_requests: int = option(32, "Requests in the workload `exactness`.", min=2)
 
 
 @dataclass(frozen=True)
