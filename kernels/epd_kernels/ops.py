@@ -222,6 +222,10 @@ class Kernels(Protocol):
     def device_class(self) -> str:
         """Equal on any two devices that give the same bits."""
 
+    @property
+    def key_lanes(self) -> int:
+        """One head's keys lie in a KV block as [block_size / key_lanes, dim, key_lanes]."""
+
     def linear(
         self,
         weight: Weight,  # [outputs, inputs]
@@ -292,8 +296,8 @@ class Kernels(Protocol):
         """Rotate `q` and `k` as `rope` does, store `k` and `v`, return `q`.
 
         `pool` is one layer's view of the KV pool: each block is contiguous, and the stride
-        between blocks is arbitrary. The order of elements within one head's
-        [block_size, dim] page is the backend's own.
+        between blocks is arbitrary. Within one head's [block_size, dim] page, values lie in that
+        order, and keys as `key_lanes` says.
         """
 
     def paged_attention(

@@ -72,6 +72,7 @@ class ReferenceKernels:
     exact: bool = False
     numerics_version: int = 1
     device_class: str = "any"
+    key_lanes: int = 1
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self.device, self.dtype, copy=True)

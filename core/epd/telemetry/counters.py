@@ -39,6 +39,12 @@ _STEPS = Metric("stage_steps", "Steps run on the device.", "stage")
 _STEP_TIME = Metric("stage_compute_seconds", "Their time on the device.", "stage")
 _PULLED = Metric("transfer_bytes", "Bytes pulled from peers.", "kind")
 _PULL_TIME = Metric("transfer_seconds", "Time spent pulling them.", "kind")
+_TIER_HITS = Metric("kv_tier_hits", "Prompt tokens whose KV was read from a tier.", "tier")
+_TIER_READ = Metric("kv_tier_read_bytes", "Bytes read from a KV tier.", "tier")
+_TIER_READ_TIME = Metric("kv_tier_read_seconds", "Time spent reading them.", "tier")
+_TIER_WRITTEN = Metric("kv_tier_written_bytes", "Bytes written to a KV tier.", "tier")
+_TIER_DROPPED = Metric("kv_tier_dropped_blocks", "Blocks that did not reach a KV tier.", "tier")
+_FOLDER_FAULTS = Metric("kv_folder_faults", "Uses of the KV folder that failed.", "kind")
 _UNITS = Metric("encoder_units", "Units asked for, by where they came from.", "source")
 
 
@@ -80,6 +86,23 @@ class Counters:
     nixl_retired_buffers: int = _counter(_ENCODER | _LANGUAGE)
     ipc_bytes: int = _counter(_LANGUAGE)
     ipc_fallback_bytes: int = _counter(_LANGUAGE)
+
+    host_cached_tokens: int = _counter(_LANGUAGE, _TIER_HITS, "host")
+    host_read_bytes: int = _counter(_LANGUAGE, _TIER_READ, "host")
+    host_read_us: int = _counter(_LANGUAGE, _TIER_READ_TIME, "host")
+    host_written_bytes: int = _counter(_LANGUAGE, _TIER_WRITTEN, "host")
+    host_dropped_blocks: int = _counter(_LANGUAGE, _TIER_DROPPED, "host")
+    folder_cached_tokens: int = _counter(_LANGUAGE, _TIER_HITS, "folder")
+    folder_read_bytes: int = _counter(_LANGUAGE, _TIER_READ, "folder")
+    folder_read_us: int = _counter(_LANGUAGE, _TIER_READ_TIME, "folder")
+    folder_written_bytes: int = _counter(_LANGUAGE, _TIER_WRITTEN, "folder")
+    folder_dropped_blocks: int = _counter(_LANGUAGE, _TIER_DROPPED, "folder")
+    folder_damaged_faults: int = _counter(_LANGUAGE, _FOLDER_FAULTS, "damaged")
+    folder_error_faults: int = _counter(_LANGUAGE, _FOLDER_FAULTS, "error")
+    folder_timeout_faults: int = _counter(_LANGUAGE, _FOLDER_FAULTS, "timeout")
+
+    def add(self, name: str, amount: int) -> None:
+        setattr(self, name, getattr(self, name) + amount)
 
     def of(self, roles: Roles) -> Iterator[tuple[str, Declaration, int]]:
         """The name, declaration and value of each counter that a worker with `roles` has."""

@@ -35,6 +35,7 @@ class CpuKernels:
     exact = True
     numerics_version = 1
     device_class = "cpu"
+    key_lanes = 16
 
     def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or _native.instruction_sets()[0]

@@ -46,6 +46,7 @@ class TritonKernels:
 
     name = "triton"
     numerics_version = 2
+    key_lanes = 1
 
     def __init__(
         self,
