@@ -8,12 +8,14 @@ from dataclasses import dataclass
 
 from epd.models.family import Model
 from epd.roles import Roles
+from epd.scoring import rows_at_a_time
 
 _WASTE = 1.3
 _ROWS_PER_TOKEN = 4  # of the hidden size: the embedding, the residual, its norm and its successor
 _MEDIA_ROWS_PER_TOKEN = 3  # as uploaded, at a fixed address, and as added to the text's
 _LAYER_EMBEDDING_COPIES = 4  # where the tables have a row for each layer too
 _LOGITS_PER_SEQUENCE = 7  # float32 rows: the counts for penalties, and a copy for each adjustment
+_LOGITS_PER_SCORED_ROW = 4  # float32 rows: the logits, and the copies that cap or rank them
 _TABLES_PER_SEQUENCE = 4  # two that stay, and a copy each for a graph and an eager step
 _ATTENTION_SCRATCH_BYTES = 64 << 20
 _LARGEST_GRAPH_TOKENS = 1024
@@ -62,6 +64,8 @@ class CardSteps:
         values += _GRAPH_RESULT_TOKENS * hidden
         scratch = 2 * _ATTENTION_SCRATCH_BYTES * len(set(language.caches))  # graphs have their own
         logits = _LOGITS_PER_SEQUENCE * self.sequences * language.vocab_size * 4 if decodes else 0
+        scored_rows = min(tokens, rows_at_a_time(language.vocab_size))
+        logits += _LOGITS_PER_SCORED_ROW * scored_rows * language.vocab_size * 4
         blocks = (2 if language.window else 1) * max_model_len // self.block_size
         tables = _TABLES_PER_SEQUENCE * self.sequences * blocks * 4
         return int(values * self.value_bytes) + scratch + logits + tables

@@ -52,7 +52,7 @@ def build_engine(
     limits = _limits(settings, max_model_len, device.tuning, decodes)
     device.reserve_peak_memory()  # of an encoder in this process
     load = Loader(Weights(model.checkpoint.weight_files), device.kernels, quantization)
-    decoder = model.load_decoder(load, max_model_len, samples=decodes)
+    decoder = model.load_decoder(load, max_model_len, samples=True)  # prefill scores prompts
     del load  # which keeps its last file mapped
     device.forget_peak_memory()
     start = partial(_start_runner, model, decoder, settings, limits, device, decodes)

@@ -17,13 +17,14 @@ from epd.engine.prefault import Prefaulter
 from epd.engine.reservation import Reservation
 from epd.engine.scheduler import Scheduled, Scheduler
 from epd.engine.sequence import Constraint, Sequence
-from epd.engine.step import Sample, Step
+from epd.engine.step import Output, Step
 from epd.engine.step_builder import StepBuilder
 from epd.errors import InvalidRequest, Refused
 from epd.keys import fingerprint_digest
 from epd.models.family import Model
 from epd.pace import PaceMeter, work_of
 from epd.plan import Plan, Sampling, Ticket
+from epd.scoring import Scoring
 from epd.telemetry import tracing
 from epd.telemetry.counters import Counters, microseconds_since
 from epd.tracking import Tracker
@@ -40,7 +41,7 @@ class Engine:
         fingerprint: Mapping[str, str],
         scheduler: Scheduler,
         stores: Stores,
-        executor: Executor[Step, Sample | None],
+        executor: Executor[Step, Output],
         counters: Counters,
         prefault_blocks: int,
         steps_in_flight: int,
@@ -85,12 +86,18 @@ class Engine:
 
     @contextlib.asynccontextmanager
     async def reserve(
-        self, ticket: Ticket, plan: Plan, sampling: Sampling | None = None, generated: int = 0
+        self,
+        ticket: Ticket,
+        plan: Plan,
+        sampling: Sampling | None = None,
+        generated: int = 0,
+        scoring: Scoring | None = None,
     ) -> AsyncIterator[Reservation]:
         """Wait for admission, and hold the blocks until exit. Nothing runs before `allow`."""
-        self._check(plan, sampling, generated)
+        self._check(plan, sampling, generated, room=0 if scoring else 1)
         two_way = self.model.language.longest_two_way_span > 0
-        sequence = Sequence(ticket, plan, self.store.block_size, sampling, generated, two_way)
+        block_size = self.store.block_size
+        sequence = Sequence(ticket, plan, block_size, sampling, generated, two_way, scoring)
         reservation, arrived_s = Reservation(sequence), time.perf_counter()
         self.scheduler.add(sequence)
         try:
@@ -147,11 +154,11 @@ class Engine:
             cost = elapsed_s / tokens
             self.seconds_per_token = 0.8 * (self.seconds_per_token or cost) + 0.2 * cost
 
-    def _check(self, plan: Plan, sampling: Sampling | None, generated: int) -> None:
+    def _check(self, plan: Plan, sampling: Sampling | None, generated: int, room: int) -> None:
         if plan.fingerprint != self._fingerprint_digest:
             raise Refused("the plan is for another language fingerprint")
         max_len, vocabulary = self.scheduler.limits.max_model_len, self.model.language.vocab_size
-        if len(plan.tokens) >= max_len:
+        if len(plan.tokens) + room > max_len:
             raise InvalidRequest(f"{len(plan.tokens)} tokens leave no room in {max_len}")
         if min(plan.tokens) < 0 or max(plan.tokens) >= vocabulary:
             raise InvalidRequest(f"token ids must be from 0 to {vocabulary - 1}")

@@ -110,7 +110,7 @@ class PrefixCache:
         shared_len = (self.blocks_for(sequence.target) - spare) * self.block_size
         if shared_len <= 0:
             return True
-        if not self.enabled or shared_len > sequence.prefill_len:
+        if not self.enabled or shared_len > sequence.reusable_len:
             return False
         if spare <= sequence.too_few_blocks:
             return False
@@ -119,7 +119,7 @@ class PrefixCache:
 
     def _longest_prefix(self, sequence: Sequence) -> tuple[int, list[int]]:
         """Its length, and its blocks, of which the last may be partly filled."""
-        limit = sequence.prefill_len if self.enabled else 0
+        limit = sequence.reusable_len if self.enabled else 0
         length = 0
         blocks: list[int] = []
         while length < limit and length % self.block_size == 0:

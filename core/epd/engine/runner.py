@@ -15,7 +15,8 @@ from epd.engine.kv_store import Stores
 from epd.engine.media_rows import MediaRows
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
-from epd.engine.step import Sample, Step
+from epd.engine.scorer import Scorer
+from epd.engine.step import Output, Step
 from epd.engine.step_buffers import Shape, StepBuffers
 from epd.models.family import Vision
 from epd.models.networks.decoder import Decoder
@@ -39,6 +40,7 @@ class Runner:
         self._decoder = decoder
         self._device = device
         self._buffers = StepBuffers(decoder.config, stores, limits, device)
+        self._scorer = Scorer(decoder.logits, decoder.config.vocab_size, device)
         self._graphs = Graphs(limits, [], [])
         self._media = MediaRows(vision, self.most_tokens, device) if vision else None
 
@@ -53,27 +55,31 @@ class Runner:
         )
 
     @torch.inference_mode()
-    def start(self, step: Step) -> Callable[[], Iterable[Sample | None]]:
+    def start(self, step: Step) -> Callable[[], Iterable[Output]]:
         """Launch the step's graph, if it has one. The result is a call that launches the rest.
 
         Neither waits for the device, so the outputs may be read only once it has caught up.
         Running a step again does no harm, until the next one is started.
         """
         self.stores.settle()
-        shape, graph = self._graphs.find(step) or (Shape.of(step), None)
+        scores = step.scores
+        # Without a sampler, the graphs stop at the last layer that stores anything.
+        found = None if scores and not self.sampler else self._graphs.find(step)
+        shape, graph = found or (Shape.of(step), None)
         latest = self.sampler.latest_tokens(step.decodes) if self.sampler else None
         self._buffers.fill(step, shape, latest)
         has_media = self._media is not None and self._media.fill(step)
-        forward = graph() if graph else partial(self._forward, shape, has_media, step.samples)
-        return partial(self._finish, step, latest, forward)
+        eager = partial(self._forward, shape, has_media, scores or step.samples)
+        return partial(self._finish, step, latest, graph() if graph else eager)
 
     @torch.inference_mode()
-    def _finish(
-        self, step: Step, latest: Tensor | None, forward: Computation
-    ) -> Iterable[Sample | None]:
-        hidden, count = forward(), len(step.decodes.seats)
-        if not step.samples:
-            return [None] * len(step)
+    def _finish(self, step: Step, latest: Tensor | None, forward: Computation) -> Iterable[Output]:
+        hidden = forward()
+        outputs = self._sample(step, hidden, latest) if step.samples else [None] * len(step)
+        return self._scorer(step, hidden, outputs) if step.scores else outputs
+
+    def _sample(self, step: Step, hidden: Tensor, latest: Tensor | None) -> Iterable[Output]:
+        count = len(step.decodes.seats)
         ends = itertools.accumulate(len(chunk.tokens) for chunk in step.chunks)
         rows = [count + end - 1 for c, end in zip(step.chunks, ends, strict=True) if c.first_token]
         if count + len(rows) < step.tokens:

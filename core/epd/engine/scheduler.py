@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.sequence import Sequence
 from epd.engine.shares import Shares
-from epd.engine.step import Sample
+from epd.engine.step import Output
 from epd.errors import Overloaded, Preempted, RequestError
 
 Scheduled = dict[Sequence, int]
@@ -96,7 +96,7 @@ class Scheduler:
         self.admit()
         return scheduled
 
-    def commit(self, scheduled: Scheduled, outputs: Iterable[Sample | RequestError | None]) -> None:
+    def commit(self, scheduled: Scheduled, outputs: Iterable[Output | RequestError]) -> None:
         self._steps_in_flight -= 1
         for (sequence, tokens), output in zip(scheduled.items(), outputs, strict=True):
             sequence.in_flight -= tokens
@@ -106,7 +106,7 @@ class Scheduler:
                 self._end(sequence, output)
             else:
                 self.cache.advance(sequence, sequence.computed + tokens)
-                if output and sequence.append(output, self._decoding[sequence]):
+                if output and sequence.append(output, self._decoding.get(sequence, 0)):
                     self._end(sequence, None)
                 sequence.on_change()
         self.admit()

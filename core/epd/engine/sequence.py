@@ -9,6 +9,7 @@ from epd.engine.step import NO_STATE, Mask, Sample
 from epd.errors import RequestError
 from epd.keys import PrefixKeys
 from epd.plan import Plan, Sampling, Ticket
+from epd.scoring import Scores, Scoring
 
 
 class Constraint(Protocol):
@@ -31,8 +32,8 @@ class Sequence:
         "_stop_tokens", "_ticket_rank", "_two_way_spans", "admitted", "allowed", "block_table",
         "computed", "constraint", "embeddings", "ended", "error", "extra", "imports",
         "in_flight", "keys", "mask", "masks_s", "most_tokens", "next_states", "on_change",
-        "plan", "prefill_len", "prompt_len", "pulled", "samples", "sampling", "state", "ticket",
-        "tokens", "too_few_blocks", "window_table",
+        "plan", "prefill_len", "prompt_len", "pulled", "reusable_len", "samples", "sampling",
+        "scores", "scoring", "state", "ticket", "tokens", "too_few_blocks", "window_table",
     )  # fmt: skip
 
     def __init__(
@@ -43,6 +44,7 @@ class Sequence:
         sampling: Sampling | None = None,
         generated: int = 0,
         two_way_spans: bool = False,
+        scoring: Scoring | None = None,
     ) -> None:
         self.ticket = ticket
         self._ticket_rank = ticket.rank
@@ -52,7 +54,10 @@ class Sequence:
         self._two_way_spans = two_way_spans
         self.prompt_len = len(plan.tokens) - generated
         self.prefill_len = len(plan.tokens) - 1
-        """Tokens whose KV may come from elsewhere. The last one is run for its logits."""
+        """Tokens that need KV before decode can start. The last one is run for its logits."""
+        self.scoring = scoring
+        self.reusable_len = scoring.reusable_len(plan) if scoring else self.prefill_len
+        """Tokens whose KV may come from elsewhere: a cache, a peer or a tier."""
         self.most_tokens = self.prompt_len + (sampling.max_tokens if sampling else 0)
         self._stop_tokens = frozenset(sampling.stop_token_ids if sampling else ())
         self.tokens = list(plan.tokens)
@@ -74,16 +79,20 @@ class Sequence:
         self.allowed = 0
         self.imports = 0  # copies of KV from elsewhere into its blocks that are under way
         self.samples: list[Sample] = []  # made by this engine
+        self.scores: list[Scores] = []  # that have not been sent
         self.ended = False
         self.error: RequestError | None = None
         self.on_change: Callable[[], None] = lambda: None
 
-    def append(self, sample: Sample, most_tokens: int) -> bool:
+    def append(self, output: Sample | Scores, most_tokens: int) -> bool:
         """True if that was its last token."""
+        if isinstance(output, Scores):
+            self.scores.append(output)
+            return False
         if not self.samples:
             self.embeddings.clear()
-        self.samples.append(sample)
-        self.tokens.append(token := sample.token)
+        self.samples.append(output)
+        self.tokens.append(token := output.token)
         return token in self._stop_tokens or len(self.tokens) >= most_tokens
 
     def state_at(self, length: int) -> int:

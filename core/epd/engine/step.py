@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from epd.plan import Sampling, Span
+from epd.scoring import Scores
 
 NO_STATE = -1
 NO_BLOCK = -1
@@ -34,6 +35,14 @@ class FirstToken(NamedTuple):
     mask: Mask | None = None
 
 
+class Scored(NamedTuple):
+    """Tokens of a prompt whose logprobs are wanted. Each follows one of its chunk's tokens."""
+
+    indexes: NDArray[np.int32]
+    tokens: NDArray[np.int32]
+    top: int
+
+
 class Chunk(NamedTuple):
     """Consecutive tokens of one prompt."""
 
@@ -46,6 +55,7 @@ class Chunk(NamedTuple):
     state: int = NO_STATE  # the slot with the recurrent state before the chunk, which it only reads
     next_states: tuple[tuple[int, int], ...] = ()  # lengths, and the slots for the states there
     window_table: NDArray[np.int32] | None = None  # with NO_BLOCK for those that it does not read
+    scored: Scored | None = None  # never with a `first_token`
 
     @property
     def end(self) -> int:
@@ -94,6 +104,10 @@ class Step:
     def samples(self) -> bool:
         return len(self.decodes.seats) > 0 or any(chunk.first_token for chunk in self.chunks)
 
+    @property
+    def scores(self) -> bool:
+        return any(chunk.scored for chunk in self.chunks)
+
     def halves(self) -> list["Step"]:
         middle = len(self) // 2
         return [self._part(0, middle), self._part(middle, len(self))] if middle else []
@@ -105,8 +119,12 @@ class Step:
 
 
 class Sample(NamedTuple):
-    """The output of a decode, or of a chunk that has a `first_token`. Any other's is None."""
+    """The output of a decode, or of a chunk that has a `first_token`."""
 
     token: int
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+Output = Sample | Scores | None
+"""Of one of a step's items."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from epd.engine.scheduler import Scheduled
 from epd.engine.seats import Seats
 from epd.engine.sequence import Sequence
-from epd.engine.step import Chunk, FirstToken, Step
+from epd.engine.step import Chunk, FirstToken, Scored, Step
 
 
 class StepBuilder:
@@ -46,7 +46,16 @@ class StepBuilder:
             sequence.state_at(start),
             tuple(item for item in sequence.next_states.items() if item[0] > start),
             _frozen(sequence.window_table) if sequence.window_table else None,
+            _scored(sequence, start, end),
         )
+
+
+def _scored(sequence: Sequence, start: int, end: int) -> Scored | None:
+    if (scoring := sequence.scoring) is None:
+        return None
+    indexes = scoring.indexes(sequence.plan, start + 1, end + 1)
+    following = np.array(sequence.plan.tokens[start + 1 : end + 1], np.int32)
+    return Scored(indexes, following[indexes - start - 1], scoring.top) if len(indexes) else None
 
 
 def _frozen(table: "array[int]") -> NDArray[np.int32]:

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from epd.engine.kv_store import KvStore
 from epd.engine.runner import Runner
-from epd.engine.step import Chunk, FirstToken, Step
+from epd.engine.step import Chunk, FirstToken, Scored, Step
 from epd.plan import MAX_LOGPROBS, Sampling
 
 _GREEDY = Sampling(max_tokens=1)
@@ -36,6 +36,7 @@ def run_every_size(runner: Runner) -> None:
         _run(runner, [(1, longest)] + [(1, 1)] * (sequences - 1))
         _run(runner, [(piece, piece)])
         _run(runner, [(piece, longest)] * min(tokens // piece, sequences))
+        _score(runner, piece)
 
 
 def _run(runner: Runner, shapes: list[tuple[int, int]]) -> None:
@@ -45,14 +46,23 @@ def _run(runner: Runner, shapes: list[tuple[int, int]]) -> None:
 
     def chunk(tokens: int, context: int, sampling: Sampling) -> Chunk:
         first_token = FirstToken(sampling, sampler.scratch_seat, (0,), 0, mask) if sampler else None
-        positions = np.zeros((tokens, 1), np.int32)
-        table, window = _scratch_table(runner.stores.kv, context), runner.stores.window
-        window_table = _scratch_table(window, context) if window else None
-        start, zeros = context - tokens, (0,) * tokens
-        return Chunk(start, zeros, positions, table, (), first_token, window_table=window_table)
+        return _chunk(runner, tokens, context)._replace(first_token=first_token)
 
     chunks = chunk(*shapes[0], _EVERY_KERNEL), *(chunk(*shape, _GREEDY) for shape in shapes[1:])
     runner.start(Step(chunks=chunks))()
+
+
+def _score(runner: Runner, tokens: int) -> None:
+    indexes = np.arange(1, tokens + 1, dtype=np.int32)
+    scored = Scored(indexes, np.zeros_like(indexes), MAX_LOGPROBS)
+    runner.start(Step(chunks=(_chunk(runner, tokens, tokens)._replace(scored=scored),)))()
+
+
+def _chunk(runner: Runner, tokens: int, context: int) -> Chunk:
+    positions = np.zeros((tokens, 1), np.int32)
+    table, window = _scratch_table(runner.stores.kv, context), runner.stores.window
+    window_table = _scratch_table(window, context) if window else None
+    return Chunk(context - tokens, (0,) * tokens, positions, table, window_table=window_table)
 
 
 def _scratch_table(store: KvStore, context: int) -> NDArray[np.int32]:

@@ -97,8 +97,8 @@ class Importer:
 
 
 def check_length(sequence: Sequence, length: int) -> None:
-    if length > sequence.prefill_len:
-        raise InvalidRequest(f"at most {sequence.prefill_len} tokens can be pulled")
+    if length > sequence.reusable_len:
+        raise InvalidRequest(f"at most {sequence.reusable_len} tokens can be pulled")
 
 
 def check_idle(sequence: Sequence, computed: int) -> None:

@@ -46,7 +46,8 @@ class TailImporter:
         """Of a prefix whose blocks the source holds, as much as it has a tail for."""
         sequence = reservation.sequence
         check_length(sequence, length)
-        reach = length + self._cache.block_size  # the index knows of whole blocks only
+        # The index knows of whole blocks only.
+        reach = min(length + self._cache.block_size, sequence.reusable_len + 1)
         guesses = {length, *(end for end in likely_ends(sequence.plan) if end < reach)}
         for end in sorted(guesses, reverse=True)[:_MOST_GUESSES]:
             try:

@@ -20,6 +20,80 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class Scoring(_message.Message):
+    """Asks for the logprobs of a plan's tokens, other than those in spans. The worker then takes from no
+    cache the KV of the token before the first of them, nor of any later one.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    TOP_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """Index of the first token to score. At least 1."""
+    top: _builtins.int
+    """How many of the likeliest tokens come with each. At most 20."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        top: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["start", b"start", "top", b"top"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scoring: _TypeAlias = Scoring  # noqa: Y015
+
+@_typing.final
+class Scores(_message.Message):
+    """A table with a row for each of some scored tokens, in order, as packed columns. Its logprobs are
+    those of `Logprob` in decode.proto.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEXES_FIELD_NUMBER: _builtins.int
+    LOGPROBS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    TOP_TOKENS_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def indexes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In the plan."""
+
+    @_builtins.property
+    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """1 for the likeliest token. A tie goes to the lower id."""
+
+    @_builtins.property
+    def top_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The same number for each row, one row after another."""
+
+    @_builtins.property
+    def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def __init__(
+        self,
+        *,
+        indexes: _abc.Iterable[_builtins.int] | None = ...,
+        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        ranks: _abc.Iterable[_builtins.int] | None = ...,
+        top_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["indexes", b"indexes", "logprobs", b"logprobs", "ranks", b"ranks", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
+
+@_typing.final
 class PrefillRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -30,6 +104,7 @@ class PrefillRequest(_message.Message):
         TICKET_FIELD_NUMBER: _builtins.int
         PLAN_FIELD_NUMBER: _builtins.int
         SOURCE_FIELD_NUMBER: _builtins.int
+        SCORING_FIELD_NUMBER: _builtins.int
         @_builtins.property
         def ticket(self) -> _plan_pb2.Ticket: ...
         @_builtins.property
@@ -38,16 +113,21 @@ class PrefillRequest(_message.Message):
         def source(self) -> _plan_pb2.PrefixSource:
             """Pulled from if that is cheaper than computing. A miss is no error."""
 
+        @_builtins.property
+        def scoring(self) -> Global___Scoring:
+            """With this the plan may fill the whole context, and no decode call is joined."""
+
         def __init__(
             self,
             *,
             ticket: _plan_pb2.Ticket | None = ...,
             plan: _plan_pb2.Plan | None = ...,
             source: _plan_pb2.PrefixSource | None = ...,
+            scoring: Global___Scoring | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "source", b"source", "ticket", b"ticket"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "scoring", b"scoring", "source", b"source", "ticket", b"ticket"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "source", b"source", "ticket", b"ticket"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["plan", b"plan", "scoring", b"scoring", "source", b"source", "ticket", b"ticket"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -125,24 +205,30 @@ class PrefillResponse(_message.Message):
     RESERVED_FIELD_NUMBER: _builtins.int
     UNIT_PULLED_FIELD_NUMBER: _builtins.int
     FINISHED_TOKENS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     unit_pulled: _builtins.bytes
     """The worker has its own copy of the unit with this key: the encoder's pin can go."""
     finished_tokens: _builtins.int
     """This many leading tokens can be pulled. The last message counts all but one token."""
     @_builtins.property
     def reserved(self) -> Global___PrefillResponse.Reserved: ...
+    @_builtins.property
+    def scores(self) -> Global___Scores:
+        """All of them come before the last `finished_tokens`."""
+
     def __init__(
         self,
         *,
         reserved: Global___PrefillResponse.Reserved | None = ...,
         unit_pulled: _builtins.bytes = ...,
         finished_tokens: _builtins.int = ...,
+        scores: Global___Scores | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["finished_tokens", b"finished_tokens", "reserved", b"reserved", "step", b"step", "unit_pulled", b"unit_pulled"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["finished_tokens", b"finished_tokens", "reserved", b"reserved", "scores", b"scores", "step", b"step", "unit_pulled", b"unit_pulled"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished_tokens", b"finished_tokens", "reserved", b"reserved", "step", b"step", "unit_pulled", b"unit_pulled"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finished_tokens", b"finished_tokens", "reserved", b"reserved", "scores", b"scores", "step", b"step", "unit_pulled", b"unit_pulled"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["reserved", "unit_pulled", "finished_tokens"]  # noqa: Y015
+    _WhichOneofReturnType_step: _TypeAlias = _typing.Literal["reserved", "unit_pulled", "finished_tokens", "scores"]  # noqa: Y015
     _WhichOneofArgType_step: _TypeAlias = _typing.Literal["step", b"step"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_step) -> _WhichOneofReturnType_step | None: ...
 

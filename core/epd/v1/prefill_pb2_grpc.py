@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class PrefillServiceStub:
-    """Turns a plan into KV blocks. It never samples. Status codes are in plan.proto.
+    """Turns a plan into KV blocks, and can score its tokens. It never samples. Status codes are in
+    plan.proto.
     """
 
     def __init__(self, channel):
@@ -43,7 +44,8 @@ class PrefillServiceStub:
 
 
 class PrefillServiceServicer:
-    """Turns a plan into KV blocks. It never samples. Status codes are in plan.proto.
+    """Turns a plan into KV blocks, and can score its tokens. It never samples. Status codes are in
+    plan.proto.
     """
 
     def Prefill(self, request_iterator, context):
@@ -74,7 +76,8 @@ def add_PrefillServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class PrefillService:
-    """Turns a plan into KV blocks. It never samples. Status codes are in plan.proto.
+    """Turns a plan into KV blocks, and can score its tokens. It never samples. Status codes are in
+    plan.proto.
     """
 
     @staticmethod

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class PrefillServiceStub:
-    """Turns a plan into KV blocks. It never samples. Status codes are in plan.proto."""
+    """Turns a plan into KV blocks, and can score its tokens. It never samples. Status codes are in
+    plan.proto.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -43,7 +45,9 @@ class PrefillServiceStub:
 
 @_typing.type_check_only
 class PrefillServiceAsyncStub(PrefillServiceStub):
-    """Turns a plan into KV blocks. It never samples. Status codes are in plan.proto."""
+    """Turns a plan into KV blocks, and can score its tokens. It never samples. Status codes are in
+    plan.proto.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Prefill: _aio.StreamStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
@@ -55,7 +59,9 @@ class PrefillServiceAsyncStub(PrefillServiceStub):
     """
 
 class PrefillServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Turns a plan into KV blocks. It never samples. Status codes are in plan.proto."""
+    """Turns a plan into KV blocks, and can score its tokens. It never samples. Status codes are in
+    plan.proto.
+    """
 
     @_abc_1.abstractmethod
     def Prefill(

@@ -13,6 +13,7 @@ from epd.errors import InvalidRequest
 from epd.fleet.server import expect
 from epd.memory import EmbeddingBudget
 from epd.plan import Unit
+from epd.scoring import Scoring
 from epd.tasks import race, task_group
 from epd.transfer.puller import Puller
 from epd.v1 import prefill_pb2, worker_pb2
@@ -45,11 +46,15 @@ class PrefillServicer:
 
     @contextlib.asynccontextmanager
     async def _reserve(self, start: PrefillRequest.Start) -> AsyncIterator[Reservation]:
-        if joined := self._engine.decoding.get(start.ticket.id):
+        scoring = None
+        if start.HasField("scoring"):
+            scoring = Scoring(start.scoring.start, start.scoring.top)
+        elif joined := self._engine.decoding.get(start.ticket.id):
             yield joined
             return
         plan = wire.plan_from_proto(start.plan, self._engine.model.language.position_axes)
-        async with self._engine.reserve(wire.ticket_from_proto(start.ticket), plan) as reservation:
+        ticket = wire.ticket_from_proto(start.ticket)
+        async with self._engine.reserve(ticket, plan, scoring=scoring) as reservation:
             await self._puller.prefix_if_cheaper(reservation, start.source)
             yield reservation
 
@@ -111,6 +116,9 @@ class _PrefillCall:
         while reported < sequence.prefill_len:
             await self._reservation.until(has_news)
             reported = finished()
+            for scores in sequence.scores:
+                self._outbox.put_nowait(PrefillResponse(scores=scores.to_proto()))
+            sequence.scores.clear()
             self._outbox.put_nowait(PrefillResponse(finished_tokens=reported))
         sequence.embeddings.clear()
         await asyncio.Event().wait()  # the blocks stay pinned
