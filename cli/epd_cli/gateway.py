@@ -50,15 +50,12 @@ def run_gateway(
     if not fleet.redis and not gateway.workers:
         raise StartupError("the gateway finds its workers through --redis or --workers: give one")
     PublicTls.of(gateway)  # refuses a bad file once, and before anything is fetched
-    model = open_model(name, naming.revision, weights=False)
-    served_name, length = (
-        naming.served_model_name or name,
-        model.context_length(naming.max_model_len),
-    )
+    model = open_model(name, naming.revision, weights=False, download_dir=naming.download_dir)
+    names, length = naming.names(name), model.context_length(naming.max_model_len)
     gateway = replace(gateway, model_root=gateway.model_root or name)
     if gateway.api_server_count > 1:
         cluster_token(fleet)  # made once, if it is new
-        naming = replace(naming, revision=None, served_model_name=served_name)
+        naming = replace(naming, revision=None, served_model_name=names)
         media = replace(
             media, pixel_cache_bytes=media.pixel_cache_bytes // gateway.api_server_count
         )
@@ -66,9 +63,7 @@ def run_gateway(
         # As a folder, so that a restart gets the same files without the hub.
         settings[f"{ENV_PREFIX}MODEL"] = str(model.checkpoint.folder)
         settings[f"{ENV_PREFIX}WATCHDOG_TIMEOUT_S"] = str(watchdog_timeout_s)
-        asyncio.run(
-            _supervise(served_name, gateway, settings, fleet, telemetry, watchdog_timeout_s)
-        )
+        asyncio.run(_supervise(names[0], gateway, settings, fleet, telemetry, watchdog_timeout_s))
         return
 
     from epd_gateway.service import serve_gateway
@@ -79,7 +74,7 @@ def run_gateway(
     process.run(
         serve_gateway(
             model,
-            served_name,
+            names,
             length,
             gateway,
             limits,

@@ -50,10 +50,10 @@ def serve_all(
         cluster_token(fleet)
         scheme = "https" if PublicTls.of(gateway).http else "http"
         console.say(f"Fetching {name}")
-        model = open_model(name, naming.revision)
+        model = open_model(name, naming.revision, download_dir=naming.download_dir)
         ProcessorOptions(model.vision, media)  # refuses a bad flag before anything is loaded
         placement = _place(model, naming.max_model_len, layout, compute, gateway.api_server_count)
-        naming = replace(naming, revision=None, served_model_name=naming.served_model_name or name)
+        naming = replace(naming, revision=None, served_model_name=naming.names(name))
 
         children = stack.enter_context(process_group())
         redis: list[Child] = []

@@ -49,13 +49,13 @@ def agrees(
     tolerance: float | None,
 ) -> bool:
     """Prints a line for each question, and a verdict."""
-    described = open_model(name, naming.revision, weights=False)
+    described = open_model(name, naming.revision, weights=False, download_dir=naming.download_dir)
     if described.checkpoint.config["model_type"] == "minicpmv":
         raise StartupError(
             f"{name} cannot be verified: transformers has no MiniCPM-V 2.6 of its own, "
             "and epd runs no code from a checkpoint"
         )
-    model = open_model(name, naming.revision)
+    model = open_model(name, naming.revision, download_dir=naming.download_dir)
     cases: dict[str, Parts] = {"text": [questions.prompt]}
     if model.vision or questions.images:
         pictures = map(_read, questions.images or [console.SAMPLE_PICTURE])

@@ -137,11 +137,12 @@ async def serve_worker(
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
 ) -> None:
-    served_name = naming.served_model_name or name
+    served_name = naming.names(name)[0]
     directory = Directory.of(fleet, served_name)
     server = Server(cluster_token(fleet))
     port = server.bind(listen.host, listen.port, server_tls(fleet))
-    model, device = open_model(name, naming.revision), open_device(compute.device)
+    model = open_model(name, naming.revision, download_dir=naming.download_dir)
+    device = open_device(compute.device)
     room = Room.of(roles, model, compute, device)
     identity = worker_pb2.Worker(
         id=f"{roles.label}-{secrets.token_hex(4)}",

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from epd.options import option
+from epd.options import Values, option
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
@@ -16,8 +16,13 @@ class ModelSettings:
     """Model"""
 
     revision: str | None = option(None, "Branch, tag or commit of a hub model.")
-    served_model_name: str | None = option(
-        None, "The model's name in the API and among the workers. Default: MODEL."
+    download_dir: Path | None = option(
+        None, "Folder that keeps models from the hub. Default: Hugging Face's cache."
+    )
+    served_model_name: Values = option(
+        (),
+        "The model's names in the API. The first is the one in replies and metrics, and among the "
+        "workers. Default: MODEL.",
     )
     max_model_len: int | None = option(
         None,
@@ -25,6 +30,9 @@ class ModelSettings:
         "as much of that as fits its memory.",
         min=2,
     )
+
+    def names(self, model: str) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.served_model_name)) or (model,)
 
 
 @dataclass(frozen=True)

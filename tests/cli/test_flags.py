@@ -44,7 +44,7 @@ def test_settings_reach_a_child_unchanged_and_a_flag_beats_its_variable():
         seen.extend((gateway, engine, fleet))
 
     given = [
-        GatewaySettings(workers=("a:1", "[::1]:2"), api_key="a b,c", worker_wait_s=0.25),
+        GatewaySettings(workers=("a:1", "[::1]:2"), api_key=("a b,c", "d"), worker_wait_s=0.25),
         EngineSettings(enable_prefix_caching=False, enforce_eager=False, block_size=64),
         FleetSettings(tls_cert=Path("/a folder/cert.pem"), log_level="debug"),
     ]

@@ -121,7 +121,7 @@ def test_flags_of_every_type_arrive_and_a_role_overrides_them():
     gateway, _, prefill, decode = (flags_of(objects, name) for name in SERVICES)
     assert (prefill["enable_prefix_caching"], decode["enable_prefix_caching"]) == (True, False)
     assert (decode["kv_cache_memory_bytes"], decode["gpu_memory_utilization"]) == (8 * 10**9, 0.85)
-    assert gateway["served_model_name"] == shared["served-model-name"]
+    assert gateway["served_model_name"] == [shared["served-model-name"]]
     assert gateway["limit_mm_per_prompt"] == '{"image":4}'
     assert list(gateway["allowed_media_domains"]) == ["a.example,b.example"]
 

@@ -64,7 +64,7 @@ def test_settings_come_from_the_environment_and_from_dotenv():
     dotenv = "EPD_PORT=9000\nEPD_BLOCK_SIZE=32\nEPD_MAX_MODEL_LEN=4096\nHF_TOKEN=hub\n"
     services = resolve(dotenv=dotenv, EPD_MODEL="some/model", EPD_API_KEY="key", EPD_ENCODERS="3")
     gateway, decode = flags_of(services["gateway"]), flags_of(services["decode"])
-    assert (gateway["model"], gateway["api_key"], gateway["port"]) == ("some/model", "key", 8000)
+    assert (gateway["model"], gateway["api_key"], gateway["port"]) == ("some/model", ["key"], 8000)
     assert ("gateway", "127.0.0.1", "9000", 8000) in published(services)
     assert (decode["model"], decode["block_size"], decode["port"]) == ("some/model", 32, 50061)
     assert gateway["max_model_len"] == decode["max_model_len"] == 4096

@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import secrets
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,11 +31,12 @@ def cluster_token(settings: FleetSettings) -> str:
     return token
 
 
-def require_bearer(secret: str, authorization: str | bytes | None, name: str) -> None:
-    """`name` says what the secret is, to a caller who lacks it."""
+def require_bearer(keys: Sequence[str], authorization: str | bytes | None, name: str) -> None:
+    """Any of `keys` will do. `name` says what they are, to a caller who lacks one."""
     header = authorization.encode() if isinstance(authorization, str) else authorization or b""
     scheme, _, presented = header.partition(b" ")
-    if not hmac.compare_digest(presented.strip(), secret.encode()) or scheme.lower() != b"bearer":
+    matches = [hmac.compare_digest(presented.strip(), key.encode()) for key in keys]
+    if not any(matches) or scheme.lower() != b"bearer":
         raise Unauthenticated(f"the {name} is missing or wrong")
 
 

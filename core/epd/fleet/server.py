@@ -255,7 +255,7 @@ class Server:
         async def serve(stream: AsyncIterator[Any], context: Any) -> Any:
             metadata = dict(context.invocation_metadata())
             if self._secret is not None:
-                require_bearer(self._secret, metadata.get("authorization"), "bearer token")
+                require_bearer([self._secret], metadata.get("authorization"), "bearer token")
             # A call that is no part of a request, such as a probe, starts no trace.
             traced = accepting or "traceparent" in metadata
             drained = self._until_drained(accepting) if accepting else contextlib.nullcontext()

@@ -38,13 +38,15 @@ class Checkpoint:
     folder: Path
 
     @staticmethod
-    def find(model: str, revision: str | None, *, weights: bool) -> "Checkpoint":
+    def find(
+        model: str, revision: str | None, *, weights: bool, download_dir: Path | None = None
+    ) -> "Checkpoint":
         """`model` is a folder or a hub name. A download fetches `weights` only if asked to."""
         folder = Path(model).expanduser()
         if not folder.is_dir():
             if model.startswith(("/", ".", "~")):
                 raise StartupError(f"the model folder {model} does not exist")
-            folder = _download(model, revision, weights)
+            folder = _download(model, revision, weights, download_dir)
         if not (folder / "config.json").is_file():
             if (folder / "adapter_config.json").is_file():
                 raise StartupError(f"{model} is a LoRA adapter: merge it into its base model")
@@ -158,13 +160,13 @@ class Checkpoint:
         return keys.digest("weights", *(_file_digest(path) for path in self.weight_files)).hex()
 
 
-def _download(model: str, revision: str | None, weights: bool) -> Path:
+def _download(model: str, revision: str | None, weights: bool, cache: Path | None) -> Path:
     try:
         with _hidden_progress():
-            folder = _snapshot(model, revision, _DESCRIPTION_FILES)
+            folder = _snapshot(model, revision, cache, _DESCRIPTION_FILES)
         for name in _WEIGHT_FILES if weights else ():
             shards = Checkpoint(folder).shards(name)
-            folder = _snapshot(model, revision, _DESCRIPTION_FILES + shards)
+            folder = _snapshot(model, revision, cache, _DESCRIPTION_FILES + shards)
             if (folder / shards[0]).is_file():
                 break
     except Exception as error:
@@ -173,11 +175,13 @@ def _download(model: str, revision: str | None, weights: bool) -> Path:
     return folder
 
 
-def _snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
+def _snapshot(model: str, revision: str | None, cache: Path | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import LocalEntryNotFoundError
 
-    fetch = partial(snapshot_download, model, revision=revision, ignore_patterns=["*/*"])
+    fetch = partial(
+        snapshot_download, model, revision=revision, cache_dir=cache, ignore_patterns=["*/*"]
+    )
     try:
         return Path(fetch(allow_patterns=patterns))
     except LocalEntryNotFoundError as error:

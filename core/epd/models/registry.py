@@ -1,6 +1,8 @@
 """Opens a model by its family."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from epd.errors import StartupError
@@ -45,10 +47,17 @@ FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
 """By the `model_type` in config.json."""
 
 
-def open_model(name: str, revision: str | None = None, *, weights: bool = True) -> Model:
+def open_model(
+    name: str,
+    revision: str | None = None,
+    *,
+    weights: bool = True,
+    download_dir: Path | None = None,
+) -> Model:
     """Find or download a model. One that cannot run is refused before its weights are fetched."""
-    model = _describe(name, Checkpoint.find(name, revision, weights=False))
-    return _describe(name, Checkpoint.find(name, revision, weights=True)) if weights else model
+    find = partial(Checkpoint.find, name, revision, download_dir=download_dir)
+    model = _describe(name, find(weights=False))
+    return _describe(name, find(weights=True)) if weights else model
 
 
 def _describe(name: str, checkpoint: Checkpoint) -> Model:

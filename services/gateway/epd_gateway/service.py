@@ -1,7 +1,7 @@
 """Runs the gateway: HTTP and gRPC in front of one pipeline."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import grpc
 
@@ -32,7 +32,7 @@ from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettin
 
 async def serve_gateway(
     model: Model,
-    name: str,
+    names: Sequence[str],
     max_model_len: int,
     settings: GatewaySettings,
     limits: LimitSettings,
@@ -45,6 +45,7 @@ async def serve_gateway(
 ) -> None:
     """`on_listening` gets the HTTP address, and returns the event that asks for a drain."""
     host.return_large_buffers()
+    name, *aliases = names
     tls, limits = PublicTls.of(settings), fit_connections(limits, host.open_files_limit())
     directory = Directory.of(fleet, name)
     channels = Channels(fleet)
@@ -74,7 +75,8 @@ async def serve_gateway(
     grpc_address = join_address(settings.host, _bind_grpc(rpc, settings, tls.rpc))
     if metrics_port is not None:
         serve_metrics(settings.host, metrics_port, pipeline.metrics.whole.collect)
-    identity = Identity(name, settings.model_root or name, grpc_address, siblings.started_s)
+    root = settings.model_root or name
+    identity = Identity(name, root, grpc_address, siblings.started_s, tuple(aliases))
     policy = RequestPolicy(settings.api_key, Origins(settings), pipeline.metrics)
     gateway = servicer.GatewayServicer(pipeline, identity, policy)
     rpc.add(servicer.SERVICE, gateway, accepting=lambda: True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from epd.options import option
+from epd.options import Values, option
 
 DEFAULT_GRPC_PORT = 50051
 
@@ -23,8 +23,8 @@ class GatewaySettings:
     api_server_count: int = option(
         1, "Number of gateway processes, which share the ports, limits and metrics.", min=1, max=256
     )
-    api_key: str | None = option(
-        None, "Demand this bearer key on every route but /health and the page."
+    api_key: Values = option(
+        (), "Demand one of these bearer keys on every route but /health and the page."
     )
     allowed_origins: tuple[str, ...] = option(
         (), "Origin whose web pages may call the API (CORS), or '*'. By default, none."

@@ -24,11 +24,18 @@ class Identity:
     root: str
     grpc_address: str
     started: int
+    aliases: tuple[str, ...] = ()
     version: str = field(default_factory=lambda: metadata.version("epd-serve"))
 
+    @property
+    def names(self) -> tuple[str, ...]:
+        """All that a request's `model` may be."""
+        return self.name, *self.aliases
+
     def check_model(self, name: str | None) -> None:
-        if name and name != self.name:
-            raise UnknownModel(f"the only model here is {self.name!r}", "model")
+        if name and name not in self.names:
+            known = " or ".join(map(repr, self.names))
+            raise UnknownModel(f"the only model here is {known}", "model")
 
 
 async def ask_workers(cluster: Cluster) -> list[worker_pb2.DescribeResponse]:

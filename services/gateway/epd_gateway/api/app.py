@@ -68,9 +68,9 @@ def create_app(
 def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["OpenAI"])
 
-    def card() -> Json:
+    def card(name: str) -> Json:
         return {
-            "id": identity.name,
+            "id": name,
             "object": "model",
             "created": identity.started,
             "owned_by": "epd",
@@ -90,12 +90,12 @@ def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
 
     @routes.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card()]}
+        return {"object": "list", "data": list(map(card, identity.names))}
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> Json:
         identity.check_model(name)
-        return card()
+        return card(name or identity.name)
 
     return routes
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from epd.errors import RequestError
@@ -17,9 +17,9 @@ _SUCCESSES = ("200", "OK")
 
 
 class RequestPolicy:
-    def __init__(self, api_key: str | None, origins: Origins, metrics: Metrics) -> None:
+    def __init__(self, api_keys: Sequence[str], origins: Origins, metrics: Metrics) -> None:
         self.origins = origins
-        self._api_key = api_key
+        self._api_keys = api_keys
         self._metrics = metrics
 
     @contextlib.contextmanager
@@ -40,8 +40,8 @@ class RequestPolicy:
                 self._metrics.failed(record.error or asyncio.CancelledError())
 
     def authenticate(self, headers: Mapping[str, Any]) -> None:
-        if self._api_key:
-            require_bearer(self._api_key, headers.get("authorization"), "API key")
+        if self._api_keys:
+            require_bearer(self._api_keys, headers.get("authorization"), "API key")
 
 
 def fail(record: RequestRecord, error: Exception) -> RequestError:
