@@ -40,6 +40,14 @@ def fingerprint_digest(fields: Mapping[str, str]) -> bytes:
     )
 
 
+def adapted_fingerprint(language: bytes, adapter: str) -> bytes:
+    """A plan's fingerprint under the LoRA adapter with that digest, or under none if it is empty.
+
+    The first block's key starts from it, so no two adapters share any KV.
+    """
+    return digest("adapted", language, adapter) if adapter else language
+
+
 def unit_key(
     fingerprint: bytes, cache_salt: str, shape: Sequence[int], pixels: memoryview
 ) -> bytes:

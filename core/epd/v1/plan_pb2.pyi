@@ -104,7 +104,9 @@ class Plan(_message.Message):
     SPANS_FIELD_NUMBER: _builtins.int
     HISTORY_LEN_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
-    """Digest of the language fingerprint that the worker must have."""
+    """Digest of the language fingerprint that the worker must have. For a LoRA adapter, a digest of
+    that and of the adapter's weights, so a worker that lacks them refuses the plan.
+    """
     cache_salt: _builtins.str
     """Requests with different salts share no cache entry."""
     history_len: _builtins.int

@@ -198,6 +198,26 @@ class Worker(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdaptersEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -213,6 +233,7 @@ class Worker(_message.Message):
     ACCEPTING_FIELD_NUMBER: _builtins.int
     TRACKS_FIELD_NUMBER: _builtins.int
     PACES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
@@ -255,6 +276,12 @@ class Worker(_message.Message):
     def paces(self) -> _containers.MessageMap[_builtins.str, Global___Pace]:
         """By stage, "vision" or "language", for those that have taken a step."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The LoRA adapters that it prefills or decodes with: the hex digest of each one's weights, by
+        the model name that it is served under.
+        """
+
     def __init__(
         self,
         *,
@@ -273,11 +300,12 @@ class Worker(_message.Message):
         accepting: _abc.Iterable[Global___Role.ValueType] | None = ...,
         tracks: _builtins.bool = ...,
         paces: _abc.Mapping[_builtins.str, Global___Pace] | None = ...,
+        adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         signature: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "load", b"load", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "signature", b"signature", "state", b"state", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "adapters", b"adapters", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "signature", b"signature", "state", b"state", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
