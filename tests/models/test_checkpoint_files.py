@@ -96,13 +96,20 @@ def downloads(folder, tmp_path, monkeypatch):
     """Any model on the hub is `folder`, and what is fetched of it comes to the one returned."""
     (target := tmp_path / "downloads").mkdir()
 
-    def download(model, revision, **patterns):
+    def download(model, revision, cache_dir, **patterns):
         for name in filter_repo_objects((path.name for path in folder.iterdir()), **patterns):
-            shutil.copy(folder / name, target)
-        return target
+            shutil.copy(folder / name, cache_dir or target)
+        return cache_dir or target
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
     return target
+
+
+def test_a_download_goes_to_the_folder_that_was_asked_for(downloads, tmp_path):
+    (chosen := tmp_path / "chosen").mkdir()
+    model = open_model("a/b", download_dir=chosen)
+    assert model.checkpoint.weight_files == [chosen / "model.safetensors"]
+    assert not any(downloads.iterdir())
 
 
 def test_pickles_are_downloaded_only_where_there_are_no_safetensors(folder, downloads):
