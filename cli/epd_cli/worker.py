@@ -6,6 +6,8 @@ import logging
 import os
 import secrets
 import socket
+import time
+from importlib import metadata
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -149,6 +151,9 @@ async def serve_worker(
         roles=wire.roles_to_proto(roles),
         address=join_address(_advertised_host(listen, fleet.redis), port),
         pid=os.getpid(),
+        started_ms=time.time_ns() // 10**6,
+        tokenizer=model.checkpoint.tokenizer_digest,
+        llguidance=metadata.version("llguidance"),
         model=served_name,
         max_model_len=room.context_length(naming.max_model_len),
     )

@@ -109,6 +109,14 @@ class Checkpoint:
         return _remembered(keys.digest("tokenizer", version("transformers"), *digests), convert)
 
     @cached_property
+    def tokenizer_digest(self) -> str:
+        """Of the files that `tokenizer_json` reads. Empty if there are none."""
+        shipped = (self.folder / "tokenizer.json").is_file()
+        names = ["tokenizer.json"] if shipped else ["vocab.json", "merges.txt"]
+        digests = [_file_digest(path) for name in names if (path := self.folder / name).is_file()]
+        return keys.digest("vocabulary", *digests).hex() if digests else ""
+
+    @cached_property
     def image_processor(self) -> dict[str, Any]:
         nested = self.read_json("processor_config.json").get("image_processor")
         processor = nested or self.read_json("preprocessor_config.json")

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65pd/v1/worker.proto\x12\x06\x65pd.v1\"m\n\x0b\x46ingerprint\x12/\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1f.epd.v1.Fingerprint.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa2\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x15\n\rpinned_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x14\n\x0cqueued_units\x18\x06 \x01(\r\x12\x1e\n\x16pinned_embedding_bytes\x18\x07 \x01(\x04\"<\n\x04Pace\x12\x0e\n\x06step_s\x18\x01 \x01(\x01\x12\x11\n\tstep_work\x18\x02 \x01(\x01\x12\x11\n\tsustained\x18\x03 \x01(\x08\"\xad\x04\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x05roles\x18\x02 \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x05state\x18\x05 \x01(\x0e\x32\x13.epd.v1.WorkerState\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12#\n\x06vision\x18\t \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12%\n\x08language\x18\n \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12\x15\n\rmax_model_len\x18\x0b \x01(\r\x12\x1a\n\x04load\x18\x0c \x01(\x0b\x32\x0c.epd.v1.Load\x12\x1f\n\taccepting\x18\r \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0e\n\x06tracks\x18\x0e \x01(\x08\x12(\n\x05paces\x18\x0f \x03(\x0b\x32\x19.epd.v1.Worker.PacesEntry\x12.\n\x08\x61\x64\x61pters\x18\x11 \x03(\x0b\x32\x1c.epd.v1.Worker.AdaptersEntry\x12\x11\n\tsignature\x18\x10 \x01(\x0c\x1a:\n\nPacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1b\n\x05value\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Pace:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x11\n\x0f\x44\x65scribeRequest\"\x9d\x01\n\x10\x44\x65scribeResponse\x12\x1e\n\x06worker\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Worker\x12\x38\n\x08\x63ounters\x18\x02 \x03(\x0b\x32&.epd.v1.DescribeResponse.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x14\n\x12ResetCachesRequest\"\x15\n\x13ResetCachesResponse\"!\n\x0cTrackRequest\x12\x11\n\tticket_id\x18\x01 \x01(\t\" \n\rTrackResponse\x12\x0f\n\x07\x61t_work\x18\x01 \x01(\x08*Q\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_ENCODER\x10\x01\x12\x10\n\x0cROLE_PREFILL\x10\x02\x12\x0f\n\x0bROLE_DECODE\x10\x03*^\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x32\xd0\x01\n\rWorkerService\x12=\n\x08\x44\x65scribe\x12\x17.epd.v1.DescribeRequest\x1a\x18.epd.v1.DescribeResponse\x12\x46\n\x0bResetCaches\x12\x1a.epd.v1.ResetCachesRequest\x1a\x1b.epd.v1.ResetCachesResponse\x12\x38\n\x05Track\x12\x14.epd.v1.TrackRequest\x1a\x15.epd.v1.TrackResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65pd/v1/worker.proto\x12\x06\x65pd.v1\"m\n\x0b\x46ingerprint\x12/\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1f.epd.v1.Fingerprint.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa2\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x15\n\rpinned_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x14\n\x0cqueued_units\x18\x06 \x01(\r\x12\x1e\n\x16pinned_embedding_bytes\x18\x07 \x01(\x04\"<\n\x04Pace\x12\x0e\n\x06step_s\x18\x01 \x01(\x01\x12\x11\n\tstep_work\x18\x02 \x01(\x01\x12\x11\n\tsustained\x18\x03 \x01(\x08\"\xe8\x04\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x05roles\x18\x02 \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x05state\x18\x05 \x01(\x0e\x32\x13.epd.v1.WorkerState\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12#\n\x06vision\x18\t \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12%\n\x08language\x18\n \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12\x15\n\rmax_model_len\x18\x0b \x01(\r\x12\x1a\n\x04load\x18\x0c \x01(\x0b\x32\x0c.epd.v1.Load\x12\x1f\n\taccepting\x18\r \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0e\n\x06tracks\x18\x0e \x01(\x08\x12(\n\x05paces\x18\x0f \x03(\x0b\x32\x19.epd.v1.Worker.PacesEntry\x12.\n\x08\x61\x64\x61pters\x18\x11 \x03(\x0b\x32\x1c.epd.v1.Worker.AdaptersEntry\x12\x12\n\nstarted_ms\x18\x14 \x01(\x04\x12\x11\n\ttokenizer\x18\x15 \x01(\t\x12\x12\n\nllguidance\x18\x16 \x01(\t\x12\x11\n\tsignature\x18\x10 \x01(\x0c\x1a:\n\nPacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1b\n\x05value\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Pace:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x11\n\x0f\x44\x65scribeRequest\"\x9d\x01\n\x10\x44\x65scribeResponse\x12\x1e\n\x06worker\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Worker\x12\x38\n\x08\x63ounters\x18\x02 \x03(\x0b\x32&.epd.v1.DescribeResponse.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x14\n\x12ResetCachesRequest\"\x15\n\x13ResetCachesResponse\"!\n\x0cTrackRequest\x12\x11\n\tticket_id\x18\x01 \x01(\t\" \n\rTrackResponse\x12\x0f\n\x07\x61t_work\x18\x01 \x01(\x08*Q\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_ENCODER\x10\x01\x12\x10\n\x0cROLE_PREFILL\x10\x02\x12\x0f\n\x0bROLE_DECODE\x10\x03*^\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x32\xd0\x01\n\rWorkerService\x12=\n\x08\x44\x65scribe\x12\x17.epd.v1.DescribeRequest\x1a\x18.epd.v1.DescribeResponse\x12\x46\n\x0bResetCaches\x12\x1a.epd.v1.ResetCachesRequest\x1a\x1b.epd.v1.ResetCachesResponse\x12\x38\n\x05Track\x12\x14.epd.v1.TrackRequest\x1a\x15.epd.v1.TrackResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,10 +39,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WORKER_ADAPTERSENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._loaded_options = None
   _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=1222
-  _globals['_ROLE']._serialized_end=1303
-  _globals['_WORKERSTATE']._serialized_start=1305
-  _globals['_WORKERSTATE']._serialized_end=1399
+  _globals['_ROLE']._serialized_start=1281
+  _globals['_ROLE']._serialized_end=1362
+  _globals['_WORKERSTATE']._serialized_start=1364
+  _globals['_WORKERSTATE']._serialized_end=1458
   _globals['_FINGERPRINT']._serialized_start=31
   _globals['_FINGERPRINT']._serialized_end=140
   _globals['_FINGERPRINT_FIELDSENTRY']._serialized_start=95
@@ -52,25 +52,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PACE']._serialized_start=307
   _globals['_PACE']._serialized_end=367
   _globals['_WORKER']._serialized_start=370
-  _globals['_WORKER']._serialized_end=927
-  _globals['_WORKER_PACESENTRY']._serialized_start=820
-  _globals['_WORKER_PACESENTRY']._serialized_end=878
-  _globals['_WORKER_ADAPTERSENTRY']._serialized_start=880
-  _globals['_WORKER_ADAPTERSENTRY']._serialized_end=927
-  _globals['_DESCRIBEREQUEST']._serialized_start=929
-  _globals['_DESCRIBEREQUEST']._serialized_end=946
-  _globals['_DESCRIBERESPONSE']._serialized_start=949
-  _globals['_DESCRIBERESPONSE']._serialized_end=1106
-  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_start=1059
-  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_end=1106
-  _globals['_RESETCACHESREQUEST']._serialized_start=1108
-  _globals['_RESETCACHESREQUEST']._serialized_end=1128
-  _globals['_RESETCACHESRESPONSE']._serialized_start=1130
-  _globals['_RESETCACHESRESPONSE']._serialized_end=1151
-  _globals['_TRACKREQUEST']._serialized_start=1153
-  _globals['_TRACKREQUEST']._serialized_end=1186
-  _globals['_TRACKRESPONSE']._serialized_start=1188
-  _globals['_TRACKRESPONSE']._serialized_end=1220
-  _globals['_WORKERSERVICE']._serialized_start=1402
-  _globals['_WORKERSERVICE']._serialized_end=1610
+  _globals['_WORKER']._serialized_end=986
+  _globals['_WORKER_PACESENTRY']._serialized_start=879
+  _globals['_WORKER_PACESENTRY']._serialized_end=937
+  _globals['_WORKER_ADAPTERSENTRY']._serialized_start=939
+  _globals['_WORKER_ADAPTERSENTRY']._serialized_end=986
+  _globals['_DESCRIBEREQUEST']._serialized_start=988
+  _globals['_DESCRIBEREQUEST']._serialized_end=1005
+  _globals['_DESCRIBERESPONSE']._serialized_start=1008
+  _globals['_DESCRIBERESPONSE']._serialized_end=1165
+  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_start=1118
+  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_end=1165
+  _globals['_RESETCACHESREQUEST']._serialized_start=1167
+  _globals['_RESETCACHESREQUEST']._serialized_end=1187
+  _globals['_RESETCACHESRESPONSE']._serialized_start=1189
+  _globals['_RESETCACHESRESPONSE']._serialized_end=1210
+  _globals['_TRACKREQUEST']._serialized_start=1212
+  _globals['_TRACKREQUEST']._serialized_end=1245
+  _globals['_TRACKRESPONSE']._serialized_start=1247
+  _globals['_TRACKRESPONSE']._serialized_end=1279
+  _globals['_WORKERSERVICE']._serialized_start=1461
+  _globals['_WORKERSERVICE']._serialized_end=1669
 # @@protoc_insertion_point(module_scope)

@@ -234,6 +234,9 @@ class Worker(_message.Message):
     TRACKS_FIELD_NUMBER: _builtins.int
     PACES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
+    STARTED_MS_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FIELD_NUMBER: _builtins.int
+    LLGUIDANCE_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
@@ -250,6 +253,12 @@ class Worker(_message.Message):
     """The longest sequence that it takes, in tokens."""
     tracks: _builtins.bool
     """It has WorkerService.Track."""
+    started_ms: _builtins.int
+    """When it started, in milliseconds since 1970."""
+    tokenizer: _builtins.str
+    """A digest of its tokenizer's vocabulary, which must be the gateway's."""
+    llguidance: _builtins.str
+    """The version of the library with which it makes a grammar's masks."""
     signature: _builtins.bytes
     """Only in Redis, where it is the entry's last field: an HMAC-SHA256 under the cluster's token
     of the hash's name and all of the entry's earlier bytes, which begin with its expiry.
@@ -301,11 +310,14 @@ class Worker(_message.Message):
         tracks: _builtins.bool = ...,
         paces: _abc.Mapping[_builtins.str, Global___Pace] | None = ...,
         adapters: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        started_ms: _builtins.int = ...,
+        tokenizer: _builtins.str = ...,
+        llguidance: _builtins.str = ...,
         signature: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "load", b"load", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "adapters", b"adapters", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "signature", b"signature", "state", b"state", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "adapters", b"adapters", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "llguidance", b"llguidance", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "signature", b"signature", "started_ms", b"started_ms", "state", b"state", "tokenizer", b"tokenizer", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

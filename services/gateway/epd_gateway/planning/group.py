@@ -10,12 +10,15 @@ class Group:
     """The fingerprints that a request keeps from its plan to its last token."""
 
     language: bytes
-    vision: bytes  # empty if the request has no media
+    vision: bytes  # empty if the model reads only text
     block_size: int
     max_model_len: int
     """The longest sequence that can be served. It changes as workers come and go, so it may refuse
     a request but never shape one."""
     is_limited_by_workers: bool = False
+    llguidance: str = ""  # the version that its decode workers make masks with
+    adapter: str = ""  # the digest of the adapter's weights, if the request has one
+    parts: tuple[tuple[str, str], ...] = ()  # the workers' share of the `system_fingerprint`
 
     @property
     def limiting_flag(self) -> str:
