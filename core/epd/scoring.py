@@ -4,6 +4,7 @@ A token's logprob comes from the row of the token before it. So prefill, which r
 plan's last token, passes every row that scoring needs.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from epd.errors import InvalidRequest
 from epd.plan import MAX_LOGPROBS, Plan
 from epd.v1 import prefill_pb2
+
+_MESSAGE_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -49,9 +52,11 @@ class Scores(NamedTuple):
     top_tokens: NDArray[np.int32]  # [tokens, top]
     top_logprobs: NDArray[np.float32]  # [tokens, top]
 
-    def to_proto(self) -> prefill_pb2.Scores:
-        columns = {name: column.ravel().tolist() for name, column in self._asdict().items()}
-        return prefill_pb2.Scores(**columns)
+    def to_protos(self) -> Iterator[prefill_pb2.Scores]:
+        """Small ones, which a reader turns into arrays in little time and memory."""
+        for start in range(0, len(self.indexes), _MESSAGE_ROWS):
+            rows, columns = slice(start, start + _MESSAGE_ROWS), self._asdict().items()
+            yield prefill_pb2.Scores(**{name: c[rows].ravel().tolist() for name, c in columns})
 
     @staticmethod
     def from_proto(message: prefill_pb2.Scores) -> "Scores":

@@ -53,6 +53,11 @@ COLLECTED_CALL = 1024
 USUAL_TOKEN_BYTES = 5
 
 
+def scored_token(logprobs: int) -> int:
+    """Of a prompt. Its logprobs are kept as arrays until the request ends."""
+    return 8 + 8 * logprobs
+
+
 def collected_token(logprobs: int | None) -> int:
     """Without its text."""
     return 5 if logprobs is None else 11 + 9 * logprobs

@@ -3,12 +3,21 @@
 The values that are made for each token are named tuples, the quickest frozen value to make.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
+from epd.scoring import Scores, Scoring
 from epd.v1 import decode_pb2
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+NO_TOKEN = -1
+"""In the one delta of a choice that generates nothing."""
+LEAST_LOGPROB = -9999.0
+"""OpenAI's stand-in for minus infinity, which JSON cannot carry."""
 
 
 class Token(NamedTuple):
@@ -61,7 +70,51 @@ class Delta(NamedTuple):
     reasoning: str | None = None  # None unless the token is one of the model's thinking
 
 
-Output = Started | Progress | Delta
+class ScoredToken(NamedTuple):
+    """A token of a prompt. The first has no logprob, nor has a span's or one not asked for."""
+
+    token: int
+    logprob: float | None = None
+    rank: int = 0
+    top_logprobs: tuple[tuple[int, float], ...] = ()
+
+
+class PromptScores:
+    """The logprobs of one prompt, kept as arrays. It is an output once full, before its deltas."""
+
+    def __init__(self, prompt: int, text: str, tokens: tuple[int, ...], scoring: Scoring) -> None:
+        self.prompt = prompt
+        self.text = text  # that is echoed
+        self.tokens = tokens
+        self.top = scoring.top
+        self.next_index = self._start = scoring.start
+        rows = len(tokens) - scoring.start
+        self._ranks = np.zeros(rows, np.int32)  # 0 for a token that is not scored
+        self._logprobs = np.empty((rows, 1 + scoring.top), np.float32)
+        self._top_tokens = np.empty((rows, scoring.top), np.int32)
+
+    @property
+    def is_full(self) -> bool:
+        return self.next_index == len(self.tokens)
+
+    def add(self, scores: Scores) -> None:
+        rows, logprobs = scores.indexes - self._start, (scores.logprobs, scores.top_logprobs)
+        self._ranks[rows] = scores.ranks
+        self._logprobs[rows] = np.fmax(np.column_stack(logprobs), LEAST_LOGPROB)
+        self._top_tokens[rows] = scores.top_tokens
+        self.next_index = int(scores.indexes[-1]) + 1
+
+    def __iter__(self) -> Iterator[ScoredToken]:
+        for row, token in enumerate(self.tokens, start=-self._start):
+            if row < 0 or not (rank := self._ranks.item(row)):
+                yield ScoredToken(token)
+                continue
+            logprob, *others = self._logprobs[row].tolist()
+            top = tuple(zip(self._top_tokens[row].tolist(), others, strict=True))
+            yield ScoredToken(token, logprob, rank, top)
+
+
+Output = Started | Progress | PromptScores | Delta
 
 
 @dataclass(frozen=True)

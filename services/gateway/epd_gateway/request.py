@@ -271,6 +271,15 @@ class ChatOptions(Lenient):
 
 
 @dataclass(frozen=True)
+class ScoreRequest:
+    """Asks for the logprobs of a prompt's own tokens."""
+
+    top: int  # how many alternatives come with each
+    start: int  # the first token to score, counted from the end if negative
+    answer: tuple[int, ...] = ()  # tokens that follow the prompt, in place of any output
+
+
+@dataclass(frozen=True)
 class Request:
     """One prompt, and how to go on from it."""
 
@@ -281,6 +290,20 @@ class Request:
     token_ids: tuple[int, ...] | None = None  # the prompt, where it came tokenised
     add_special_tokens: bool = True
     echo: bool = False
+    scoring: ScoreRequest | None = None
+
+    def __post_init__(self) -> None:
+        if self.options.max_tokens != 0:
+            return
+        if not (self.scoring or self.echo):
+            message = "max_tokens must be at least 1, unless the prompt is scored or echoed"
+            raise InvalidRequest(message, "max_tokens")
+        if self.options.min_tokens:
+            raise InvalidRequest("min_tokens is more than the limit of 0", "min_tokens")
+
+    @property
+    def generates(self) -> bool:
+        return self.options.max_tokens != 0 and not (self.scoring and self.scoring.answer)
 
     @property
     def is_chat(self) -> bool:

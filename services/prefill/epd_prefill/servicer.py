@@ -116,8 +116,8 @@ class _PrefillCall:
         while reported < sequence.prefill_len:
             await self._reservation.until(has_news)
             reported = finished()
-            for scores in sequence.scores:
-                self._outbox.put_nowait(PrefillResponse(scores=scores.to_proto()))
+            for message in (each for scores in sequence.scores for each in scores.to_protos()):
+                self._outbox.put_nowait(PrefillResponse(scores=message))
             sequence.scores.clear()
             self._outbox.put_nowait(PrefillResponse(finished_tokens=reported))
         sequence.embeddings.clear()

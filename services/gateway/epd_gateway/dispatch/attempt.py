@@ -9,7 +9,7 @@ from epd.tasks import race, task_group
 from epd.v1.decode_pb2 import DecodeRequest
 from epd.v1.encoder_pb2 import EncodeRequest
 from epd.v1.plan_pb2 import PrefixSource
-from epd.v1.prefill_pb2 import PrefillRequest
+from epd.v1.prefill_pb2 import PrefillRequest, PrefillResponse, Scoring
 from epd_gateway.dispatch.calls import DecodeCall, PrefillCall, WorkerCalls
 from epd_gateway.dispatch.contacts import Contacts
 from epd_gateway.dispatch.members import Member
@@ -22,8 +22,8 @@ OnToken = Callable[[Token, Member], Awaitable[bool]]
 """Takes a token and the worker that made it, and returns whether the choice is over."""
 
 
-class Attempt:
-    """Every pin belongs to a call, and every call ends with `run`, however that ends."""
+class PrefillAttempt:
+    """The part that needs no decode worker. Every pin belongs to a call, and ends with it."""
 
     def __init__(
         self,
@@ -42,36 +42,18 @@ class Attempt:
         self._contacts = contacts
         self._emit = emit
 
-    async def run(self, sampling: Sampling, generated: int, on_token: OnToken) -> None:
-        decoder = await self._route.decode()
-        start = DecodeRequest.Start(
-            ticket=self._ticket,
-            plan=self._plan,
-            source=self._route.source_for(decoder),
-            sampling=wire.sampling_to_proto(sampling),
-            generated_tokens=generated,
+    async def prefill(
+        self,
+        member: Member,
+        source: PrefixSource | None,
+        held: int,
+        on_news: Callable[[PrefillResponse], Awaitable[bool]],
+        scoring: Scoring | None = None,
+    ) -> None:
+        """Has the prompt computed past the `held` tokens, until `on_news` returns true."""
+        start = PrefillRequest.Start(
+            ticket=self._ticket, plan=self._plan, source=source, scoring=scoring
         )
-        with (
-            self._route.decoding(decoder),
-            closing(self._calls.decode(await self._contacts.approach(decoder), start)) as decode,
-        ):
-            reserved = (await decode.receive()).reserved
-            self._contacts.answered(decoder)
-            self._emit(events.DecodeReserved(reserved.cached_tokens, reserved.needs_prefill))
-            if reserved.needs_prefill:
-                # Decode's next word is `running`, and then prefill's blocks are no longer needed.
-                await race(self._prefill(decoder, decode, reserved.cached_tokens), decode.receive())
-            else:
-                await decode.receive()
-            self._emit(events.DecodeRunning(decoder.worker.id))
-            while not await on_token(await decode.next_token(), decoder):
-                pass
-
-    async def _prefill(self, decoder: Member, decode: DecodeCall, held: int) -> None:
-        """Has the prompt computed past the `held` tokens, and tells decode what it can pull."""
-        member = await self._route.prefill(decoder, held)
-        source = PrefixSource(address=decoder.address, tokens=held)
-        start = PrefillRequest.Start(ticket=self._ticket, plan=self._plan, source=source)
         with (
             self._route.prefilling(member, held),
             closing(self._calls.prefill(await self._contacts.approach(member), start)) as prefill,
@@ -90,10 +72,8 @@ class Attempt:
                         encodes.pop(response.unit_pulled).cancel()
                         continue
                     self._emit(events.PrefillAdvanced(awaits_units=bool(encodes)))
-                    if member is not decoder and response.finished_tokens > held:
-                        pull = PrefixSource(address=member.address, tokens=response.finished_tokens)
-                        decode.send(DecodeRequest(pull=pull))
-                        self._emit(events.PullRequested(decoder.worker.id))
+                    if await on_news(response):
+                        return
 
     async def _encode(self, key: bytes, request_units: int, prefill: PrefillCall) -> None:
         """Has the unit encoded, and holds its pin until cancelled."""
@@ -122,3 +102,46 @@ class Attempt:
             ready = PrefillRequest.UnitReady(key=key, address=member.address)
             prefill.send(PrefillRequest(unit_ready=ready))
             await encode.receive()
+
+
+class Attempt(PrefillAttempt):
+    """Every call ends with `run`, however that ends."""
+
+    async def run(self, sampling: Sampling, generated: int, on_token: OnToken) -> None:
+        decoder = await self._route.decode()
+        start = DecodeRequest.Start(
+            ticket=self._ticket,
+            plan=self._plan,
+            source=self._route.source_for(decoder),
+            sampling=wire.sampling_to_proto(sampling),
+            generated_tokens=generated,
+        )
+        with (
+            self._route.decoding(decoder),
+            closing(self._calls.decode(await self._contacts.approach(decoder), start)) as decode,
+        ):
+            reserved = (await decode.receive()).reserved
+            self._contacts.answered(decoder)
+            self._emit(events.DecodeReserved(reserved.cached_tokens, reserved.needs_prefill))
+            if reserved.needs_prefill:
+                # Decode's next word is `running`, and then prefill's blocks are no longer needed.
+                await race(self._prefill(decoder, decode, reserved.cached_tokens), decode.receive())
+            else:
+                await decode.receive()
+            self._emit(events.DecodeRunning(decoder.worker.id))
+            while not await on_token(await decode.next_token(), decoder):
+                pass
+
+    async def _prefill(self, decoder: Member, decode: DecodeCall, held: int) -> None:
+        """Tells decode what it can pull, and keeps the blocks pinned until cancelled."""
+        member = await self._route.prefill(decoder, held)
+
+        async def on_news(news: PrefillResponse) -> bool:
+            if member is not decoder and news.finished_tokens > held:
+                pull = PrefixSource(address=member.address, tokens=news.finished_tokens)
+                decode.send(DecodeRequest(pull=pull))
+                self._emit(events.PullRequested(decoder.worker.id))
+            return False
+
+        source = PrefixSource(address=decoder.address, tokens=held)
+        await self.prefill(member, source, held, on_news)

@@ -10,6 +10,7 @@ import itertools
 import logging
 import random
 import time
+from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
 from collections.abc import Mapping
@@ -58,44 +59,37 @@ class Dispatcher:
         """A choice that is suspected of killing workers holds this until its next token."""
 
     async def run(self, choice: Choice, on_token: OnToken, emit: events.Listener) -> None:
-        await _Attempts(self, choice, on_token, emit).run()
+        await _ChoiceAttempts(self, choice, on_token, emit).run()
 
 
-class _Attempts:
-    def __init__(
-        self, dispatcher: Dispatcher, choice: Choice, on_token: OnToken, emit: events.Listener
-    ) -> None:
+class Attempts(ABC):
+    """Tries until one attempt ends well. A subclass keeps what the earlier ones have yielded."""
+
+    def __init__(self, dispatcher: Dispatcher, ticket: Ticket, emit: events.Listener) -> None:
         self._dispatcher = dispatcher
         self._cluster = dispatcher.cluster
-        self._choice = choice
-        self._on_token = on_token
+        self._ticket = ticket
         self._emit = emit
-        self._tokens = array("i")
         self._avoid: set[str] = set()
         self._while_suspect = contextlib.AsyncExitStack()
-        # Since the last new token:
+        # Since it last advanced:
         self._deaths: Counter[Roles] = Counter()  # that it may have caused, by the workers' roles
         self._retries = 0
         self._first_retry_s = 0.0
 
     async def run(self) -> None:
-        choice, dispatcher = self._choice, self._dispatcher
         for number in itertools.count():
             ticket = replace(
-                choice.ticket,
-                id=f"{choice.ticket.id}.{number}",
-                resumed=choice.ticket.resumed or number > 0,
+                self._ticket,
+                id=f"{self._ticket.id}.{number}",
+                resumed=self._ticket.resumed or number > 0,
                 alone=self._deaths.total() >= _DEATHS_BEFORE_ALONE,
             )
-            planned = choice.planned.extended(self._tokens)
-            route = await dispatcher.router.route(
-                planned.plan, planned.group, choice.least_len, self._avoid, choice.known_prefixes
-            )
-            contacts = Contacts(dispatcher.calls, ticket.id if self._deaths else None)
+            planned, route = await self._route()
+            contacts = Contacts(self._dispatcher.calls, ticket.id if self._deaths else None)
             self._while_suspect.callback(contacts.stop_tracking)
-            attempt = Attempt(planned, ticket, route, dispatcher.calls, contacts, self._emit)
             try:
-                await self._try(attempt, route, alone=ticket.alone)
+                await self._try(planned, ticket, route, contacts)
                 return
             except (Preempted, Miss, Refused, Unavailable, Unauthenticated) as error:
                 if error.worker is None:
@@ -104,46 +98,36 @@ class _Attempts:
                 if not isinstance(error, Preempted):
                     await self._recover(error, error.worker, contacts)
 
-    async def _try(self, attempt: Attempt, route: Route, *, alone: bool) -> None:
+    @abstractmethod
+    async def _route(self) -> tuple[Planned, Route]:
+        """For the next attempt."""
+
+    @abstractmethod
+    async def _first_worker(self, route: Route) -> Member: ...
+
+    @abstractmethod
+    async def _attempt(
+        self, planned: Planned, ticket: Ticket, route: Route, contacts: Contacts
+    ) -> None: ...
+
+    async def _try(
+        self, planned: Planned, ticket: Ticket, route: Route, contacts: Contacts
+    ) -> None:
         try:
             async with self._while_suspect:
-                if alone:
-                    await route.decode()  # a wait for workers is not spent holding the lock
+                if ticket.alone:
+                    await self._first_worker(route)  # so that no wait for one holds the lock
                     await self._while_suspect.enter_async_context(self._dispatcher.suspect_lock())
-                await attempt.run(self._recoverable(route), len(self._tokens), self._take)
+                await self._attempt(planned, ticket, route, contacts)
         finally:
             self._emit(events.AttemptEnded())
 
-    def _recoverable(self, route: Route) -> Sampling:
-        """Stops decode at the longest sequence that could be prefilled again if it died."""
-        planned, sampling = self._choice.planned, self._choice.sampling
-        longest = max(self._cluster.longest_lately(planned.group.language), route.least_len)
-        room = longest - len(planned.plan.tokens)
-        return replace(sampling, max_tokens=min(sampling.max_tokens, room))
-
-    async def _take(self, token: Token, member: Member) -> bool:
-        if token.position != len(self._tokens):
-            raise RequestError(f"expected token {len(self._tokens)}, and got {token.position}")
-        self._tokens.append(token.token)
+    async def _advanced(self) -> None:
+        """It has yielded something new, so what went wrong before is forgotten."""
+        self._retries = 0
         if self._deaths:
             self._deaths.clear()
             await self._while_suspect.aclose()
-        self._retries = 0
-        if token.finish_reason != FINISH_REASON_LENGTH or not await self._fits_elsewhere():
-            return await self._on_token(token, member)
-        if await self._on_token(token._replace(finish_reason=FINISH_REASON_UNSPECIFIED), member):
-            return True
-        outgrown = Preempted("the sequence has reached the worker's --max-model-len")
-        outgrown.worker = member.address
-        raise outgrown
-
-    async def _fits_elsewhere(self) -> bool:
-        """Whether the limit that was reached is only this worker's, so the answer can go on."""
-        planned = self._choice.planned
-        if len(self._tokens) >= self._choice.sampling.max_tokens:
-            return False
-        length = len(planned.plan.tokens) + len(self._tokens) + 1
-        return await self._cluster.will_hold(planned.group, length)
 
     async def _recover(self, error: RequestError, address: str, contacts: Contacts) -> None:
         self._avoid = {address}
@@ -163,7 +147,7 @@ class _Attempts:
             if (deaths := self._deaths[member.roles]) > _DEATHS_BEFORE_ALONE:
                 raise RequestError(f"{deaths} workers died while serving this request")
             if self._deaths.total() == _DEATHS_BEFORE_ALONE:
-                log.warning("Request %s may kill workers, and runs alone", self._choice.ticket.id)
+                log.warning("Request %s may kill workers, and runs alone", self._ticket.id)
             return
 
         # The rest is not this request's fault, but if it never ends it must not hang the request.
@@ -174,3 +158,59 @@ class _Attempts:
         if overdue and self._retries >= _RETRIES_BEFORE_GIVING_UP:
             raise Unavailable(f"the workers keep failing to serve the request: {error}")
         await asyncio.sleep(min(0.02 * (self._retries - 1) ** 2, 1.0))
+
+
+class _ChoiceAttempts(Attempts):
+    def __init__(
+        self, dispatcher: Dispatcher, choice: Choice, on_token: OnToken, emit: events.Listener
+    ) -> None:
+        super().__init__(dispatcher, choice.ticket, emit)
+        self._choice = choice
+        self._on_token = on_token
+        self._tokens = array("i")
+
+    async def _route(self) -> tuple[Planned, Route]:
+        choice = self._choice
+        planned = choice.planned.extended(self._tokens)
+        route = await self._dispatcher.router.route(
+            planned.plan, planned.group, choice.least_len, self._avoid, choice.known_prefixes
+        )
+        return planned, route
+
+    async def _first_worker(self, route: Route) -> Member:
+        return await route.decode()
+
+    async def _attempt(
+        self, planned: Planned, ticket: Ticket, route: Route, contacts: Contacts
+    ) -> None:
+        attempt = Attempt(planned, ticket, route, self._dispatcher.calls, contacts, self._emit)
+        await attempt.run(self._recoverable(route), len(self._tokens), self._take)
+
+    def _recoverable(self, route: Route) -> Sampling:
+        """Stops decode at the longest sequence that could be prefilled again if it died."""
+        planned, sampling = self._choice.planned, self._choice.sampling
+        longest = max(self._cluster.longest_lately(planned.group.language), route.least_len)
+        room = longest - len(planned.plan.tokens)
+        return replace(sampling, max_tokens=min(sampling.max_tokens, room))
+
+    async def _take(self, token: Token, member: Member) -> bool:
+        if token.position != len(self._tokens):
+            raise RequestError(f"expected token {len(self._tokens)}, and got {token.position}")
+        self._tokens.append(token.token)
+        if self._deaths or self._retries:
+            await self._advanced()
+        if token.finish_reason != FINISH_REASON_LENGTH or not await self._fits_elsewhere():
+            return await self._on_token(token, member)
+        if await self._on_token(token._replace(finish_reason=FINISH_REASON_UNSPECIFIED), member):
+            return True
+        outgrown = Preempted("the sequence has reached the worker's --max-model-len")
+        outgrown.worker = member.address
+        raise outgrown
+
+    async def _fits_elsewhere(self) -> bool:
+        """Whether the limit that was reached is only this worker's, so the answer can go on."""
+        planned = self._choice.planned
+        if len(self._tokens) >= self._choice.sampling.max_tokens:
+            return False
+        length = len(planned.plan.tokens) + len(self._tokens) + 1
+        return await self._cluster.will_hold(planned.group, length)
