@@ -35,7 +35,7 @@ def create_app(
 ) -> FastAPI:
     async def report(request: Request, error: Exception) -> Response:
         assert isinstance(error, HTTPException)
-        return routing_error_response(error, f"{request.method} {request.scope['path']}")
+        return routing_error_response(error, request.method, request.scope["path"])
 
     app = FastAPI(
         title="epd",

@@ -33,6 +33,7 @@ class Connection(HttpToolsProtocol):
         super().__init__(config, state, {})
         self._limits = limits
         self._turns = turns
+        self.url = b""  # a client may be refused before it has sent one
         self._is_arriving = False  # between a request's first byte and its last
         self._has_head = False
         self._closes_at_end = False  # of this request
@@ -172,7 +173,7 @@ class Connection(HttpToolsProtocol):
         else:
             may_answer = cycle is None or cycle.response_complete
         if may_answer:
-            response = error_response(error)
+            response = error_response(error, self.url.decode("latin-1"))
             headers = [*response.raw_headers, (b"connection", b"close")]
             head = STATUS_LINE[response.status_code] + b"".join(b"%b: %b\r\n" % h for h in headers)
             self.transport.write(head + b"\r\n" + response.body)

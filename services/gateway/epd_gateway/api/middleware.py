@@ -6,7 +6,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from epd_gateway.api.errors import error_response
+from epd_gateway.api.errors import error_response, is_anthropic
 from epd_gateway.api.policy import RequestPolicy, fail
 from epd_gateway.telemetry.request_log import RequestRecord
 
@@ -41,7 +41,10 @@ class RecordingMiddleware:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                MutableHeaders(scope=message)["x-request-id"] = record.public_id
+                headers = MutableHeaders(scope=message)
+                headers["x-request-id"] = record.public_id
+                if is_anthropic(path):
+                    headers["request-id"] = record.public_id
             await send(message)
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 broke_off = status == 200 and record.error
@@ -54,7 +57,7 @@ class RecordingMiddleware:
 
 
 class AccessMiddleware:
-    """Refuses other sites' pages, demands the API key, and gives errors OpenAI's shape."""
+    """Refuses other sites' pages, demands the API key, and gives errors their API's shape."""
 
     def __init__(self, app: ASGIApp, policy: RequestPolicy) -> None:
         self._app = app
@@ -70,4 +73,5 @@ class AccessMiddleware:
         except ClientDisconnect:
             pass
         except Exception as error:
-            await error_response(fail(record_of(scope), error))(scope, receive, send)
+            response = error_response(fail(record_of(scope), error), scope["path"])
+            await response(scope, receive, send)

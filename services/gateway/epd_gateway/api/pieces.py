@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic_core import to_json
@@ -16,8 +16,7 @@ _CHARACTERS = 16 << 10
 async def send_json(value: Any, send: Send) -> None:
     """A long array in `value` should be an iterator, and then its items are made as they go out."""
     headers = [(b"content-type", b"application/json")]
-    for piece in _joined(json_fragments(value)):
-        is_last = len(piece) < _PIECE_BYTES
+    for piece, is_last in in_pieces(json_fragments(value)):
         if headers:
             headers += [(b"content-length", b"%d" % len(piece))] * is_last
             await send({"type": "http.response.start", "status": 200, "headers": headers})
@@ -44,11 +43,15 @@ def json_fragments(value: Any) -> Iterator[bytes]:
             yield to_json(value[start : start + _CHARACTERS])[1:-1]
         yield b'"'
     else:
-        yield to_json(value)
+        yield value if isinstance(value, Verbatim) else to_json(value)
 
 
 class Large(dict[str, Any]):
     """An object in an array that is itself written in pieces. Others there are written whole."""
+
+
+class Verbatim(bytes):
+    """A value that is JSON already. If it is in an array's object, that must be `Large`."""
 
 
 def _items(items: Iterator[Any]) -> Iterator[bytes]:
@@ -61,12 +64,12 @@ def _items(items: Iterator[Any]) -> Iterator[bytes]:
             yield to_json([first, *itertools.islice(items, _ITEMS - 1)])[1:-1]
 
 
-def _joined(fragments: Iterator[bytes]) -> Iterator[bytes]:
-    """Only the last piece is short."""
+def in_pieces(fragments: Iterable[bytes]) -> Iterator[tuple[bytes, bool]]:
+    """Each piece, and whether it is the last. Only that one is short."""
     piece = bytearray()
     for fragment in fragments:
         piece += fragment
         if len(piece) >= _PIECE_BYTES:
-            yield bytes(piece)
+            yield bytes(piece), False
             piece.clear()
-    yield bytes(piece)
+    yield bytes(piece), True

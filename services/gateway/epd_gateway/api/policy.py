@@ -6,7 +6,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from epd.errors import RequestError
+from epd.errors import RequestError, Unauthenticated
 from epd.fleet.credentials import require_bearer
 from epd.status import reportable
 from epd_gateway.api.origins import Origins
@@ -40,8 +40,14 @@ class RequestPolicy:
                 self._metrics.failed(record.error or asyncio.CancelledError())
 
     def authenticate(self, headers: Mapping[str, Any]) -> None:
-        if self._api_keys:
-            require_bearer(self._api_keys, headers.get("authorization"), "API key")
+        """Anthropic's clients send `x-api-key`, or both headers. One right key is enough."""
+        if not self._api_keys:
+            return
+        if key := headers.get("x-api-key"):
+            with contextlib.suppress(Unauthenticated):
+                require_bearer(self._api_keys, f"Bearer {key}", "API key")
+                return
+        require_bearer(self._api_keys, headers.get("authorization"), "API key")
 
 
 def fail(record: RequestRecord, error: Exception) -> RequestError:

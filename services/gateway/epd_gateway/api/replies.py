@@ -6,22 +6,25 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
-from typing import Any
 
 from pydantic_core import to_json
 
+from epd.errors import RequestError
+from epd_gateway.api.answer import Generate, Json
+from epd_gateway.api.details import Speller, stats
+from epd_gateway.api.errors import error_body
 from epd_gateway.api.pieces import Large
 from epd_gateway.api.schema import ChatBody, GenerationBody
+from epd_gateway.api.sse import EventStream
 from epd_gateway.api.transcript import Transcript, Transcripts
 from epd_gateway.output import Delta, Output, Progress, Started, Summary
 from epd_gateway.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
 Deltas = Sequence[Delta] | Transcript
 
 
 class Replies(ABC):
-    """Writes the reply to one request: by `event` and `last_chunk`, or by `whole`.
+    """The `Answer` of the routes that have choices.
 
     What has an item for each token is an iterator, which is written without ever being a list.
     """
@@ -39,6 +42,7 @@ class Replies(ABC):
         }
         self._tokenizer = tokenizer
         self._body = body
+        self._speller = Speller(tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._prompts: Sequence[Sequence[int]] = ()
         self._tokens: Counter[int] = Counter()  # written so far by `_choice`, by choice
         self._characters: Counter[int] = Counter()
@@ -46,6 +50,22 @@ class Replies(ABC):
         counts = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
         self._only_text_varies = not (counts or body.return_token_ids)
         self._frames: dict[tuple[int, bool], list[bytes]] = {}  # by choice, and if it thinks
+
+    async def collect(self, generate: Generate, transcripts: Transcripts) -> Json:
+        return self.whole(transcripts, await generate(transcripts.add))
+
+    async def stream(self, generate: Generate, _: Transcripts, events: EventStream) -> None:
+        async def write(output: Output) -> None:
+            if data := self.event(output):
+                await events.write(data)
+
+        summary = await generate(write)
+        if self._body.stream_options.include_usage or self._body.return_stats:
+            await events.write(to_json(self.last_chunk(summary)))
+        await events.write(b"[DONE]", last=True)
+
+    async def break_off(self, error: RequestError, events: EventStream) -> None:
+        await events.write(to_json(error_body(error)), last=True)
 
     def event(self, output: Output) -> bytes | None:
         """The JSON of `chunk`. Most tokens' differ only in a text, so the rest is written once."""
@@ -110,25 +130,7 @@ class Replies(ABC):
     def _totals(self, summary: Summary) -> Json:
         usage = _usage(summary.prompt_tokens, summary.completion_tokens, summary.reasoning_tokens)
         usage["prompt_tokens_details"] = {"cached_tokens": summary.cached_tokens}
-        stats = {
-            "units_encoded": summary.units_encoded,
-            "units_reused": summary.units_reused,
-            "recoveries": summary.recoveries,
-            "media_sizes": [{"width": w, "height": h} for w, h in summary.media_sizes],
-            "timeline": [asdict(entry) for entry in summary.timeline],
-            "seconds": {stage: round(s, 6) for stage, s in summary.stage_seconds.items()},
-        }
-        return {"usage": usage, "stats": stats} if self._body.return_stats else {"usage": usage}
-
-    def _spelling(self, token: int) -> str:
-        """Half a character is written as its bytes, so that distinct tokens stay distinct."""
-        if self._body.return_tokens_as_token_ids:
-            return f"token_id:{token}"
-        data = self._tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return {"usage": usage} | ({"stats": stats(summary)} if self._body.return_stats else {})
 
     def _preamble(self) -> Json:
         """What a whole reply, or a stream's first token, has besides its choices."""
@@ -195,15 +197,7 @@ class ChatReplies(Replies):
         return list(calls.values())
 
     def _logprobs(self, deltas: Deltas) -> Json:
-        def entry(token: int, logprob: float | None) -> Json:
-            data = list(self._tokenizer.token_bytes(token))
-            return {"token": self._spelling(token), "logprob": logprob, "bytes": data}
-
-        content = (
-            entry(d.token, d.logprob) | {"top_logprobs": [entry(*top) for top in d.top_logprobs]}
-            for d in deltas
-        )
-        return {"content": content}
+        return {"content": map(self._speller.logprobs, deltas)}
 
 
 class CompletionReplies(Replies):
@@ -218,11 +212,11 @@ class CompletionReplies(Replies):
 
     def _logprobs(self, deltas: Deltas) -> Json:
         return {
-            "tokens": (self._spelling(delta.token) for delta in deltas),
+            "tokens": (self._speller.spell(delta.token) for delta in deltas),
             "token_logprobs": (delta.logprob for delta in deltas),
             "top_logprobs": (
                 {
-                    self._spelling(t): p
+                    self._speller.spell(t): p
                     for t, p in (*delta.top_logprobs, (delta.token, delta.logprob))
                 }
                 for delta in deltas

@@ -1,5 +1,7 @@
 """The bodies of OpenAI's and vLLM's requests, and how they become the pipeline's."""
 
+from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
@@ -80,6 +82,12 @@ class GenerationBody(ModelBody, Options):
     return_tokens_as_token_ids: bool = False
     return_stats: bool = False
     return_progress: bool = False
+
+    own_names: ClassVar[Mapping[str, str]] = {}
+    """What this API calls a chat's fields, for errors."""
+
+    @abstractmethod
+    def requests(self) -> list[Request]: ...
 
 
 class ChatBody(GenerationBody, Conversation):

@@ -1,16 +1,16 @@
-"""Keeps the deltas of an answer that is not streamed, in a fifteenth of their own size."""
+"""Keeps the deltas of an answer that is needed whole, in a fifteenth of their own size."""
 
 import itertools
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from epd_gateway import costs
 from epd_gateway.budget import Account
 from epd_gateway.output import CallDelta, Delta, Output, Started
 
 _TOP_UP_BYTES = 64 << 10
-_WHAT = "the answer, which is smaller with fewer max_tokens, n or logprobs, or as a stream"
+_WHAT = "the answer, which is smaller with fewer max_tokens, n or logprobs"
 
 
 class Transcript:
@@ -76,10 +76,12 @@ class Transcript:
 class Transcripts:
     """Of one request. The answer that it asks for is charged before any worker hears of it."""
 
-    def __init__(self, account: Account, logprobs: int | None) -> None:
+    def __init__(self, account: Account, logprobs: int | None, *, streamed: bool = False) -> None:
         self.prompts: tuple[tuple[int, ...], ...] = ()
         self.by_choice: defaultdict[int, Transcript] = defaultdict(Transcript)
-        self._account = account
+        self._take = account.take
+        self._top_up = account.overdraw if streamed else account.take
+        self._what = _WHAT if streamed else f"{_WHAT}, or as a stream"
         self._token_cost = costs.collected_token(logprobs)
         self._token_cost += costs.USUAL_TOKEN_BYTES * costs.COLLECTED_TEXT_BYTE
         self._credit = 0
@@ -87,12 +89,12 @@ class Transcripts:
     async def add(self, output: Output) -> None:
         if isinstance(output, Started):
             self.prompts = output.prompts
-            self._prepay(output.expected_tokens * self._token_cost)
+            self._prepay(self._take, output.expected_tokens * self._token_cost)
         elif isinstance(output, Delta):
             self._credit -= self.by_choice[output.choice].add(output)
             if self._credit < 0:
-                self._prepay(_TOP_UP_BYTES - self._credit)
+                self._prepay(self._top_up, _TOP_UP_BYTES - self._credit)
 
-    def _prepay(self, amount: int) -> None:
-        self._account.take(amount, _WHAT)
+    def _prepay(self, take: Callable[[int, str], None], amount: int) -> None:
+        take(amount, self._what)
         self._credit += amount
