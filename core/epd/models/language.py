@@ -4,10 +4,12 @@ Nothing here imports torch: the gateway and the memory estimate read these too.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
+from epd.errors import StartupError
 from epd.models.layers import CacheSpec, FeedForwardConfig, MixerConfig, Shape
+from epd.models.shards import Shard
 
 
 @dataclass(frozen=True)
@@ -135,3 +137,15 @@ class DecoderConfig:
         halves = (half for layer in self.layers for half in (layer.mixer, layer.ffn))
         in_layers = sum(half.parameters(self.hidden_size) for half in halves)
         return in_layers + self.table_parameters + self.ends.linear_parameters(self)
+
+    def of_rank(self, shard: Shard) -> "DecoderConfig":
+        """With only the heads that this rank holds, and so with what it stores."""
+        layers = (replace(layer, mixer=layer.mixer.of_rank(shard)) for layer in self.layers)
+        return replace(self, layers=tuple(layers))
+
+    def check_ranks(self, size: int, flag: str = "--tensor-parallel-size") -> None:
+        if size > (heads := min(layer.mixer.heads for layer in self.layers)):
+            raise StartupError(
+                f"{flag} {size} cannot work: each rank needs a head, and a layer of this model has "
+                f"{heads}. Use a size from 1 to {heads}"
+            )

@@ -4,10 +4,19 @@
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self
+
+from epd.models.shards import Heads, Shard, Split
 
 Shape = tuple[int, ...]
+
+
+class Cut(NamedTuple):
+    """How an array that a mixer stores is divided among ranks."""
+
+    dim: int
+    split: Split
 
 
 @dataclass(frozen=True)
@@ -37,7 +46,17 @@ class MixerConfig(Protocol):
     def states(self) -> tuple[Shape, ...]:
         """The float32 arrays that it carries from one token to the next."""
 
+    @property
+    def heads(self) -> int:
+        """Every rank needs one."""
+
     def parameters(self, hidden_size: int) -> int: ...
+
+    def of_rank(self, shard: Shard) -> Self:
+        """With only the heads that this rank holds."""
+
+    def cuts(self, shard: Shard) -> tuple[Cut, ...]:
+        """Of a block of each of its `caches`, or else of each of its `states`."""
 
 
 class FeedForwardConfig(Protocol):
@@ -79,6 +98,16 @@ class _Heads:
 
     def parameters(self, hidden_size: int) -> int:
         return (self.projected_heads + self.heads) * self.head_dim * hidden_size
+
+    def dealt(self, shard: Shard) -> Heads:
+        return shard.heads(self.heads, self.kv_heads)
+
+    def of_rank(self, shard: Shard) -> Self:
+        heads, kv_heads = self.dealt(shard)
+        return replace(self, heads=heads.own, kv_heads=kv_heads.own)
+
+    def cuts(self, shard: Shard) -> tuple[Cut, ...]:
+        return (Cut(1, self.dealt(shard).keys),) * len(self.caches)
 
 
 @dataclass(frozen=True)
@@ -153,6 +182,21 @@ class DeltaConfig:
     def parameters(self, hidden_size: int) -> int:
         gates_and_output = 2 * self.heads * (self.head_dim + 1)
         return (self.channels + gates_and_output) * hidden_size + self.channels * self.taps
+
+    def dealt(self, shard: Shard) -> Heads:
+        return shard.heads(self.heads, self.key_heads)
+
+    def dealt_channels(self, shard: Shard) -> Split:
+        heads, key_heads = self.dealt(shard)
+        keys = key_heads.times(self.key_dim)
+        return keys.then(keys).then(heads.times(self.head_dim))
+
+    def of_rank(self, shard: Shard) -> Self:
+        heads, key_heads = self.dealt(shard)
+        return replace(self, heads=heads.own, key_heads=key_heads.own)
+
+    def cuts(self, shard: Shard) -> tuple[Cut, ...]:
+        return Cut(1, self.dealt_channels(shard)), Cut(0, self.dealt(shard).queries)
 
 
 @dataclass(frozen=True)

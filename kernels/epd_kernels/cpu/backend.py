@@ -47,6 +47,10 @@ class CpuKernels:
         """Run `compute`, and keep its calls, to repeat them on its inputs' later values."""
         return self._runtime.record(compute)
 
+    def call_out(self, call: Callable[[], None]) -> None:
+        """Make a call that writes tensors in place. A recording repeats it, whatever it does."""
+        self._runtime.call_out(call)
+
     def linear(
         self,
         weight: Weight,

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from epd_kernels.cpu import _native
@@ -31,6 +31,14 @@ class Runtime:
         function(self._handle, *args)
         if self._tapes and (tape := self._tapes.get(threading.get_ident())):
             function(tape.recording(), *args)
+
+    def call_out(self, call: Callable[[], None]) -> None:
+        if not (tape := self._tapes.get(threading.get_ident())):
+            call()
+            return
+        with _disable_current_modes():
+            call()
+        tape.note(call)
 
     def pack(self, *args: int) -> None:
         _native.pack(self._handle, *args)
@@ -82,7 +90,7 @@ class _Tape(TorchDispatchMode):
             self.calls.append(partial(_native.replay, self._runtime, self._latest))
         return self._latest
 
-    def _note(self, call: Callable[[], object]) -> None:
+    def note(self, call: Callable[[], object]) -> None:
         self.calls.append(call)
         self._latest = None
 
@@ -100,9 +108,9 @@ class _Tape(TorchDispatchMode):
             raise ValueError(f"cannot record {operation}, which reads a tensor's value")
         self._alive.append(result)
         if operation._schema.is_mutable:
-            self._note(call)
+            self.note(call)
         elif operation not in _ALLOCATIONS and not _storages(result) <= _storages(args):
-            self._note(partial(_recompute, call, results))
+            self.note(partial(_recompute, call, results))
         return result
 
 

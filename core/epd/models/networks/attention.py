@@ -9,16 +9,17 @@ from epd.models.networks.layer import LayerContext, LayerInputs, by_head
 class Attention:
     def __init__(self, config: AttentionConfig, layer: int, context: LayerContext) -> None:
         load, hidden, name = context.load, context.config.hidden_size, context.name(layer)
-        q, kv = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        heads, kv_heads = config.dealt(load.shard)
+        q, kv = heads.times(config.head_dim), kv_heads.times(config.head_dim)
         attention = f"{name}.self_attn"
         context.use_rope(config.rope)
         self._config = config
         self._kernels = load.kernels
         self._cache = context.first_cache(layer)
         self._norm = context.norm(f"{name}.input_layernorm")
-        with_gates = 2 * q if config.gated else q
+        with_gates = q.times(2) if config.gated else q
         self._qkv = load.linear(attention, hidden, q_proj=with_gates, k_proj=kv, v_proj=kv)
-        self._heads = [with_gates // config.head_dim, config.kv_heads, config.kv_heads]
+        self._heads = [with_gates.own // config.head_dim, kv_heads.own, kv_heads.own]
         self._qk_norms = [
             context.norm(f"{attention}.{norm}", config.head_dim)
             for norm in (("q_norm", "k_norm") if config.qk_norm else ())

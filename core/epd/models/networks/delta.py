@@ -12,17 +12,19 @@ from epd_kernels.ops import DeltaGates
 class Delta:
     def __init__(self, config: DeltaConfig, layer: int, context: LayerContext) -> None:
         load, hidden, eps = context.load, context.config.hidden_size, context.config.norm_eps
-        name, heads = f"{context.name(layer)}.linear_attn", config.heads
-        keys, values = config.key_heads * config.key_dim, heads * config.head_dim
-        self._config = config
+        name = f"{context.name(layer)}.linear_attn"
+        heads, key_heads = config.dealt(load.shard)
+        keys, values = key_heads.times(config.key_dim), heads.times(config.head_dim)
+        channels = config.dealt_channels(load.shard)
+        self._config = config.of_rank(load.shard)
         self._kernels = load.kernels
         self._state = context.first_state(layer)
         self._norm = context.norm(f"{context.name(layer)}.input_layernorm")
-        self._in = load.linear(name, hidden, in_proj_qkv=config.channels, in_proj_z=values)
-        self._qkv_sizes = [keys, keys, values]
+        self._in = load.linear(name, hidden, in_proj_qkv=channels, in_proj_z=values)
+        self._qkv_sizes = [keys.own, keys.own, values.own]
         # An error in a gate lasts as long as the state does, and their rows are few.
         self._gates = load.unquantised().linear(name, hidden, in_proj_a=heads, in_proj_b=heads)
-        taps = load.floats(f"{name}.conv1d.weight", config.channels, 1, config.taps)
+        taps = load.floats(f"{name}.conv1d.weight", channels, 1, config.taps)
         self._taps = taps[:, 0].T.contiguous()
         self._rates = _exp(load.floats(f"{name}.A_log", heads))
         self._decay_bias = load.floats(f"{name}.dt_bias", heads)

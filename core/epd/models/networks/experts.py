@@ -3,12 +3,15 @@
 from torch import Tensor
 
 from epd.models.layers import ExpertsConfig, MlpConfig
+from epd.models.networks.group import gather, take
 from epd.models.networks.layer import LayerContext, LayerInputs
 from epd.models.networks.mlp import GatedMlp
 from epd_kernels.ops import Routing
 
 
 class RoutedMlps:
+    """A rank holds some rows of every expert, so any routing gives it the same work."""
+
     def __init__(
         self, config: ExpertsConfig, router: str, name: str, context: LayerContext
     ) -> None:
@@ -16,6 +19,8 @@ class RoutedMlps:
         self._config = config
         self._kernels = load.kernels
         self._router = load.router(router, config.experts, hidden)
+        self._group = load.group
+        self._hidden, self._inner = map(load.shard.rows, (hidden, expert.intermediate_size))
         self._gate_up, self._down = load.experts(
             name, config.experts, hidden, expert.intermediate_size, expert.activation
         )
@@ -26,8 +31,10 @@ class RoutedMlps:
 
     def __call__(self, x: Tensor, routing: Routing, residual: Tensor | None = None) -> Tensor:
         for_each = x[:, None].expand(-1, self._config.chosen, -1)  # [tokens, chosen, hidden]
-        outputs = self._down(self._gate_up(for_each, routing.experts), routing.experts)
-        return self._kernels.combine(outputs, routing.weights, residual)
+        inner = gather(self._group, self._gate_up(for_each, routing.experts), self._inner)
+        own = None if residual is None else take(residual, self._hidden, dim=1)
+        summed = self._kernels.combine(self._down(inner, routing.experts), routing.weights, own)
+        return gather(self._group, summed, self._hidden)
 
 
 class _SharedExpert:

@@ -18,20 +18,21 @@ class GemmaAttention:
     def __init__(self, config: GemmaAttentionConfig, layer: int, context: LayerContext) -> None:
         load, hidden, dim = context.load, context.config.hidden_size, config.head_dim
         name, attention = context.name(layer), f"{context.name(layer)}.self_attn"
+        heads, kv_heads = config.dealt(load.shard)
         context.use_rope(config.rope)
-        self._config = config
+        self._config = config.of_rank(load.shard)
         self._kernels = load.kernels
         self._cache = context.first_cache(layer if config.kv_layer is None else config.kv_layer)
         self._norm = context.norm(f"{name}.input_layernorm")
         self._q_norm = context.norm(f"{attention}.q_norm", dim)
-        projections = {"q_proj": config.heads * dim}
+        projections = {"q_proj": heads.times(dim)}
         if config.caches:
             kv = ("k_proj",) if config.keys_as_values else ("k_proj", "v_proj")
-            projections |= dict.fromkeys(kv, config.kv_heads * dim)
+            projections |= dict.fromkeys(kv, kv_heads.times(dim))
             self._k_norm = context.norm(f"{attention}.k_norm", dim)
             self._v_norm = load.kernels.rms_norm(torch.ones(dim), context.config.norm_eps)
         self._qkv = load.linear(attention, hidden, **projections)
-        self._out = load.linear(attention, config.heads * dim, o_proj=hidden)
+        self._out = load.linear(attention, heads.times(dim), o_proj=hidden)
         self._out_norm = context.norm(f"{name}.post_attention_layernorm")
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:

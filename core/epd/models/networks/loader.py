@@ -2,6 +2,8 @@
 
 A network names a projection and its size, and gets a layer. It never sees the matrix, so it is
 the same code however that is stored, rounded or divided.
+
+A size that is a number is whole on every rank. One that is a `Split`, as of heads, is this rank's.
 """
 
 from collections.abc import Callable
@@ -11,8 +13,10 @@ from torch import Tensor
 
 from epd.errors import StartupError
 from epd.models.networks import stacking
+from epd.models.networks.group import Alone, Group, between_gathers, take
 from epd.models.networks.matrices import Matrix, read_fused, read_matrix
 from epd.models.networks.weights import Weights
+from epd.models.shards import Split
 from epd.settings import Quantization
 from epd_kernels.ops import Activation, GroupedLinear, Kernels, Linear, Norm, Weight
 from epd_kernels.quantization import to_fp8, to_int8
@@ -40,45 +44,66 @@ class Loader:
     """An activation, `act`, is spelt as a config's `hidden_act` is."""
 
     def __init__(
-        self, weights: Weights, kernels: Kernels, quantization: Quantization = "none"
+        self,
+        weights: Weights,
+        kernels: Kernels,
+        quantization: Quantization = "none",
+        *,
+        group: Group | None = None,
     ) -> None:
         self.weights = weights
         self.kernels = kernels
+        self.group = group or Alone()
+        self.shard = self.group.shard
         self._quantization = quantization
 
     def unquantised(self) -> "Loader":
         """Rounds nothing as it loads, for small projections that much depends on."""
-        return Loader(self.weights, self.kernels)
+        return Loader(self.weights, self.kernels, group=self.group)
 
     def linear(
         self,
         prefix: str,
-        inputs: int | tuple[int, ...],
+        inputs: int | Split | tuple[int, ...],
         act: str | None = None,
         /,
-        **outputs: int,
+        **outputs: int | Split,
     ) -> Linear:
         """The named projections of one input, side by side. A convolution's input is a shape."""
-        matrices, bias = self._projections(prefix, inputs, outputs)
-        return stacking.linear(self.kernels, matrices, bias, activation(act) if act else None)
+        shape = (inputs.total,) if isinstance(inputs, Split) else inputs
+        shape = shape if isinstance(shape, tuple) else (shape,)
+        rows, gathered = self._rows(outputs)
+        matrices, bias = self._projections(prefix, shape, rows)
+        layer = stacking.linear(self.kernels, matrices, bias, activation(act) if act else None)
+        return between_gathers(
+            self.group, layer, inputs if isinstance(inputs, Split) else None, gathered
+        )
 
     def gated_linear(self, prefix: str, inputs: int, act: str, /, **outputs: int) -> Linear:
         """`outputs` names the gate and then the value."""
-        matrices, bias = self._projections(prefix, inputs, outputs)
-        return stacking.gated_linear(self.kernels, matrices, bias, activation(act))
+        (inner,) = set(outputs.values())
+        rows = self.shard.rows(inner)
+        matrices, bias = self._projections(prefix, (inputs,), dict.fromkeys(outputs, rows))
+        layer = stacking.gated_linear(self.kernels, matrices, bias, activation(act))
+        return between_gathers(self.group, layer, None, rows)
 
     def output_head(self, name: str, vocabulary: int, hidden: int) -> Linear:
-        matrix = self._matrix(name, vocabulary, hidden)
-        return stacking.linear(self.kernels, [matrix], float32_output=True)
+        rows = self.shard.rows(vocabulary)
+        matrix = self._matrix(name, rows, hidden)
+        layer = stacking.linear(self.kernels, [matrix], float32_output=True)
+        return between_gathers(self.group, layer, None, rows)
 
     def router(self, name: str, experts: int, hidden: int) -> Linear:
-        return self.unquantised().output_head(f"{name}.weight", experts, hidden)
+        """Whole on every rank, since computing its few rows is quicker than gathering them."""
+        matrix = read_matrix(self.weights, f"{name}.weight", experts, (hidden,))
+        return stacking.linear(self.kernels, [matrix], float32_output=True)
 
     def experts(
         self, prefix: str, count: int, hidden: int, inner: int, act: str
     ) -> tuple[GroupedLinear, GroupedLinear]:
         """The gated projection of every expert, and then the one back down.
 
+        Each reads a whole input, and makes only this rank's `Shard.rows` of its outputs.
         They may be stored singly or fused, and fused ones either way round.
         """
         kernels, gate = self.kernels, activation(act)
@@ -88,8 +113,9 @@ class Loader:
                 return stacking.experts(kernels, ups, gate), stacking.experts(kernels, downs)
 
             def each(name: str, outputs: int, inputs: int) -> list[Matrix]:
+                rows = self.shard.rows(outputs)
                 names = (f"{prefix}.{expert}.{name}.weight" for expert in range(count))
-                return [self._matrix(name, outputs, inputs) for name in names]
+                return [self._matrix(name, rows, inputs) for name in names]
 
             gates, values = each("gate_proj", inner, hidden), each("up_proj", inner, hidden)
             return (
@@ -106,9 +132,11 @@ class Loader:
         weight, bias = (self.weights.tensor(f"{name}.{part}", width) for part in ("weight", "bias"))
         return self.kernels.layer_norm(weight, bias, eps)
 
-    def floats(self, name: str, *shape: int) -> Tensor:
+    def floats(self, name: str, rows: int | Split, *shape: int) -> Tensor:
         """A small tensor, on the device and in float32."""
-        return self.weights.tensor(name, *shape).to(self.kernels.device, torch.float32, copy=True)
+        rows = rows if isinstance(rows, Split) else self.shard.whole(rows)
+        stored = take(self.weights.tensor(name, rows.total, *shape), rows)
+        return stored.to(self.kernels.device, torch.float32, copy=True)
 
     def table(self, name: str, *shape: int) -> Tensor:
         """Rows to look up, on the device and in the activations' type."""
@@ -121,15 +149,25 @@ class Loader:
         narrowest = min(stored.dtype, self.kernels.dtype, key=lambda dtype: dtype.itemsize)
         return stored.to(self.kernels.device, narrowest, copy=True)
 
+    def _rows(self, outputs: dict[str, int | Split]) -> tuple[dict[str, Split], Split | None]:
+        """This rank's rows of each projection, and how the result is divided if it must be whole.
+
+        Several whole results would have to be sorted once gathered, so each rank computes them.
+        """
+        (first, size), *others = outputs.items()
+        if isinstance(size, int) and not others:
+            return {first: self.shard.rows(size)}, self.shard.rows(size)
+        whole = self.shard.whole
+        return {n: whole(s) if isinstance(s, int) else s for n, s in outputs.items()}, None
+
     def _projections(
-        self, prefix: str, inputs: int | tuple[int, ...], outputs: dict[str, int]
+        self, prefix: str, inputs: tuple[int, ...], outputs: dict[str, Split]
     ) -> tuple[list[Matrix], Tensor | None]:
-        read, shape = self.weights.tensor, inputs if isinstance(inputs, tuple) else (inputs,)
-        sizes = {f"{prefix}.{name}": size for name, size in outputs.items()}
-        matrices = [self._matrix(f"{name}.weight", size, *shape) for name, size in sizes.items()]
+        read, named = self.weights.tensor, [(f"{prefix}.{n}", rows) for n, rows in outputs.items()]
+        matrices = [self._matrix(f"{name}.weight", rows, *inputs) for name, rows in named]
         bias = None
-        if any(f"{name}.bias" in self.weights for name in sizes):
-            bias = torch.cat([read(f"{name}.bias", size) for name, size in sizes.items()])
+        if any(f"{name}.bias" in self.weights for name, _ in named):
+            bias = torch.cat([take(read(f"{name}.bias", rows.total), rows) for name, rows in named])
         return matrices, bias
 
     def _fused_experts(
@@ -140,13 +178,14 @@ class Loader:
         telling, turned = (down, (inner, hidden)) if inner != hidden else (up, (hidden, 2 * inner))
         transposed = telling in self.weights and self.weights.shape(telling)[1:] == turned
 
-        def read(name: str, outputs: int, inputs: int) -> list[Matrix]:
+        def read(name: str, outputs: Split, inputs: int) -> list[Matrix]:
             stored = read_fused(self.weights, name, count, outputs, inputs, transposed=transposed)
             return [self._rounded(name, matrix) for matrix in stored]
 
-        return read(up, 2 * inner, hidden), read(down, hidden, inner)
+        gates = self.shard.rows(inner)
+        return read(up, gates.then(gates), hidden), read(down, self.shard.rows(hidden), inner)
 
-    def _matrix(self, name: str, outputs: int, *inputs: int) -> Matrix:
+    def _matrix(self, name: str, outputs: Split, *inputs: int) -> Matrix:
         return self._rounded(name, read_matrix(self.weights, name, outputs, inputs))
 
     def _rounded(self, name: str, matrix: Matrix) -> Matrix:

@@ -12,7 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from epd.errors import StartupError
+from epd.models.networks.group import take
 from epd.models.networks.weights import Weights
+from epd.models.shards import Shard, Split
 from epd_kernels.ops import GROUP_STEP, Fp8Weight, Int4Weight, Weight
 
 _NIBBLES_PER_WORD = 8
@@ -29,23 +31,29 @@ class Matrix:
     """int64: the input that each column takes, if they are not simply in order."""
 
 
-def read_matrix(weights: Weights, name: str, outputs: int, inputs: tuple[int, ...]) -> Matrix:
-    """`name` is that of the plain tensor, and a convolution has several `inputs`."""
+def read_matrix(
+    weights: Weights, name: str, outputs: int | Split, inputs: tuple[int, ...]
+) -> Matrix:
+    """`name` is that of the plain tensor, and a convolution has several `inputs`.
+
+    Of a `Split` it reads this rank's rows. Each row gets its own scales, so a cut may go anywhere.
+    """
     layer = name.removesuffix(".weight")
+    rows = outputs if isinstance(outputs, Split) else Shard().whole(outputs)
     if f"{layer}.qzeros" in weights:
-        return _awq(_Parts(layer, weights, weights.raw), outputs, inputs[0])
-    if matrix := _compressed(_Parts(name, weights, weights.raw), outputs, inputs[0]):
+        return _awq(_Parts(layer, weights, weights.raw), rows, inputs[0])
+    if matrix := _compressed(_Parts(name, weights, weights.raw), rows, inputs[0]):
         return matrix
-    return Matrix(weights.tensor(name, outputs, *inputs).flatten(1), outputs)
+    return Matrix(take(weights.tensor(name, rows.total, *inputs).flatten(1), rows), rows.own)
 
 
 def read_fused(
-    weights: Weights, name: str, count: int, outputs: int, inputs: int, *, transposed: bool
+    weights: Weights, name: str, count: int, rows: Split, inputs: int, *, transposed: bool
 ) -> list[Matrix]:
     """The matrices of `count` experts, whose tensors are stacked along a first dimension."""
 
     def turned(tensor: Tensor) -> Tensor:
-        return tensor.T.contiguous() if transposed and tensor.dim() == 2 else tensor
+        return tensor.T if transposed and tensor.dim() == 2 else tensor
 
     def narrow(expert: int) -> Matrix | None:
         def read(part: str) -> Tensor:
@@ -53,12 +61,13 @@ def read_fused(
                 raise StartupError(f"{part} has shape {weights.shape(part)}, for {count} experts")
             return turned(weights.raw(part)[expert])
 
-        return _compressed(_Parts(name, weights, read), outputs, inputs)
+        return _compressed(_Parts(name, weights, read), rows, inputs)
 
     if matrices := [matrix for expert in range(count) if (matrix := narrow(expert))]:
         return matrices
-    shape = (inputs, outputs) if transposed else (outputs, inputs)
-    return [Matrix(turned(matrix), outputs) for matrix in weights.tensor(name, count, *shape)]
+    shape = (inputs, rows.total) if transposed else (rows.total, inputs)
+    stored = weights.tensor(name, count, *shape)
+    return [Matrix(_own(turned(matrix), rows), rows.own) for matrix in stored]
 
 
 @dataclass(frozen=True)
@@ -102,40 +111,46 @@ class _Parts:
             )
         return span
 
-    def by_output(self, grid: Tensor, outputs: int) -> Tensor:
-        return grid.repeat_interleave(self.span(outputs, len(grid), 1), dim=0)[:outputs]
+    def by_output(self, grid: Tensor, rows: Split) -> Tensor:
+        span = self.span(rows.total, len(grid), 1)
+        return _own(grid.repeat_interleave(span, dim=0)[: rows.total], rows)
 
 
-def _compressed(parts: _Parts, outputs: int, inputs: int) -> Matrix | None:
+def _own(tensor: Tensor, rows: Split) -> Tensor:
+    return take(tensor, rows).contiguous()
+
+
+def _compressed(parts: _Parts, rows: Split, inputs: int) -> Matrix | None:
     if "_packed" in parts:
-        return _packed(parts, outputs, inputs)
-    return next((_fp8(parts, end, outputs, inputs) for end in _FP8_SCALES if end in parts), None)
+        return _packed(parts, rows, inputs)
+    return next((_fp8(parts, end, rows, inputs) for end in _FP8_SCALES if end in parts), None)
 
 
-def _fp8(parts: _Parts, scales_end: str, outputs: int, inputs: int) -> Matrix:
-    values = parts.exactly("", torch.float8_e4m3fn, outputs, inputs)
+def _fp8(parts: _Parts, scales_end: str, rows: Split, inputs: int) -> Matrix:
+    values = _own(parts.exactly("", torch.float8_e4m3fn, rows.total, inputs), rows)
     # Its two NaNs are the largest signed byte and the largest unsigned one.
     if values.view(torch.int8).max() == 127 or values.view(torch.uint8).max() == 255:
         raise StartupError(f"{parts.stem} holds NaN")
-    scales = parts.by_output(parts.scales(scales_end), outputs)
+    scales = parts.by_output(parts.scales(scales_end), rows)
     group_size = parts.span(inputs, scales.shape[1], GROUP_STEP)
-    return Matrix(Fp8Weight(values, scales, group_size), outputs)
+    return Matrix(Fp8Weight(values, scales, group_size), rows.own)
 
 
-def _packed(parts: _Parts, outputs: int, inputs: int) -> Matrix:
+def _packed(parts: _Parts, rows: Split, inputs: int) -> Matrix:
     """compressed-tensors packs values along the inputs, and zeros along the outputs."""
-    nibbles = parts.exactly("_packed", torch.int32, outputs, _words(inputs)).view(torch.uint8)
-    scales = parts.by_output(parts.scales("_scale"), outputs)
+    stored = parts.exactly("_packed", torch.int32, rows.total, _words(inputs))
+    nibbles = _own(stored, rows).view(torch.uint8)
+    scales = parts.by_output(parts.scales("_scale"), rows)
     groups = scales.shape[1]
     zeros = torch.full_like(scales, _SYMMETRIC_ZERO, dtype=torch.uint8)
     if "_zero_point" in parts:
-        words = parts.exactly("_zero_point", torch.int32, _words(outputs), groups)
-        zeros = _unpack(words.T)[:, :outputs].T.contiguous()
+        words = parts.exactly("_zero_point", torch.int32, _words(rows.total), groups)
+        zeros = _own(_unpack(words.T)[:, : rows.total].T, rows)
     group_size = parts.span(inputs, groups, GROUP_STEP)
     columns = _by_group(parts, inputs, group_size) if "_g_idx" in parts else None
     if columns is not None:
         order = F.pad(columns, (0, -inputs % _NIBBLES_PER_WORD))
-        nibbles = _pair(_unpack(nibbles).gather(1, order.expand(outputs, -1)))
+        nibbles = _pair(_unpack(nibbles).gather(1, order.expand(rows.own, -1)))
     return _in_whole_words(Int4Weight(nibbles, zeros, scales, group_size), inputs, columns)
 
 
@@ -151,17 +166,21 @@ def _by_group(parts: _Parts, inputs: int, group_size: int) -> Tensor | None:
     return columns
 
 
-def _awq(parts: _Parts, outputs: int, inputs: int) -> Matrix:
+def _awq(parts: _Parts, rows: Split, inputs: int) -> Matrix:
     """AWQ stores everything transposed, and packs along the outputs in an order of its own."""
     if ".g_idx" in parts:
         raise StartupError(f"{parts.stem} is quantised with GPTQ, which is not supported")
-    scales = parts.by_output(parts.scales(".scales").T, outputs).contiguous()
-    groups, words = scales.shape[1], _words(outputs)
+    scales = parts.by_output(parts.scales(".scales").T, rows)
+    groups, words = scales.shape[1], _words(rows.total)
     places = torch.arange(words * _NIBBLES_PER_WORD).view(words, -1)[:, _AWQ_NIBBLES]
-    places = places.flatten()[:outputs]  # of each output, among a stored row's nibbles
+    places = take(
+        places.flatten()[: rows.total], rows
+    )  # of each output, among a stored row's nibbles
     zeros = _unpack(parts.exactly(".qzeros", torch.int32, groups, words)).T[places].contiguous()
 
-    stored = parts.exactly(".qweight", torch.int32, inputs, words)
+    first, end = rows.runs[0].start // _NIBBLES_PER_WORD, _words(rows.runs[-1].stop)
+    stored = parts.exactly(".qweight", torch.int32, inputs, words)[:, first:end]
+    places = places - first * _NIBBLES_PER_WORD
     nibbles = _transposed(stored).index_select(0, places).view(torch.uint8)
     weight = Int4Weight(nibbles, zeros, scales, parts.span(inputs, groups, GROUP_STEP))
     return _in_whole_words(weight, inputs, None)

@@ -22,15 +22,16 @@ class OptAttention:
         self._kernels = load.kernels
         self._cache = context.first_cache(layer)
         self._before, self._after = _norms(config.norm, f"{name}_layer_norm", context)
-        self._qkv = load.linear(name, hidden, q_proj=hidden, k_proj=hidden, v_proj=hidden)
-        self._out = load.linear(name, hidden, out_proj=hidden)
+        rows = config.dealt(load.shard).queries.times(config.head_dim)
+        self._qkv = load.linear(name, hidden, q_proj=rows, k_proj=rows, v_proj=rows)
+        self._out = load.linear(name, rows, out_proj=hidden)
 
     def __call__(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         q, cache = self.store(x, inputs), inputs.step.caches[self._cache]
         attended = self._kernels.paged_attention(
             q, cache.pool, cache.batch, self._dim**-0.5, plans=inputs.plans
         )
-        return self._after(self._out(attended.view(x.shape), x))
+        return self._after(self._out(attended.view(x.shape[0], -1), x))
 
     def store(self, x: Tensor, inputs: LayerInputs) -> Tensor:
         """Returns the queries."""
