@@ -4,11 +4,12 @@ Nothing here imports torch, since placement comes before anything is loaded.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.models.language import DecoderConfig
+from epd.models.shards import Shard
 from epd.models.weight_sizes import read_sizes, rounded_bytes_each
 from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
@@ -28,6 +29,9 @@ GPU_SEQUENCES, GPU_STEP_PATCHES = 256, 32768
 
 GPU_CONTEXT_BYTES = 768 << 20
 """What a process takes on a card outside PyTorch's allocator: the context, kernels and graphs."""
+
+NCCL_BYTES = 512 << 20
+"""What NCCL's buffers add to that in each rank."""
 
 _HOST_RUNTIME_BYTES = 320 << 20
 _HOST_STEP_BYTES = 384 << 20
@@ -84,18 +88,20 @@ class Footprint:
     fixed_pool_bytes: int | None = None
     fixed_embedding_bytes: int | None = None
     card_steps: CardSteps | None = None
+    table_bytes: int = 0  # the part of `language_bytes` that every rank holds whole
+    language: DecoderConfig | None = None
 
     @staticmethod
     def estimate(model: Model, compute: Compute, *, on_gpu: bool) -> "Footprint":
         settings, language = compute.device, model.language
         value_bytes = 2 if on_gpu and settings.dtype != "float32" else 4
-        vision_bytes, language_bytes = _weight_bytes(model, settings, value_bytes, on_gpu)
+        vision_bytes, linear_bytes, tables = _weight_bytes(model, settings, value_bytes, on_gpu)
         step_tokens = compute.engine.max_num_batched_tokens or (
             GPU_STEP_TOKENS if on_gpu else HOST_STEP_TOKENS
         )
         return Footprint(
             vision_bytes=math.ceil(max(vision_bytes, 1)) if model.vision else 0,
-            language_bytes=math.ceil(language_bytes),
+            language_bytes=math.ceil(linear_bytes + tables),
             kv_bytes_per_token=language.kv_values_per_token * value_bytes,
             runtime_bytes=GPU_CONTEXT_BYTES if on_gpu else _HOST_RUNTIME_BYTES,
             step_bytes=0 if on_gpu else _HOST_STEP_BYTES,
@@ -106,6 +112,37 @@ class Footprint:
             fixed_pool_bytes=compute.engine.kv_cache_memory_bytes,
             fixed_embedding_bytes=compute.embeddings.embedding_cache_bytes,
             card_steps=_card_steps(model, compute, value_bytes) if on_gpu else None,
+            table_bytes=math.ceil(tables),
+            language=language,
+        )
+
+    def device_bytes(self, roles: Roles, max_model_len: int, ranks: int) -> int:
+        """Of each of its cards for a worker of several `ranks`, or of the host that they share."""
+        if ranks == 1 or not roles & Roles.LANGUAGE:
+            return self.total_bytes(roles, max_model_len)
+        sizes = [self.of_rank(Shard(0, ranks)).total_bytes(roles, max_model_len)]
+        for rank in range(1, ranks):  # which hold no tower and no embeddings
+            follower = replace(self.of_rank(Shard(rank, ranks)), embedding_bytes_per_token=0)
+            sizes.append(follower.total_bytes(roles & Roles.LANGUAGE, max_model_len))
+        return max(sizes) if self.card_steps else sum(sizes)
+
+    def of_rank(self, shard: Shard) -> "Footprint":
+        """Steps take as much as on one device, since their results are gathered whole."""
+        if (whole := self.language) is None or shard.size == 1:
+            return self
+        own, hidden = whole.of_rank(shard), whole.hidden_size
+        mixers = [sum(layer.mixer.parameters(hidden) for layer in c.layers) for c in (own, whole)]
+        linear = whole.parameters - whole.table_parameters
+        share = (mixers[0] + (linear - mixers[1]) / shard.size) / linear
+        linear_bytes = math.ceil((self.language_bytes - self.table_bytes) * share)
+        value_bytes = self.kv_bytes_per_token // whole.kv_values_per_token
+        return replace(
+            self,
+            language_bytes=self.table_bytes + linear_bytes,
+            kv_bytes_per_token=own.kv_values_per_token * value_bytes,
+            window_bytes_per_token=own.window_values_per_token * value_bytes,
+            state_bytes=own.state_values * 4,
+            runtime_bytes=self.runtime_bytes + (NCCL_BYTES if self.card_steps else 0),
         )
 
     def total_bytes(self, roles: Roles, max_model_len: int) -> int:
@@ -166,8 +203,8 @@ def _card_steps(model: Model, compute: Compute, value_bytes: int) -> CardSteps:
 
 def _weight_bytes(
     model: Model, settings: DeviceSettings, value_bytes: int, on_gpu: bool
-) -> tuple[float, float]:
-    """The vision tower's, and the language model's."""
+) -> tuple[float, float, float]:
+    """The vision tower's, and those of the language model's linear layers and of its tables."""
     cpu_kernels = not on_gpu and settings.kernels in ("auto", "cpu")
     widest_group = _CPU_WIDEST_GROUP if cpu_kernels else math.inf
     vision, language = read_sizes(model, widest_group)
@@ -182,5 +219,6 @@ def _weight_bytes(
     plain = max(model.language.parameters - tables - language.narrow_values, 0)
     return (
         vision.narrow_bytes + vision.plain_values * vision_each,
-        language.narrow_bytes + plain * linear_each + tables * table_each,
+        language.narrow_bytes + plain * linear_each,
+        tables * table_each,
     )

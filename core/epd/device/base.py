@@ -4,14 +4,18 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
+from torch.distributed import Store
 
 from epd import host
 from epd.errors import StartupError
+from epd.models.shards import Shard
 from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 from epd_kernels import backends
@@ -105,6 +109,14 @@ class Device(ABC):
 
         One recorder's graphs share their memory, so the largest should come first.
         """
+
+    @abstractmethod
+    def connect(self, rendezvous: Store, shard: Shard, timeout: timedelta) -> Any:
+        """A backend of `torch.distributed` among the worker's ranks, which listens on loopback."""
+
+    def call_out(self, collective: Callable[[], None]) -> None:
+        """Make the call, so that a graph that is being recorded repeats it."""
+        collective()
 
     @abstractmethod
     def forget_peak_memory(self) -> None:

@@ -2,15 +2,17 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, cast
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, cast
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from epd import host
 from epd.device.base import Computation, Device, Graph, Tuning
 from epd.memory import HOST_POOL_BYTES, HOST_STEP_TOKENS
+from epd.models.shards import Shard
 from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 
@@ -67,6 +69,19 @@ class CpuDevice(Device):
             return lambda: compute  # the other backends run afresh, over the same padded buffers
 
         return record
+
+    def connect(self, rendezvous: distributed.Store, shard: Shard, timeout: timedelta) -> Any:
+        gloo: Any = distributed.ProcessGroupGloo
+        options = gloo._Options()  # the only way to name an address, short of the environment
+        options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+        options._timeout = timeout
+        return gloo(rendezvous, shard.rank, shard.size, options)
+
+    def call_out(self, collective: Callable[[], None]) -> None:
+        if self.kernels.name == "cpu":
+            cast("CpuKernels", self.kernels).call_out(collective)
+        else:
+            collective()
 
     def forget_peak_memory(self) -> None:
         host.return_freed_memory()

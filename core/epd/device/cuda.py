@@ -1,13 +1,24 @@
 """An NVIDIA GPU. Every call to `torch.cuda` that a running worker makes is here."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from epd.device.base import Computation, Device, Graph, Tuning, padded_batch_sizes
-from epd.memory import GPU_CONTEXT_BYTES, GPU_SEQUENCES, GPU_STEP_PATCHES, GPU_STEP_TOKENS
+from epd.errors import StartupError
+from epd.memory import (
+    GPU_CONTEXT_BYTES,
+    GPU_SEQUENCES,
+    GPU_STEP_PATCHES,
+    GPU_STEP_TOKENS,
+    NCCL_BYTES,
+)
+from epd.models.shards import Shard
 from epd.pool_size import Memory
 from epd.settings import DeviceSettings
 
@@ -31,6 +42,7 @@ class CudaDevice(Device):
         super().__init__(torch.device("cuda", index), settings, "bfloat16")
         self._copy_stream = torch.cuda.Stream(self.torch)
         self._step_bytes = 0
+        self._outside_bytes = GPU_CONTEXT_BYTES  # of PyTorch's allocator
 
     def bind_thread(self) -> None:
         """Each role gets a stream of its own, or a decode step would wait behind the encoder's."""
@@ -93,6 +105,17 @@ class CudaDevice(Device):
 
         return record
 
+    def connect(self, rendezvous: distributed.Store, shard: Shard, timeout: timedelta) -> Any:
+        """A graph captures NCCL's kernels as it does any others on the stream."""
+        if not distributed.is_nccl_available():
+            raise StartupError("--tensor-parallel-size on GPUs needs a PyTorch built with NCCL")
+        os.environ["NCCL_SOCKET_IFNAME"] = "=lo"
+        os.environ.setdefault("NCCL_RAS_ENABLE", "0")  # which would listen on a fixed port
+        self._outside_bytes += NCCL_BYTES
+        options: Any = distributed.ProcessGroupNCCL.Options()
+        options._timeout = timeout
+        return distributed.ProcessGroupNCCL(rendezvous, shard.rank, shard.size, options)
+
     def forget_peak_memory(self) -> None:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.torch)
@@ -111,6 +134,6 @@ class CudaDevice(Device):
         steps = self._step_bytes + reserved - torch.cuda.memory_allocated(self.torch)
         return Memory(
             allowance=int(total * self._share),
-            used=reserved + steps + GPU_CONTEXT_BYTES,
+            used=reserved + steps + self._outside_bytes,
             free=free - steps - GPU_CONTEXT_BYTES // 2,
         )
