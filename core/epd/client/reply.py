@@ -1,7 +1,7 @@
 """A whole reply, collected from its stream."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 
 from epd.v1 import decode_pb2
 from epd.v1 import gateway_pb2 as pb
@@ -18,6 +18,10 @@ class Choice:
     @property
     def reasoning_content(self) -> str:
         return "".join(delta.reasoning_content for delta in self.deltas)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [delta.token for delta in self.deltas if delta.token >= 0]
 
     @property
     def finish_reason(self) -> str:
@@ -49,6 +53,8 @@ class Reply:
     choices: tuple[Choice, ...]
     usage: pb.Usage
     prompt_token_ids: tuple[tuple[int, ...], ...]  # under `return_token_ids`
+    prompt_logprobs: Mapping[int, list[pb.PromptLogprobs.Entry]] = field(default_factory=dict)
+    """By prompt, from 0: its tokens that were scored."""
 
     @property
     def text(self) -> str:
@@ -61,13 +67,17 @@ class Reply:
 
 def collect(events: Iterable[pb.ChatResponse | pb.CompleteResponse]) -> Reply:
     deltas: dict[int, list[pb.Delta]] = {}
+    scored: dict[int, list[pb.PromptLogprobs.Entry]] = {}
     prompts, usage = [], pb.Usage()
     for event in events:
         if event.HasField("delta"):
             deltas.setdefault(event.delta.choice, []).append(event.delta)
         elif event.HasField("prompt"):
             prompts.append(tuple(event.prompt.tokens))
+        elif event.HasField("prompt_logprobs"):
+            piece = event.prompt_logprobs
+            scored.setdefault(piece.prompt, []).extend(piece.entries)
         elif event.HasField("usage"):
             usage = event.usage
     choices = tuple(Choice(tuple(deltas[index])) for index in sorted(deltas))
-    return Reply(choices, usage, tuple(prompts))
+    return Reply(choices, usage, tuple(prompts), scored)

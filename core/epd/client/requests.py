@@ -34,6 +34,8 @@ class Options(TypedDict, total=False):
     ignore_eos: bool
     skip_special_tokens: bool
     top_logprobs: int
+    prompt_logprobs: int
+    prompt_logprobs_from: int
     priority: int
     cache_salt: str
     structured_outputs: pb.StructuredOutputs
@@ -55,6 +57,7 @@ class ChatOptions(Options, total=False):
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
     thinking_token_budget: int
     include_reasoning: bool
+    answer_token_ids: Sequence[int]
 
 
 def message(role: str, *parts: Part, tool_call_id: str = "") -> pb.Message:

@@ -12,6 +12,7 @@ from epd import wire
 from epd.errors import InvalidRequest, Overloaded
 from epd.models.family import Model
 from epd.plan import Sampling, Ticket
+from epd.scoring import Scoring
 from epd.tasks import task_group
 from epd_gateway import costs
 from epd_gateway.budget import Account, MemoryBudget
@@ -19,11 +20,13 @@ from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.recovery import Choice, Dispatcher
+from epd_gateway.dispatch.scoring import score
 from epd_gateway.dispatch.siblings import Siblings
-from epd_gateway.output import Output, Progress, Started, Summary, Token
+from epd_gateway.output import Output, Progress, PromptScores, Started, Summary, Token
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planned, Planner
 from epd_gateway.planning.sampling import SamplingRules, least_len
+from epd_gateway.planning.scoring import plan_scoring
 from epd_gateway.request import Media, Request
 from epd_gateway.settings import LimitSettings
 from epd_gateway.telemetry import events
@@ -45,6 +48,7 @@ class _Prompt:
     request: Request
     planned: Planned
     sampling: Sampling
+    scoring: Scoring | None
     account: Account
     observers: list[Observer]  # one per choice
     holder: dict[str, int] = field(default_factory=dict)  # tokens held, by worker id
@@ -58,6 +62,8 @@ class _Prompt:
     @property
     def expected_tokens(self) -> int:
         """Of one choice. A default of max_tokens is the whole context, which few answers fill."""
+        if not self.request.generates:
+            return 0
         options = self.request.options
         usual = max(options.min_tokens, _PREPAID_TOKENS)
         return options.max_tokens or min(self.sampling.max_tokens, usual)
@@ -148,6 +154,8 @@ class Pipeline:
         account.check(expected * costs.GENERATED_TOKEN, _CHOICES)
 
         async def start_choices(prompt: _Prompt, first_index: int) -> None:
+            if prompt.scoring:
+                await send(await self._score(prompt, first_index // options.n, ticket))
             for number in range(options.n):
                 tasks.create_task(self._choose(prompt, number, first_index + number, ticket, send))
                 await prompt.computed.wait()
@@ -181,13 +189,26 @@ class Pipeline:
         media, group = await self._media_and_group(request)
         emit(events.GroupFound())
         planned = await self.planner.plan(request, media, group, account)
+        scoring, vocabulary = None, self.planner.vocabulary
+        if request.scoring:
+            planned, scoring = plan_scoring(planned, request.scoring, vocabulary, account)
         sampling = self._rules.sampling(request, planned, grammar)
         sampling = replace(sampling, logit_bias=wire.SharedBias(sampling.logit_bias))
         request = await self.planner.with_echo(request, account)
         account.take(request.options.n * _choice_bytes(request, planned, sampling), _CHOICES)
         emit(events.PlanBuilt(len(planned.plan.tokens)))
         others = (Observer(self.metrics) for _ in range(request.options.n - 1))
-        return _Prompt(request, planned, sampling, account, [emit, *others])
+        return _Prompt(request, planned, sampling, scoring, account, [emit, *others])
+
+    async def _score(self, prompt: _Prompt, number: int, ticket: Ticket) -> PromptScores:
+        """Its choices then follow to the KV that this leaves."""
+        assert prompt.scoring
+        request, planned, emit = prompt.request, prompt.planned, prompt.observers[0]
+        echoed = request.prompt if request.echo and isinstance(request.prompt, str) else ""
+        scores = PromptScores(number, echoed, planned.plan.tokens, prompt.scoring)
+        ticket = replace(ticket, id=f"{ticket.id}.s{number}")
+        prompt.holder |= await score(self._dispatcher, planned, ticket, scores, emit)
+        return scores
 
     async def _choose(
         self, prompt: _Prompt, number: int, index: int, ticket: Ticket, send: Send
@@ -195,6 +216,11 @@ class Pipeline:
         """`number` counts the prompt's choices, and `index` those of the whole request."""
         writer = self.planner.writer(index, prompt.request, prompt.sampling.thinking)
         emit = prompt.observers[number]
+        if not prompt.request.generates:
+            emit.no_token()
+            await send(writer.write_nothing())
+            prompt.computed.set()
+            return
 
         async def on_token(token: Token, member: Member) -> bool:
             prompt.generated += 1

@@ -134,7 +134,7 @@ class StructuredOutputs(Lenient):
 class Options(Lenient):
     """A sampling field that is omitted comes from the model's generation config."""
 
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1)
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)

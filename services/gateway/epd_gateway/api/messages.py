@@ -1,5 +1,6 @@
 """Converts between gateway.proto and the pipeline's values, by the same rules as REST."""
 
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -12,9 +13,11 @@ from epd.v1 import decode_pb2
 from epd.v1 import gateway_pb2 as pb
 from epd_gateway.api.body import parse_json
 from epd_gateway.api.chat_schema import MessageHead
+from epd_gateway.api.prompt_logprobs import pieces
 from epd_gateway.api.schema import CompletionBody
+from epd_gateway.api.score_schema import ScoreFields
 from epd_gateway.lenient import validate
-from epd_gateway.output import Delta, Summary
+from epd_gateway.output import Delta, PromptScores, Summary
 from epd_gateway.request import ChatOptions, Image, Media, Message, Options, Request, Video
 from epd_gateway.settings import LimitSettings
 
@@ -39,7 +42,10 @@ def chat_request(request: pb.ChatRequest, limits: LimitSettings) -> Request:
     logprobs = options.get("top_logprobs")
     if (logprobs or 0) > MAX_LOGPROBS:
         raise InvalidRequest(f"top_logprobs must be at most {MAX_LOGPROBS}", "top_logprobs")
-    return Request(messages, validate(Options, options), logprobs, validate(ChatOptions, chat))
+    scoring = validate(ScoreFields, options).scoring(answer=request.answer_token_ids)
+    return Request(
+        messages, validate(Options, options), logprobs, validate(ChatOptions, chat), scoring=scoring
+    )
 
 
 def completion_requests(request: pb.CompleteRequest, limits: LimitSettings) -> list[Request]:
@@ -98,6 +104,21 @@ def delta_message(delta: Delta) -> pb.Delta:
             for c in delta.tool_calls
         ],
     )
+
+
+def score_messages(scores: PromptScores) -> Iterator[pb.PromptLogprobs]:
+    entries = (
+        pb.PromptLogprobs.Entry(
+            index=index,
+            token=token,
+            logprob=logprob,
+            rank=rank,
+            top_logprobs=[decode_pb2.Logprob(token=t, logprob=p) for t, p in top],
+        )
+        for index, (token, logprob, rank, top) in enumerate(scores)
+        if logprob is not None
+    )
+    return (pb.PromptLogprobs(prompt=scores.prompt, entries=piece) for piece in pieces(entries))
 
 
 def usage_message(summary: Summary) -> pb.Usage:

@@ -23,7 +23,7 @@ from epd_gateway.api.policy import RequestPolicy, fail
 from epd_gateway.api.schema import DetokenizeBody, TokenizeBody
 from epd_gateway.budget import Account
 from epd_gateway.lenient import validate
-from epd_gateway.output import Delta, Output, Progress
+from epd_gateway.output import Delta, Output, Progress, PromptScores
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.request import Request
 from epd_gateway.telemetry.request_log import RequestRecord
@@ -192,6 +192,9 @@ class GatewayServicer:
                     await context.write(response(delta=messages.delta_message(output)))
                 elif isinstance(output, Progress):
                     await context.write(pb.ChatResponse(progress=pb.Progress(**asdict(output))))
+                elif isinstance(output, PromptScores):
+                    for message in messages.score_messages(output):
+                        await context.write(response(prompt_logprobs=message))
                 elif generation.return_token_ids:
                     for tokens in output.prompts:
                         await context.write(response(prompt=pb.Prompt(tokens=tokens)))

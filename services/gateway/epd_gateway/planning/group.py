@@ -26,10 +26,12 @@ class Group:
             return "the workers' --max-model-len; media is sized for the gateway's, which is longer"
         return "--max-model-len"
 
-    def check_length(self, tokens: int, param: str, qualifier: str = "") -> None:
-        if tokens >= self.max_model_len:
-            reason = f"the prompt has {qualifier}{tokens} tokens, which leaves none for the output"
-            raise self.exceeded(reason, param)
+    def check_length(
+        self, tokens: int, param: str, qualifier: str = "", generates: bool = True
+    ) -> None:
+        if tokens + generates > self.max_model_len:
+            leaves = ", which leaves none for the output" if generates else ""
+            raise self.exceeded(f"the prompt has {qualifier}{tokens} tokens{leaves}", param)
 
     def exceeded(self, reason: str, param: str) -> ContextExceeded:
         return ContextExceeded.of(self.max_model_len, f"{reason} ({self.limiting_flag})", param)

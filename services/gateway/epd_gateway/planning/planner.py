@@ -70,6 +70,7 @@ class Planner:
         )
         self.media = MediaPlanner(model, max_model_len, media, limits)
         self.max_model_len = max_model_len
+        self.vocabulary = model.language.vocab_size
         self._language = model.language
 
     async def plan(
@@ -79,9 +80,9 @@ class Planner:
             request, parts, group, account, group.max_model_len
         )
         param, salt = _param(request), request.options.cache_salt
-        group.check_length(len(tokens), param)
+        group.check_length(len(tokens), param, generates=request.generates)
         account.take(len(tokens) * costs.PROMPT_TOKEN, _PROMPT)
-        check_tokens(tokens, self._language.vocab_size, param)
+        check_tokens(tokens, self.vocabulary, param)
         try:
             spans, positions = place_media(media.items, tokens, self._language)
             plan = Plan(group.language, salt, tuple(tokens), positions, spans, history_len)
@@ -95,6 +96,7 @@ class Planner:
         """They may pass the context."""
         most = max(group.max_model_len, _MOST_TOKENISED)
         tokens, _, _ = await self._tokenize(request, parts, group, account, most)
+        tokens += request.scoring.answer if request.scoring else ()
         account.take(len(tokens) * costs.LISTED_TOKEN, _PROMPT)
         return tokens
 
@@ -110,7 +112,7 @@ class Planner:
 
     async def detokenize(self, tokens: Sequence[int], account: Account) -> str:
         def count_bytes() -> int:
-            check_tokens(tokens, self._language.vocab_size, "tokens")
+            check_tokens(tokens, self.vocabulary, "tokens")
             return sum(map(len, map(self.tokenizer.token_bytes, tokens)))
 
         run, what = account.budget.run, "the tokens' text"
@@ -128,14 +130,17 @@ class Planner:
         A text that is plainly over `most` tokens is refused before each costly step.
         """
         prompt, run = request.prompt, account.budget.run
-        refuse_from = partial(group.check_length, param=_param(request), qualifier="at least ")
+        check_length = partial(
+            group.check_length, param=_param(request), generates=request.generates
+        )
+        refuse_from = partial(check_length, qualifier="at least ")
         measure = partial(TextSize.of, request)
         size = measure() if account.held < SLIGHT_BYTES else await asyncio.to_thread(measure)
         messages = len(prompt) if request.is_chat else 0
         refuse_from(size.characters // self.tokenizer.longest_token + messages)
         media = await self.media.load(parts, request.options, group, account)
         if request.token_ids is not None:
-            group.check_length(len(request.token_ids), "prompt")
+            check_length(len(request.token_ids))
             return list(request.token_ids), media, 0
 
         def render() -> tuple[str, int]:

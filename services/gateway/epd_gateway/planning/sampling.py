@@ -93,6 +93,8 @@ class SamplingRules:
 
     def _max_tokens(self, request: Request, planned: Planned) -> int:
         """The default follows from the gateway's context, and not from what its workers hold."""
+        if not request.generates:
+            return 1  # the least that is valid: no decode worker will hear of it
         options, group, prompt_len = request.options, planned.group, len(planned.plan.tokens)
         servable = group.max_model_len - prompt_len
         if options.max_tokens is not None and options.max_tokens > servable:

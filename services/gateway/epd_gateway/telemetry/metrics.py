@@ -58,6 +58,9 @@ class Metrics:
 
     def first_token(self, timeline: Timeline, prompt_tokens: int) -> None:
         self._first.observe(timeline.age_s)
+        self.prompt(timeline, prompt_tokens)
+
+    def prompt(self, timeline: Timeline, prompt_tokens: int) -> None:
         self._prompt.inc(prompt_tokens)
         self._prompt_sizes.observe(prompt_tokens)
         self._cached.inc(timeline.cached_tokens or 0)
@@ -68,7 +71,10 @@ class Metrics:
             asyncio.get_running_loop().call_soon(self._count_tokens)
         self._uncounted.append(gap_s)
         if finish_reason:
-            self._finished.labels(finished_reason=finish_reason, **self._labels).inc()
+            self.choice_ended(finish_reason)
+
+    def choice_ended(self, finish_reason: str) -> None:
+        self._finished.labels(finished_reason=finish_reason, **self._labels).inc()
 
     def finished(self, timeline: Timeline, recoveries: int) -> None:
         self._latency.observe(timeline.age_s)

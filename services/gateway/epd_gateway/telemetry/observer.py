@@ -29,6 +29,12 @@ class Observer:
                 log.log(level, "Request %s resumes after %s: %s", ticket, cause.worker, cause)
         self.timeline.record(event)
 
+    def no_token(self) -> None:
+        """The choice has ended, and was to generate nothing."""
+        if self._prompt_tokens is not None:
+            self._metrics.prompt(self.timeline, self._prompt_tokens)
+        self._metrics.choice_ended("length")
+
     def token(self, finish_reason: str | None) -> None:
         """Tokens are too many to be events, and no timeline shows them."""
         last_s, self._last_token_s = self._last_token_s, time.monotonic()

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from epd.thinking import Part, Thinking, ThinkingState
 from epd.v1 import decode_pb2
-from epd_gateway.output import CallDelta, Delta, FinishReason, Token
+from epd_gateway.output import LEAST_LOGPROB, NO_TOKEN, CallDelta, Delta, FinishReason, Token
 from epd_gateway.request import Request
 from epd_gateway.text.calls.parser import CallParser
 from epd_gateway.text.detokenizer import Detokenizer
@@ -16,8 +16,6 @@ _FINISH_REASONS: dict[int, FinishReason] = {
     decode_pb2.FINISH_REASON_STOP: "stop",
     decode_pb2.FINISH_REASON_LENGTH: "length",
 }
-_LEAST_LOGPROB = -9999.0
-"""OpenAI's stand-in for minus infinity, which JSON cannot carry."""
 
 
 class Writer:
@@ -79,8 +77,8 @@ class Writer:
         text, self._prefix = self._prefix + text, ""
         logprob, top = token.logprob, token.top_logprobs
         if logprob is not None:
-            logprob = max(_LEAST_LOGPROB, logprob)
-            top = tuple((other, max(_LEAST_LOGPROB, its)) for other, its in top)
+            logprob = max(LEAST_LOGPROB, logprob)
+            top = tuple((other, max(LEAST_LOGPROB, its)) for other, its in top)
         return Delta(
             self._choice,
             token.token,
@@ -92,6 +90,10 @@ class Writer:
             stop_reason,
             thought,
         )
+
+    def write_nothing(self) -> Delta:
+        """The whole of a choice that generates no token."""
+        return Delta(self._choice, NO_TOKEN, self._prefix, (), None, (), "length", None)
 
     def _read(self, token: int, part: Part) -> tuple[str, str | None]:
         """What the token adds to the answer, and to the thought if it is part of that."""
