@@ -116,7 +116,7 @@ async def _hold(cases: Sequence[Case], fleet: FleetSettings, puller: Connection)
     for case in cases:
         blocks = PoolSource(BlockPool(case.blocks), end.store(case))
         for key in case.keys:
-            blocks.pool.publish(blocks.pool.allocate(), key)
+            blocks.pool.publish(blocks.pool.allocate(), key, 0)
         lender = Lender(end.ipc, blocks, None, end.counters)
         servers.append(server := Server(None))
         server.add(SERVICE, TransferServicer(blocks, None, None, end.counters, end.nixl, lender))

@@ -15,6 +15,7 @@ class BlockPool:
         self.size = size
         self.first_unused = 0  # no block from here on has ever been allocated
         self.allocations = [0] * size  # of each block. Its rows last until the next
+        self.listeners: list[Callable[[bytes, int], None]] = []  # of each new key and its length
         self._on_forget = on_forget
         # A block is in exactly one of these three.
         self._references: dict[int, int] = {}
@@ -49,12 +50,14 @@ class BlockPool:
         self.pin(block)
         return block
 
-    def publish(self, block: int, key: bytes) -> None:
-        """The rows that `key` covers are final from now on."""
+    def publish(self, block: int, key: bytes, length: int) -> None:
+        """The rows that `key` covers, as the end of `length` tokens, are final from now on."""
         keys = self._keys.setdefault(block, [])
         if key not in keys:
             keys.append(key)
             self._blocks.setdefault(key, []).append(block)
+            for listener in self.listeners:
+                listener(key, length)
 
     def release(self, blocks: Iterable[int], *, keep: bool = True) -> None:
         """Unpin `blocks`, which are evicted in the order given. Without `keep`, forget them."""

@@ -98,7 +98,7 @@ class PrefixCache:
     def publish(self, sequence: Sequence, length: int, *, indexed: bool = False) -> None:
         if length > 0:
             key = sequence.keys.at(length)
-            self.pool.publish(sequence.block_table[(length - 1) // self.block_size], key)
+            self.pool.publish(sequence.block_table[(length - 1) // self.block_size], key, length)
             if indexed and self.enabled:
                 self.announce(key)
 

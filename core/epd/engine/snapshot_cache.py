@@ -98,7 +98,7 @@ class SnapshotCache(tail_cache.TailCache):
 
     def _snapshot(self, sequence: Sequence, length: int) -> None:
         """Give the sequence's present state, which is that at `length`, its key."""
-        self.tails.publish(sequence.state, sequence.keys.at(length))
+        self.tails.publish(sequence.state, sequence.keys.at(length), length)
         self._lengths[sequence.state] = length
         self.publish(sequence, length)  # so that its last block is found under another ending
 

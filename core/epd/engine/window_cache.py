@@ -61,7 +61,7 @@ class WindowCache(TailCache):
         super().publish(sequence, length, indexed=indexed)
         index, table = (length - 1) // self.block_size, sequence.window_table
         if 0 <= index < len(table) and table[index] != NO_BLOCK:
-            self.tails.publish(table[index], sequence.keys.at(length))
+            self.tails.publish(table[index], sequence.keys.at(length), length)
 
     def release(self, sequence: Sequence) -> None:
         super().release(sequence)

@@ -21,7 +21,9 @@ class RunBuffers:
     So that is done on a thread, and a buffer is used again for as long as pulls keep coming.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, reuse_after_error: bool = True) -> None:
+        """`reuse_after_error` is unsafe if a borrower can leave a thread at work on its buffer."""
+        self._reuse_after_error = reuse_after_error
         self.block_bytes = store.block_bytes
         self._store = store
         self._spare: list[Tensor] = []
@@ -35,12 +37,18 @@ class RunBuffers:
         if buffer is None or len(buffer) < rows:
             # Zeroed, so that no page of it is first touched on the loop.
             buffer = await asyncio.to_thread(lambda: self._store.run_buffer(rows).zero_())
+        reusable = self._reuse_after_error
         try:
             yield buffer
+            reusable = True
         finally:
-            self._spare.append(buffer)
-            if self._expiry is None:
-                self._expiry = asyncio.get_running_loop().call_later(_KEEP_S, self._free_spare)
+            if reusable:
+                self._keep(buffer)
+
+    def _keep(self, buffer: Tensor) -> None:
+        self._spare.append(buffer)
+        if self._expiry is None:
+            self._expiry = asyncio.get_running_loop().call_later(_KEEP_S, self._free_spare)
 
     def _free_spare(self) -> None:
         spare, self._spare, self._expiry = self._spare, [], None

@@ -1,4 +1,4 @@
-"""What prefill and decode take from their peers, and whether it is worth taking."""
+"""What prefill and decode take from their peers and tiers, and whether it is worth taking."""
 
 import contextlib
 from dataclasses import dataclass
@@ -18,8 +18,10 @@ from epd.transfer.peer import Peer
 from epd.transfer.pool import Importer
 from epd.transfer.source import BlockSource
 from epd.transfer.tails import Sources, TailImporter
+from epd.transfer.tiers.hierarchy import KvTiers
 from epd.transfer.transport import Transport
-from epd.v1.plan_pb2 import PrefixSource
+from epd.transfer.worth import beats_computing, prefix_bytes
+from epd.v1.plan_pb2 import PrefixSource, TierHit
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,10 @@ class Links:
 
 
 class Puller:
-    def __init__(self, engine: Engine, links: Links) -> None:
+    def __init__(self, engine: Engine, links: Links, tiers: KvTiers | None) -> None:
         self._engine = engine
         self._links = links
+        self._tiers = tiers
         self._buffers = RunBuffers(engine.store)
         self._importer = Importer(engine.scheduler, engine.store)
 
@@ -52,19 +55,20 @@ class Puller:
         """Bring the sequence's KV up to `source.tokens`, or raise `Miss`."""
         await self._importer.import_prefix(reservation, self._peer(source.address), source.tokens)
 
-    async def prefix_if_cheaper(self, reservation: Reservation, source: PrefixSource) -> None:
-        """Take what `source` has of the prefix, unless computing it would be quicker."""
-        sequence = reservation.sequence
-        if not source.address or not self._engine.scheduler.cache.enabled:
-            return
-        saves_encoding = any(sequence.plan.spans_within(sequence.computed, source.tokens))
-        tokens, token_s = source.tokens - sequence.computed, self._engine.seconds_per_token
-        pull_s = self._links.pull_s(source.address, self._bytes(tokens))
-        if saves_encoding or token_s is None or pull_s < tokens * token_s:
-            held = sequence.computed
-            with contextlib.suppress(Miss):
-                await self._cached_prefix(reservation, source)
-            self._engine.counters.peer_cached_tokens += sequence.computed - held
+    async def prefix_if_cheaper(
+        self, reservation: Reservation, source: PrefixSource
+    ) -> list[TierHit]:
+        """Take what the tiers and `source` have of the prefix, unless computing is quicker.
+
+        The nearest is asked first, and each of the others only for what is still lacking.
+        """
+        if self._tiers is None:
+            await self._pull_if_cheaper(reservation, source)
+            return []
+        self._tiers.renew(reservation.sequence)
+        hits = await self._tiers.read("host", reservation)
+        await self._pull_if_cheaper(reservation, source)
+        return hits + await self._tiers.read("folder", reservation)
 
     async def embedding(self, address: str, unit: Unit) -> Tensor:
         vision = self._engine.model.vision
@@ -72,11 +76,18 @@ class Puller:
         peer = Peer(address, self._links.transport, self._buffers, self._engine.counters)
         return await peer.embedding(unit, vision.width)
 
+    async def _pull_if_cheaper(self, reservation: Reservation, source: PrefixSource) -> None:
+        engine, sequence, held = self._engine, reservation.sequence, reservation.sequence.computed
+        if not source.address or not engine.scheduler.cache.enabled:
+            return
+        pull_s = self._links.pull_s(source.address, prefix_bytes(engine, source.tokens - held))
+        if beats_computing(engine, sequence, source.tokens, pull_s):
+            with contextlib.suppress(Miss):
+                await self._cached_prefix(reservation, source)
+            engine.counters.peer_cached_tokens += sequence.computed - held
+
     async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
         await self.prefix(reservation, source)
-
-    def _bytes(self, tokens: int) -> int:
-        return tokens * self._engine.store.block_bytes // self._engine.store.block_size
 
     def _peer(self, address: str) -> BlockSource:
         return self._links.source(address, self._buffers, self._engine.counters, tails=False)
@@ -85,8 +96,8 @@ class Puller:
 class TailPuller(Puller):
     """For a model whose blocks are of no use without the tail at their end."""
 
-    def __init__(self, engine: Engine, links: Links, store: Store) -> None:
-        super().__init__(engine, links)
+    def __init__(self, engine: Engine, links: Links, tiers: KvTiers | None, store: Store) -> None:
+        super().__init__(engine, links, tiers)
         self._tail_buffers = RunBuffers(store)
         self._tails = TailImporter(engine.scheduler, engine.store, store)
 
@@ -96,17 +107,12 @@ class TailPuller(Puller):
     async def _cached_prefix(self, reservation: Reservation, source: PrefixSource) -> None:
         await self._tails.import_longest(reservation, self._sources(source.address), source.tokens)
 
-    def _bytes(self, tokens: int) -> int:
-        window = min(tokens, self._engine.model.language.window)
-        tail_blocks = window // self._engine.store.block_size + 1
-        return super()._bytes(tokens) + tail_blocks * self._tail_buffers.block_bytes
-
     def _sources(self, address: str) -> Sources:
         tails = self._links.source(address, self._tail_buffers, self._engine.counters, tails=True)
         return Sources(self._peer(address), tails)
 
 
-def puller_for(engine: Engine, links: Links) -> Puller:
+def puller_for(engine: Engine, links: Links, tiers: KvTiers | None = None) -> Puller:
     if engine.tail_store is None:
-        return Puller(engine, links)
-    return TailPuller(engine, links, engine.tail_store)
+        return Puller(engine, links, tiers)
+    return TailPuller(engine, links, tiers, engine.tail_store)

@@ -327,19 +327,25 @@ class DecodeResponse(_message.Message):
 
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         NEEDS_PREFILL_FIELD_NUMBER: _builtins.int
+        TIER_HITS_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
         """Leading tokens whose KV the worker holds. They are pinned, and prefill may pull them."""
         needs_prefill: _builtins.bool
         """False if the rest is a short run of text, which the worker computes itself."""
+        @_builtins.property
+        def tier_hits(self) -> _containers.RepeatedCompositeFieldContainer[_plan_pb2.TierHit]:
+            """Their tokens are among the cached ones."""
+
         def __init__(
             self,
             *,
             cached_tokens: _builtins.int = ...,
             needs_prefill: _builtins.bool = ...,
+            tier_hits: _abc.Iterable[_plan_pb2.TierHit] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "needs_prefill", b"needs_prefill"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "needs_prefill", b"needs_prefill", "tier_hits", b"tier_hits"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

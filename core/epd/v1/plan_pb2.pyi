@@ -219,3 +219,32 @@ class PrefixSource(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PrefixSource: _TypeAlias = PrefixSource  # noqa: Y015
+
+@_typing.final
+class TierHit(_message.Message):
+    """KV that a worker has just read from below its pool."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIER_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    tier: _builtins.str
+    """"host" or "folder"."""
+    tokens: _builtins.int
+    seconds: _builtins.float
+    """How long it took to find and read."""
+    def __init__(
+        self,
+        *,
+        tier: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["seconds", b"seconds", "tier", b"tier", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TierHit: _TypeAlias = TierHit  # noqa: Y015

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from epd.v1 import plan_pb2 as epd_dot_v1_dot_plan__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x65pd/v1/prefill.proto\x12\x06\x65pd.v1\x1a\x11\x65pd/v1/plan.proto\"%\n\x07Scoring\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03top\x18\x02 \x01(\r\"d\n\x06Scores\x12\x0f\n\x07indexes\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x12\n\ntop_tokens\x18\x04 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\"\xb8\x02\n\x0ePrefillRequest\x12-\n\x05start\x18\x01 \x01(\x0b\x32\x1c.epd.v1.PrefillRequest.StartH\x00\x12\x36\n\nunit_ready\x18\x02 \x01(\x0b\x32 .epd.v1.PrefillRequest.UnitReadyH\x00\x1a\x8b\x01\n\x05Start\x12\x1e\n\x06ticket\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Ticket\x12\x1a\n\x04plan\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Plan\x12$\n\x06source\x18\x03 \x01(\x0b\x32\x14.epd.v1.PrefixSource\x12 \n\x07scoring\x18\x04 \x01(\x0b\x32\x0f.epd.v1.Scoring\x1a)\n\tUnitReady\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\tB\x06\n\x04step\"\xdc\x01\n\x0fPrefillResponse\x12\x34\n\x08reserved\x18\x01 \x01(\x0b\x32 .epd.v1.PrefillResponse.ReservedH\x00\x12\x15\n\x0bunit_pulled\x18\x02 \x01(\x0cH\x00\x12\x19\n\x0f\x66inished_tokens\x18\x03 \x01(\rH\x00\x12 \n\x06scores\x18\x04 \x01(\x0b\x32\x0e.epd.v1.ScoresH\x00\x1a\x37\n\x08Reserved\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x14\n\x0cneeded_units\x18\x02 \x03(\x0c\x42\x06\n\x04step2P\n\x0ePrefillService\x12>\n\x07Prefill\x12\x16.epd.v1.PrefillRequest\x1a\x17.epd.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x65pd/v1/prefill.proto\x12\x06\x65pd.v1\x1a\x11\x65pd/v1/plan.proto\"%\n\x07Scoring\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0b\n\x03top\x18\x02 \x01(\r\"d\n\x06Scores\x12\x0f\n\x07indexes\x18\x01 \x03(\r\x12\x10\n\x08logprobs\x18\x02 \x03(\x02\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\x12\n\ntop_tokens\x18\x04 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\"\xb8\x02\n\x0ePrefillRequest\x12-\n\x05start\x18\x01 \x01(\x0b\x32\x1c.epd.v1.PrefillRequest.StartH\x00\x12\x36\n\nunit_ready\x18\x02 \x01(\x0b\x32 .epd.v1.PrefillRequest.UnitReadyH\x00\x1a\x8b\x01\n\x05Start\x12\x1e\n\x06ticket\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Ticket\x12\x1a\n\x04plan\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Plan\x12$\n\x06source\x18\x03 \x01(\x0b\x32\x14.epd.v1.PrefixSource\x12 \n\x07scoring\x18\x04 \x01(\x0b\x32\x0f.epd.v1.Scoring\x1a)\n\tUnitReady\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\tB\x06\n\x04step\"\x80\x02\n\x0fPrefillResponse\x12\x34\n\x08reserved\x18\x01 \x01(\x0b\x32 .epd.v1.PrefillResponse.ReservedH\x00\x12\x15\n\x0bunit_pulled\x18\x02 \x01(\x0cH\x00\x12\x19\n\x0f\x66inished_tokens\x18\x03 \x01(\rH\x00\x12 \n\x06scores\x18\x04 \x01(\x0b\x32\x0e.epd.v1.ScoresH\x00\x1a[\n\x08Reserved\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x14\n\x0cneeded_units\x18\x02 \x03(\x0c\x12\"\n\ttier_hits\x18\x03 \x03(\x0b\x32\x0f.epd.v1.TierHitB\x06\n\x04step2P\n\x0ePrefillService\x12>\n\x07Prefill\x12\x16.epd.v1.PrefillRequest\x1a\x17.epd.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,9 +43,9 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFILLREQUEST_UNITREADY']._serialized_start=456
   _globals['_PREFILLREQUEST_UNITREADY']._serialized_end=497
   _globals['_PREFILLRESPONSE']._serialized_start=508
-  _globals['_PREFILLRESPONSE']._serialized_end=728
+  _globals['_PREFILLRESPONSE']._serialized_end=764
   _globals['_PREFILLRESPONSE_RESERVED']._serialized_start=665
-  _globals['_PREFILLRESPONSE_RESERVED']._serialized_end=720
-  _globals['_PREFILLSERVICE']._serialized_start=730
-  _globals['_PREFILLSERVICE']._serialized_end=810
+  _globals['_PREFILLRESPONSE_RESERVED']._serialized_end=756
+  _globals['_PREFILLSERVICE']._serialized_start=766
+  _globals['_PREFILLSERVICE']._serialized_end=846
 # @@protoc_insertion_point(module_scope)

@@ -184,21 +184,27 @@ class PrefillResponse(_message.Message):
 
         CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         NEEDED_UNITS_FIELD_NUMBER: _builtins.int
+        TIER_HITS_FIELD_NUMBER: _builtins.int
         cached_tokens: _builtins.int
         """Leading tokens whose KV needs no computing. They are pinned."""
         @_builtins.property
         def needed_units(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
             """Keys of the units that the other tokens read, in prompt order, each once."""
 
+        @_builtins.property
+        def tier_hits(self) -> _containers.RepeatedCompositeFieldContainer[_plan_pb2.TierHit]:
+            """Their tokens are among the cached ones."""
+
         def __init__(
             self,
             *,
             cached_tokens: _builtins.int = ...,
             needed_units: _abc.Iterable[_builtins.bytes] | None = ...,
+            tier_hits: _abc.Iterable[_plan_pb2.TierHit] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "needed_units", b"needed_units"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "needed_units", b"needed_units", "tier_hits", b"tier_hits"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -39,11 +39,12 @@ class DecodeServicer:
         constraint = await self._grammars.compile(ticket, sampling, output)
         async with self._engine.reserve(ticket, plan, sampling, generated) as reservation:
             sequence = reservation.sequence
-            await self._puller.prefix_if_cheaper(reservation, start.source)
+            hits = await self._puller.prefix_if_cheaper(reservation, start.source)
             reserved = DecodeResponse.Reserved(
                 cached_tokens=sequence.computed,
                 needs_prefill=sequence.prefill_len - sequence.computed > self._max_local
                 or bool(sequence.plan.units_from(sequence.computed)),
+                tier_hits=hits,
             )
             await context.write(DecodeResponse(reserved=reserved))
             if reserved.needs_prefill:

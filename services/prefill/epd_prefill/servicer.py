@@ -17,6 +17,7 @@ from epd.scoring import Scoring
 from epd.tasks import race, task_group
 from epd.transfer.puller import Puller
 from epd.v1 import prefill_pb2, worker_pb2
+from epd.v1.plan_pb2 import TierHit
 from epd.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 
 SERVICE = prefill_pb2.DESCRIPTOR.services_by_name["PrefillService"]
@@ -34,29 +35,30 @@ class PrefillServicer:
 
     async def Prefill(self, requests: AsyncIterator[PrefillRequest], context: Any) -> None:
         start = (await expect(requests, "start")).start
-        async with self._reserve(start) as reservation:
+        async with self._reserve(start) as (reservation, hits):
             sequence = reservation.sequence
             units = sequence.plan.units_from(sequence.computed)
             size = self._engine.model.embedding_bytes(sum(unit.rows for unit in units))
             charge = self._embeddings.charge(size, "the request's media")
             async with self._embedding_space.hold(charge, sequence.rank):
                 await _PrefillCall(self._engine, self._puller, reservation, units).run(
-                    requests, context
+                    requests, context, hits
                 )
 
     @contextlib.asynccontextmanager
-    async def _reserve(self, start: PrefillRequest.Start) -> AsyncIterator[Reservation]:
+    async def _reserve(
+        self, start: PrefillRequest.Start
+    ) -> AsyncIterator[tuple[Reservation, list[TierHit]]]:
         scoring = None
         if start.HasField("scoring"):
             scoring = Scoring(start.scoring.start, start.scoring.top)
         elif joined := self._engine.decoding.get(start.ticket.id):
-            yield joined
+            yield joined, []
             return
         plan = wire.plan_from_proto(start.plan, self._engine.model.language.position_axes)
         ticket = wire.ticket_from_proto(start.ticket)
         async with self._engine.reserve(ticket, plan, scoring=scoring) as reservation:
-            await self._puller.prefix_if_cheaper(reservation, start.source)
-            yield reservation
+            yield reservation, await self._puller.prefix_if_cheaper(reservation, start.source)
 
 
 class _PrefillCall:
@@ -72,10 +74,12 @@ class _PrefillCall:
         self._unasked = {unit.key: unit for unit in units}
         self._outbox: asyncio.Queue[PrefillResponse] = asyncio.Queue()
 
-    async def run(self, requests: AsyncIterator[PrefillRequest], context: Any) -> None:
+    async def run(
+        self, requests: AsyncIterator[PrefillRequest], context: Any, hits: list[TierHit]
+    ) -> None:
         """Until the caller closes the call."""
         reserved = PrefillResponse.Reserved(
-            cached_tokens=self._sequence.computed, needed_units=self._unasked
+            cached_tokens=self._sequence.computed, needed_units=self._unasked, tier_hits=hits
         )
         await context.write(PrefillResponse(reserved=reserved))
         self._allow()

@@ -24,6 +24,15 @@ class PlanBuilt:
 
 
 @dataclass(frozen=True)
+class TierRead:
+    """Comes before the reservation whose cached tokens it is a part of."""
+
+    worker: str
+    tier: str
+    seconds: float
+
+
+@dataclass(frozen=True)
 class DecodeReserved:
     cached_tokens: int
     needs_prefill: bool
@@ -81,6 +90,7 @@ Event = (
     GrammarCompiled
     | GroupFound
     | PlanBuilt
+    | TierRead
     | DecodeReserved
     | PrefillReserved
     | EncodeStarted

@@ -33,6 +33,8 @@ class Timeline:
                 self._charge("plan")
             case events.GroupFound():
                 self._charge("queue")
+            case events.TierRead(worker, tier, seconds):
+                self._read_tier(worker, tier, seconds)
             case events.DecodeReserved(cached_tokens, needs_prefill):
                 self._charge("queue")
                 self._needs_prefill = needs_prefill
@@ -75,6 +77,15 @@ class Timeline:
         now = time.monotonic()
         self.stage_seconds[stage] += now - self._charged_s
         self._charged_s = now
+
+    def _read_tier(self, worker: str, tier: str, seconds: float) -> None:
+        """It ended about now. The rest of the wait for the worker's answer was its queue."""
+        charged_s = min(seconds, time.monotonic() - self._charged_s)
+        self.stage_seconds["transfer"] += charged_s
+        self._charged_s += charged_s
+        end_s = self.age_s
+        times = round(max(end_s - seconds, 0), 6), round(end_s, 6)
+        self.entries.append(TimelineEntry("transfer", worker, *times, tier))
 
     def _found_cached(self, tokens: int) -> None:
         """What a later attempt finds may be the request's own work, which is no hit."""
