@@ -4,7 +4,7 @@ Nothing here imports torch, since placement comes before anything is loaded.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from epd.errors import InvalidRequest
 from epd.models.family import Model
@@ -89,7 +89,7 @@ class Footprint:
     fixed_embedding_bytes: int | None = None
     card_steps: CardSteps | None = None
     table_bytes: int = 0  # the part of `language_bytes` that every rank holds whole
-    language: DecoderConfig | None = None
+    language: DecoderConfig | None = field(default=None, compare=False)
 
     @staticmethod
     def estimate(model: Model, compute: Compute, *, on_gpu: bool) -> "Footprint":
