@@ -23,7 +23,7 @@ from epd_cli import process, verify
 from epd_cli.bench import command as bench
 from epd_cli.flags import with_settings
 from epd_cli.line.command import ServerCommand
-from epd_cli.settings import ListenSettings, ServeSettings
+from epd_cli.settings import ListenSettings, ServeSettings, SwitchSettings
 from epd_cli.terminal import commands as terminal
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.settings import GatewaySettings, LimitSettings
@@ -158,9 +158,14 @@ def worker(
     *,
     model: ModelName,
     roles: Annotated[
-        Literal["ep", "pd", "epd"],
-        typer.Option(envvar="EPD_ROLES", show_envvar=False, help="The roles, by their initials."),
+        Literal["ep", "pd", "epd", "auto"],
+        typer.Option(
+            envvar="EPD_ROLES",
+            show_envvar=False,
+            help="The roles, by their initials. auto holds all, and accepts the one most needed.",
+        ),
     ],
+    switching: SwitchSettings,
     listen: ListenSettings,
     naming: ModelSettings,
     devices: DeviceSettings,
@@ -172,7 +177,10 @@ def worker(
 ) -> None:
     """Run one worker with several roles and one copy of the weights."""
     compute = Compute(devices, engine, embeddings, encoding)
-    _work(Roles.from_initials(roles), model, naming, listen, compute, fleet, telemetry)
+    if roles == "auto":
+        _work(Roles.ALL, model, naming, listen, compute, fleet, telemetry, switching)
+    else:
+        _work(Roles.from_initials(roles), model, naming, listen, compute, fleet, telemetry)
 
 
 def _work(
@@ -183,11 +191,15 @@ def _work(
     compute: Compute,
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
+    switching: SwitchSettings | None = None,
 ) -> None:
-    with process.reporting(roles.label, fleet.log_level, telemetry.log_format):
+    name = "auto" if switching else roles.label
+    with process.reporting(name, fleet.log_level, telemetry.log_format):
         from epd_cli.worker import serve_worker
 
-        process.run(serve_worker(roles, model, naming, listen, compute, fleet, telemetry))
+        process.run(
+            serve_worker(roles, model, naming, listen, compute, fleet, telemetry, switching)
+        )
 
 
 def main() -> None:

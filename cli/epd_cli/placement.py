@@ -1,7 +1,7 @@
 """Decides, before anything is loaded, which workers there are and where each one runs."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from epd.errors import StartupError
 from epd.memory import Footprint, gibibytes
@@ -34,6 +34,7 @@ class Assignment:
     roles: Roles
     device: str
     memory_share: float
+    switches: bool = False
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def place(
     *,
     may_shorten: bool,
 ) -> Placement:
+    if layout.workers_auto:
+        return _place_switching(layout.workers_auto, footprint, devices, max_len, may_shorten)
     topologies, reason = _candidates(layout, devices)
     has_vision = footprint.vision_bytes > 0
 
@@ -88,6 +91,28 @@ def place(
         f"{shortage}, nor does any other topology. Free memory, lower --max-model-len, or name a "
         "--topology to try it anyway"
     )
+
+
+def _place_switching(
+    count: int,
+    footprint: Footprint,
+    devices: Sequence[DeviceMemory],
+    max_len: int,
+    may_shorten: bool,
+) -> Placement:
+    """Each holds every role, whichever it accepts."""
+    roles = Roles.ALL if footprint.vision_bytes else Roles.LANGUAGE
+    shortage = (
+        f"--workers-auto {count} needs about {gibibytes(footprint.total_bytes(roles, max_len))} "
+        "for each worker, since each holds the whole model, and does not fit in "
+        f"{' + '.join(gibibytes(each.usable_bytes) for each in devices)}"
+    )
+    for length in _lengths(max_len, may_shorten):
+        workers, fits = _assign([(roles, footprint.total_bytes(roles, length))] * count, devices)
+        if fits:
+            notes = [f"{shortage}: using --max-model-len {length}"] * (length != max_len)
+            return Placement([replace(w, switches=True) for w in workers], length, tuple(notes))
+    raise StartupError(f"{shortage}. Start fewer workers, lower --max-model-len, or free memory")
 
 
 def fitting_length(footprint: Footprint, roles: Roles, usable_bytes: int, max_len: int) -> int:

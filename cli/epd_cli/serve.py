@@ -22,7 +22,7 @@ from epd_cli import console, machine
 from epd_cli.flags import ENV_PREFIX, environment
 from epd_cli.placement import Assignment, Placement, place
 from epd_cli.ports import reserve_port
-from epd_cli.settings import ListenSettings, ServeSettings
+from epd_cli.settings import ListenSettings, ServeSettings, SwitchSettings
 from epd_cli.supervisor import Child, ProcessGroup, process_group, service_child
 from epd_gateway.api.tls import PublicTls
 from epd_gateway.media.options import ProcessorOptions
@@ -46,6 +46,7 @@ def serve_all(
 ) -> None:
     with contextlib.ExitStack() as stack:
         gateway = replace(gateway, port=reserve_port(stack, gateway.host, gateway.port))
+        layout.check()
         media.item_limits()
         cluster_token(fleet)
         scheme = "https" if PublicTls.of(gateway).http else "http"
@@ -65,11 +66,12 @@ def serve_all(
         # A length that was shortened to fit is the workers' alone: the gateway's sizes pictures.
         fitted = shared | environment(replace(naming, max_model_len=placement.max_len))
         ports = [reserve_port(stack, _LOOPBACK, 0) for _ in placement.workers]
+        addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
+        fitted |= environment(SwitchSettings(peers=addresses))
         workers = [
             _worker(worker, port, compute, fitted | environment(_nth(telemetry, number)))
             for number, (worker, port) in enumerate(zip(placement.workers, ports, strict=True), 1)
         ]
-        addresses = (*gateway.workers, *(join_address(_LOOPBACK, port) for port in ports))
         gateway = replace(gateway, workers=addresses, model_root=gateway.model_root or name)
         settings = environment(gateway, limits, media, telemetry)
         watchdog_s = compute.device.watchdog_timeout_s
@@ -127,6 +129,8 @@ def _worker(worker: Assignment, port: int, compute: Compute, shared: dict[str, s
     )
     listen = ListenSettings(_LOOPBACK, port)
     settings = environment(listen, device, compute.engine, compute.embeddings, compute.encoder)
+    if worker.switches:
+        return service_child("auto", ["worker", "--roles", "auto"], shared | settings)
     name = worker.roles.label
     command = [name] if len(worker.roles) == 1 else ["worker", "--roles", worker.roles.initials]
     return service_child(name, command, shared | settings)

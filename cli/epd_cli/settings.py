@@ -1,8 +1,9 @@
 """The flags that only the commands themselves read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Literal
 
+from epd.errors import StartupError
 from epd.options import option
 
 Topology = Literal["e/p/d", "e/pd", "ep/d", "epd"]
@@ -20,9 +21,24 @@ class ListenSettings:
 
 
 @dataclass(frozen=True)
+class SwitchSettings:
+    """Automatic roles"""
+
+    peers: tuple[str, ...] = option(
+        (), "HOST:PORT of the other workers, for --roles auto without Redis. May be repeated."
+    )
+
+
+@dataclass(frozen=True)
 class ServeSettings:
     """Workers"""
 
+    workers_auto: int | None = option(
+        None,
+        "Start this many workers that hold every role and move to where requests wait, "
+        "in place of --topology and the counts below.",
+        min=1,
+    )
     topology: Topology | None = option(
         None,
         "Which roles share a process. "
@@ -37,3 +53,13 @@ class ServeSettings:
     decode_tensor_parallel_size: int | None = option(
         None, "Devices of each worker that decodes. Default: --tensor-parallel-size.", min=1
     )
+
+    def check(self) -> None:
+        """Every other flag here divides the workers by role."""
+        given = [f.name for f in fields(self) if getattr(self, f.name) != f.default]
+        if self.workers_auto and (others := [name for name in given if name != "workers_auto"]):
+            flags = " and ".join(f"--{name.replace('_', '-')}" for name in others)
+            raise StartupError(
+                f"--workers-auto starts equal workers that choose their own roles, so it cannot "
+                f"go with {flags}"
+            )

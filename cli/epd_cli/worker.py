@@ -7,6 +7,7 @@ import os
 import secrets
 import socket
 import time
+from functools import partial
 from importlib import metadata
 from typing import Any
 from urllib.parse import urlsplit
@@ -19,13 +20,17 @@ from epd.device.executor import Executor
 from epd.device.fingerprint import vision_fingerprint
 from epd.device.watchdog import watch
 from epd.engine.build import build_engine
+from epd.engine.demand import engine_demand
 from epd.engine.loop import Engine
+from epd.errors import StartupError
 from epd.fleet.announcer import HeldKeys
 from epd.fleet.channels import Channels, join_address
 from epd.fleet.credentials import cluster_token, server_tls
 from epd.fleet.directory import Directory
+from epd.fleet.peers import Peers, describe_at
 from epd.fleet.redis_url import escape_password
 from epd.fleet.server import Server
+from epd.fleet.switcher import Switcher
 from epd.fleet.worker import Worker
 from epd.keys import fingerprint_digest
 from epd.memory import EmbeddingBudget
@@ -50,7 +55,7 @@ from epd.transfer.transport import GrpcTransport
 from epd.v1 import worker_pb2
 from epd_cli import process
 from epd_cli.room import Room
-from epd_cli.settings import ListenSettings
+from epd_cli.settings import ListenSettings, SwitchSettings
 from epd_decode import servicer as decode
 from epd_encoder import servicer as encode
 from epd_encoder.build import build_encoder
@@ -101,6 +106,7 @@ class _RoleLoader:
         worker.offer(Roles.ENCODER, encode.SERVICE, servicer)
         worker.identity.vision.fields.update(fingerprint)
         worker.components.append(encoder)
+        worker.demand.gauges.append(encoder.demand)
         self.executors.append(encoder.executor)
         return encoder
 
@@ -126,6 +132,9 @@ class _RoleLoader:
             worker.offer(Roles.DECODE, decode.SERVICE, decoding)
         worker.identity.language.fields.update(engine.fingerprint)
         worker.components.append(engine)
+        worker.demand.gauges.append(
+            lambda: engine_demand(engine.scheduler, engine.seconds_per_token)
+        )
         self.executors.append(engine.executor)
         return engine
 
@@ -138,16 +147,22 @@ async def serve_worker(
     compute: Compute,
     fleet: FleetSettings,
     telemetry: TelemetrySettings,
+    switching: SwitchSettings | None = None,
 ) -> None:
+    """With `switching`, it holds those of `roles` that the model has, and chooses among them."""
+    if switching and not (fleet.redis or switching.peers):
+        raise StartupError("--roles auto needs --redis or --peers, to find the other workers")
     served_name = naming.names(name)[0]
     directory = Directory.of(fleet, served_name)
     server = Server(cluster_token(fleet))
     port = server.bind(listen.host, listen.port, server_tls(fleet))
     model = open_model(name, naming.revision, download_dir=naming.download_dir)
     device = open_device(compute.device)
+    if switching and model.vision is None:
+        roles &= Roles.LANGUAGE
     room = Room.of(roles, model, compute, device)
     identity = worker_pb2.Worker(
-        id=f"{roles.label}-{secrets.token_hex(4)}",
+        id=f"{'auto' if switching else roles.label}-{secrets.token_hex(4)}",
         roles=wire.roles_to_proto(roles),
         address=join_address(_advertised_host(listen, fleet.redis), port),
         pid=os.getpid(),
@@ -158,7 +173,7 @@ async def serve_worker(
         max_model_len=room.context_length(naming.max_model_len),
     )
     held, counters = HeldKeys(announced=directory is not None), Counters()
-    worker = Worker(identity, server, counters)
+    worker = Worker(identity, server, counters, fleet.role_window_s)
     nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
     transport = NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
     loader = _RoleLoader(worker, model, compute, device, held, counters)
@@ -181,11 +196,16 @@ async def serve_worker(
 
     if port := telemetry.metrics_port or 0:
         serve_metrics(listen.host, port, lambda: worker_metrics(worker.describe(), counters))
+    switchers = []
+    if switching:
+        peers = Peers(switching.peers, directory, partial(describe_at, channels))
+        switchers = [Switcher(worker, peers, fleet.drain_timeout_s)]
     await server.start()
     stop = process.listening(identity.address, compute.device.watchdog_timeout_s)
     await race(
         worker.serve(directory, held, stop, fleet.drain_timeout_s),
         watch(loader.executors, loader.device, compute.device.watchdog_timeout_s),
+        *(switcher.run() for switcher in switchers),
     )
 
 

@@ -11,6 +11,7 @@ class Roles(enum.Flag):
     PREFILL = enum.auto()
     DECODE = enum.auto()
     LANGUAGE = PREFILL | DECODE  # either of them runs the language model
+    ALL = ENCODER | LANGUAGE
 
     @classmethod
     def from_initials(cls, initials: str) -> "Roles":

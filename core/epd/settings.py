@@ -62,7 +62,10 @@ class FleetSettings:
         True, "Move KV from card to card within a machine, and by --transport where that fails."
     )
     drain_timeout_s: float = option(
-        20.0, "How long running requests may go on after SIGTERM.", min=0
+        20.0, "How long running requests may go on after SIGTERM, or a change of role.", min=0
+    )
+    role_window_s: float = option(
+        5.0, "Load is averaged over this long before it moves workers between roles.", min=0.1
     )
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "Least level logged.")
 

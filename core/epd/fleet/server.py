@@ -137,7 +137,7 @@ class Server:
         self._draining_error = draining_error
         self._names: list[str] = []
         self._health: Any = health.aio.HealthServicer()
-        self._deadlines: set[asyncio.Timeout] = set()
+        self._deadlines: dict[asyncio.Timeout, Callable[[], bool]] = {}  # with its `accepting`
         self._draining = False
 
     def bind(self, host: str, port: int, tls: grpc.ServerCredentials | None = None) -> int:
@@ -175,12 +175,22 @@ class Server:
         for name in ("", *self._names):
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
+    def dismiss(self, timeout_s: float) -> None:
+        """Give the calls that would not be accepted now `timeout_s` to end, and others no limit."""
+        limit = asyncio.get_running_loop().time() + timeout_s
+        for deadline, accepting in self._deadlines.items():
+            if deadline.expired():
+                continue
+            if accepting() and not self._draining:
+                deadline.reschedule(None)
+            elif deadline.when() is None:
+                deadline.reschedule(limit)
+
     async def drain(self, timeout_s: float) -> None:
         """Let running calls go on for `timeout_s`, send the rest elsewhere, and stop."""
         self._draining = True
         await self._health.enter_graceful_shutdown()
-        for deadline in self._deadlines:
-            deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
+        self.dismiss(timeout_s)
         while self._deadlines:
             await asyncio.sleep(0.05)
         await self._server.stop(grace=1)
@@ -192,16 +202,17 @@ class Server:
         if not accepting():
             raise Refused("the server does not accept this role now")
         deadline = asyncio.timeout(None)
-        self._deadlines.add(deadline)
+        self._deadlines[deadline] = accepting
         try:
             async with deadline:
                 yield
         except TimeoutError:
             if deadline.expired():
-                raise self._draining_error("the server has drained") from None
+                reason = "has drained" if self._draining else "has left this role"
+                raise self._draining_error(f"the server {reason}") from None
             raise
         finally:
-            self._deadlines.discard(deadline)
+            del self._deadlines[deadline]
 
     def _register(
         self,

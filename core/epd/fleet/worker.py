@@ -9,11 +9,13 @@ from typing import Any, Protocol
 from google.protobuf.descriptor import ServiceDescriptor
 
 from epd import wire
+from epd.demand import DemandMeter
 from epd.fleet.announcer import HeldKeys, announce
 from epd.fleet.directory import Directory, DirectoryDown
 from epd.fleet.server import Server
 from epd.pace import PaceMeter
 from epd.roles import Roles
+from epd.settings import FleetSettings
 from epd.tasks import race
 from epd.telemetry.counters import Counters
 from epd.tracking import Tracker, track
@@ -38,7 +40,13 @@ class Component(Protocol):
 
 
 class Worker:
-    def __init__(self, identity: worker_pb2.Worker, server: Server, counters: Counters) -> None:
+    def __init__(
+        self,
+        identity: worker_pb2.Worker,
+        server: Server,
+        counters: Counters,
+        demand_window_s: float = FleetSettings.role_window_s,
+    ) -> None:
         self.identity = identity
         self.roles = wire.roles_from_proto(identity.roles)
         """The roles whose weights it holds."""
@@ -46,12 +54,19 @@ class Worker:
         """Those of them for which it takes new calls. Calls that it has taken run on."""
         self.components: list[Component] = []
         self.reports: list[Callable[[worker_pb2.Load], None]] = []  # besides the components'
+        self.demand = DemandMeter(demand_window_s)
+        self.switching: worker_pb2.Switching | None = None  # a Switcher's, if it has one
         self._server = server
         self._counters = counters
         server.add(SERVICE, self)
 
     def offer(self, role: Roles, service: ServiceDescriptor, servicer: object) -> None:
         self._server.add(service, servicer, accepting=lambda: role in self.accepting)
+
+    def accept(self, roles: Roles, drain_timeout_s: float) -> None:
+        """Calls for its other roles may run on for that long, and are then sent elsewhere."""
+        self.accepting = roles
+        self._server.dismiss(drain_timeout_s)
 
     def describe(self) -> worker_pb2.Worker:
         ready, draining = worker_pb2.WORKER_STATE_READY, worker_pb2.WORKER_STATE_DRAINING
@@ -60,6 +75,8 @@ class Worker:
             accepting=wire.roles_to_proto(self.accepting),
             tracks=True,
             paces={c.pace.stage: pace for c in self.components if (pace := c.pace.report())},
+            demand={role.label: self.demand.means.get(role, 0.0) for role in self.roles},
+            switching=self.switching,
         )
         worker.MergeFrom(self.identity)
         for report in (*(component.report for component in self.components), *self.reports):
@@ -95,7 +112,8 @@ class Worker:
             await self._server.drain(drain_timeout_s)
 
         announcing = [announce(directory, self.describe, held)] if directory else []
-        await race(drain(), *announcing, *(component.run() for component in self.components))
+        loops = (component.run() for component in self.components)
+        await race(drain(), self.demand.run(), *announcing, *loops)
         if directory:
             with contextlib.suppress(DirectoryDown):
                 await directory.leave(self.identity.id)

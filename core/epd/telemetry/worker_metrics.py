@@ -27,6 +27,25 @@ def worker_metrics(worker: worker_pb2.Worker, counters: Counters) -> Iterator[Me
             scale = 1e-6 if key.endswith("_us") else 1
             families.setdefault(metric.name, family).add_metric(list(own.values()), total * scale)
     yield from families.values()
+    yield from _role_metrics(worker, labels)
+
+
+def _role_metrics(worker: worker_pb2.Worker, labels: dict[str, str]) -> Iterator[Metric]:
+    names, values = [*labels, "for_role"], list(labels.values())
+    accepts = GaugeMetricFamily("epd:role_accepting", "1 if it takes new calls.", labels=names)
+    demand = GaugeMetricFamily("epd:role_demand", "Its work, where 1 is its all.", labels=names)
+    accepting = wire.roles_from_proto(worker.accepting)
+    for role in wire.roles_from_proto(worker.roles):
+        accepts.add_metric([*values, role.label], role in accepting)
+        demand.add_metric([*values, role.label], worker.demand.get(role.label, 0.0))
+    yield from (accepts, demand)
+    if worker.HasField("switching"):
+        moves = CounterMetricFamily("epd:role_moves", "Moves, by where they led.", labels=names)
+        # A series that began with its first move would hide that move from `increase`.
+        never = dict.fromkeys(wire.roles_from_proto(worker.roles).names, 0)
+        for label, count in (never | dict(worker.switching.moves_to)).items():
+            moves.add_metric([*values, label], count)
+        yield moves
 
 
 def _gauges(load: worker_pb2.Load, roles: Roles) -> Iterator[tuple[str, str, float]]:

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65pd/v1/worker.proto\x12\x06\x65pd.v1\"m\n\x0b\x46ingerprint\x12/\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1f.epd.v1.Fingerprint.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa2\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x15\n\rpinned_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x14\n\x0cqueued_units\x18\x06 \x01(\r\x12\x1e\n\x16pinned_embedding_bytes\x18\x07 \x01(\x04\"<\n\x04Pace\x12\x0e\n\x06step_s\x18\x01 \x01(\x01\x12\x11\n\tstep_work\x18\x02 \x01(\x01\x12\x11\n\tsustained\x18\x03 \x01(\x08\"\xe8\x04\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x05roles\x18\x02 \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x05state\x18\x05 \x01(\x0e\x32\x13.epd.v1.WorkerState\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12#\n\x06vision\x18\t \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12%\n\x08language\x18\n \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12\x15\n\rmax_model_len\x18\x0b \x01(\r\x12\x1a\n\x04load\x18\x0c \x01(\x0b\x32\x0c.epd.v1.Load\x12\x1f\n\taccepting\x18\r \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0e\n\x06tracks\x18\x0e \x01(\x08\x12(\n\x05paces\x18\x0f \x03(\x0b\x32\x19.epd.v1.Worker.PacesEntry\x12.\n\x08\x61\x64\x61pters\x18\x11 \x03(\x0b\x32\x1c.epd.v1.Worker.AdaptersEntry\x12\x12\n\nstarted_ms\x18\x14 \x01(\x04\x12\x11\n\ttokenizer\x18\x15 \x01(\t\x12\x12\n\nllguidance\x18\x16 \x01(\t\x12\x11\n\tsignature\x18\x10 \x01(\x0c\x1a:\n\nPacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1b\n\x05value\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Pace:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x11\n\x0f\x44\x65scribeRequest\"\x9d\x01\n\x10\x44\x65scribeResponse\x12\x1e\n\x06worker\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Worker\x12\x38\n\x08\x63ounters\x18\x02 \x03(\x0b\x32&.epd.v1.DescribeResponse.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x14\n\x12ResetCachesRequest\"\x15\n\x13ResetCachesResponse\"!\n\x0cTrackRequest\x12\x11\n\tticket_id\x18\x01 \x01(\t\" \n\rTrackResponse\x12\x0f\n\x07\x61t_work\x18\x01 \x01(\x08*Q\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_ENCODER\x10\x01\x12\x10\n\x0cROLE_PREFILL\x10\x02\x12\x0f\n\x0bROLE_DECODE\x10\x03*^\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x32\xd0\x01\n\rWorkerService\x12=\n\x08\x44\x65scribe\x12\x17.epd.v1.DescribeRequest\x1a\x18.epd.v1.DescribeResponse\x12\x46\n\x0bResetCaches\x12\x1a.epd.v1.ResetCachesRequest\x1a\x1b.epd.v1.ResetCachesResponse\x12\x38\n\x05Track\x12\x14.epd.v1.TrackRequest\x1a\x15.epd.v1.TrackResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65pd/v1/worker.proto\x12\x06\x65pd.v1\"m\n\x0b\x46ingerprint\x12/\n\x06\x66ields\x18\x01 \x03(\x0b\x32\x1f.epd.v1.Fingerprint.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xa2\x01\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x15\n\rpinned_blocks\x18\x04 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x05 \x01(\r\x12\x14\n\x0cqueued_units\x18\x06 \x01(\r\x12\x1e\n\x16pinned_embedding_bytes\x18\x07 \x01(\x04\"<\n\x04Pace\x12\x0e\n\x06step_s\x18\x01 \x01(\x01\x12\x11\n\tstep_work\x18\x02 \x01(\x01\x12\x11\n\tsustained\x18\x03 \x01(\x08\"a\n\x04Move\x12\x1c\n\x06\x62\x65\x66ore\x18\x01 \x03(\x0e\x32\x0c.epd.v1.Role\x12\x1b\n\x05\x61\x66ter\x18\x02 \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\x0e\n\x06unix_s\x18\x04 \x01(\x01\"\xae\x01\n\tSwitching\x12\x10\n\x08\x64\x65\x63iding\x18\x01 \x01(\x08\x12\x0f\n\x07resting\x18\x02 \x01(\x08\x12\x1c\n\x06recent\x18\x03 \x03(\x0b\x32\x0c.epd.v1.Move\x12\x30\n\x08moves_to\x18\x04 \x03(\x0b\x32\x1e.epd.v1.Switching.MovesToEntry\x1a.\n\x0cMovesToEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\xe9\x05\n\x06Worker\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1b\n\x05roles\x18\x02 \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0b\n\x03pid\x18\x04 \x01(\r\x12\"\n\x05state\x18\x05 \x01(\x0e\x32\x13.epd.v1.WorkerState\x12\r\n\x05model\x18\x06 \x01(\t\x12\x0f\n\x07kernels\x18\x07 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x08 \x01(\t\x12#\n\x06vision\x18\t \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12%\n\x08language\x18\n \x01(\x0b\x32\x13.epd.v1.Fingerprint\x12\x15\n\rmax_model_len\x18\x0b \x01(\r\x12\x1a\n\x04load\x18\x0c \x01(\x0b\x32\x0c.epd.v1.Load\x12\x1f\n\taccepting\x18\r \x03(\x0e\x32\x0c.epd.v1.Role\x12\x0e\n\x06tracks\x18\x0e \x01(\x08\x12(\n\x05paces\x18\x0f \x03(\x0b\x32\x19.epd.v1.Worker.PacesEntry\x12.\n\x08\x61\x64\x61pters\x18\x11 \x03(\x0b\x32\x1c.epd.v1.Worker.AdaptersEntry\x12\x12\n\nstarted_ms\x18\x14 \x01(\x04\x12\x11\n\ttokenizer\x18\x15 \x01(\t\x12\x12\n\nllguidance\x18\x16 \x01(\t\x12*\n\x06\x64\x65mand\x18\x1e \x03(\x0b\x32\x1a.epd.v1.Worker.DemandEntry\x12$\n\tswitching\x18\x1f \x01(\x0b\x32\x11.epd.v1.Switching\x12\x11\n\tsignature\x18\x10 \x01(\x0c\x1a:\n\nPacesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x1b\n\x05value\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Pace:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a-\n\x0b\x44\x65mandEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x11\n\x0f\x44\x65scribeRequest\"\x9d\x01\n\x10\x44\x65scribeResponse\x12\x1e\n\x06worker\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Worker\x12\x38\n\x08\x63ounters\x18\x02 \x03(\x0b\x32&.epd.v1.DescribeResponse.CountersEntry\x1a/\n\rCountersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"\x14\n\x12ResetCachesRequest\"\x15\n\x13ResetCachesResponse\"!\n\x0cTrackRequest\x12\x11\n\tticket_id\x18\x01 \x01(\t\" \n\rTrackResponse\x12\x0f\n\x07\x61t_work\x18\x01 \x01(\x08*Q\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_ENCODER\x10\x01\x12\x10\n\x0cROLE_PREFILL\x10\x02\x12\x0f\n\x0bROLE_DECODE\x10\x03*^\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n\x12WORKER_STATE_READY\x10\x01\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x02\x32\xd0\x01\n\rWorkerService\x12=\n\x08\x44\x65scribe\x12\x17.epd.v1.DescribeRequest\x1a\x18.epd.v1.DescribeResponse\x12\x46\n\x0bResetCaches\x12\x1a.epd.v1.ResetCachesRequest\x1a\x1b.epd.v1.ResetCachesResponse\x12\x38\n\x05Track\x12\x14.epd.v1.TrackRequest\x1a\x15.epd.v1.TrackResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,16 +33,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_FINGERPRINT_FIELDSENTRY']._loaded_options = None
   _globals['_FINGERPRINT_FIELDSENTRY']._serialized_options = b'8\001'
+  _globals['_SWITCHING_MOVESTOENTRY']._loaded_options = None
+  _globals['_SWITCHING_MOVESTOENTRY']._serialized_options = b'8\001'
   _globals['_WORKER_PACESENTRY']._loaded_options = None
   _globals['_WORKER_PACESENTRY']._serialized_options = b'8\001'
   _globals['_WORKER_ADAPTERSENTRY']._loaded_options = None
   _globals['_WORKER_ADAPTERSENTRY']._serialized_options = b'8\001'
+  _globals['_WORKER_DEMANDENTRY']._loaded_options = None
+  _globals['_WORKER_DEMANDENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._loaded_options = None
   _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=1281
-  _globals['_ROLE']._serialized_end=1362
-  _globals['_WORKERSTATE']._serialized_start=1364
-  _globals['_WORKERSTATE']._serialized_end=1458
+  _globals['_ROLE']._serialized_start=1686
+  _globals['_ROLE']._serialized_end=1767
+  _globals['_WORKERSTATE']._serialized_start=1769
+  _globals['_WORKERSTATE']._serialized_end=1863
   _globals['_FINGERPRINT']._serialized_start=31
   _globals['_FINGERPRINT']._serialized_end=140
   _globals['_FINGERPRINT_FIELDSENTRY']._serialized_start=95
@@ -51,26 +55,34 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOAD']._serialized_end=305
   _globals['_PACE']._serialized_start=307
   _globals['_PACE']._serialized_end=367
-  _globals['_WORKER']._serialized_start=370
-  _globals['_WORKER']._serialized_end=986
-  _globals['_WORKER_PACESENTRY']._serialized_start=879
-  _globals['_WORKER_PACESENTRY']._serialized_end=937
-  _globals['_WORKER_ADAPTERSENTRY']._serialized_start=939
-  _globals['_WORKER_ADAPTERSENTRY']._serialized_end=986
-  _globals['_DESCRIBEREQUEST']._serialized_start=988
-  _globals['_DESCRIBEREQUEST']._serialized_end=1005
-  _globals['_DESCRIBERESPONSE']._serialized_start=1008
-  _globals['_DESCRIBERESPONSE']._serialized_end=1165
-  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_start=1118
-  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_end=1165
-  _globals['_RESETCACHESREQUEST']._serialized_start=1167
-  _globals['_RESETCACHESREQUEST']._serialized_end=1187
-  _globals['_RESETCACHESRESPONSE']._serialized_start=1189
-  _globals['_RESETCACHESRESPONSE']._serialized_end=1210
-  _globals['_TRACKREQUEST']._serialized_start=1212
-  _globals['_TRACKREQUEST']._serialized_end=1245
-  _globals['_TRACKRESPONSE']._serialized_start=1247
-  _globals['_TRACKRESPONSE']._serialized_end=1279
-  _globals['_WORKERSERVICE']._serialized_start=1461
-  _globals['_WORKERSERVICE']._serialized_end=1669
+  _globals['_MOVE']._serialized_start=369
+  _globals['_MOVE']._serialized_end=466
+  _globals['_SWITCHING']._serialized_start=469
+  _globals['_SWITCHING']._serialized_end=643
+  _globals['_SWITCHING_MOVESTOENTRY']._serialized_start=597
+  _globals['_SWITCHING_MOVESTOENTRY']._serialized_end=643
+  _globals['_WORKER']._serialized_start=646
+  _globals['_WORKER']._serialized_end=1391
+  _globals['_WORKER_PACESENTRY']._serialized_start=1237
+  _globals['_WORKER_PACESENTRY']._serialized_end=1295
+  _globals['_WORKER_ADAPTERSENTRY']._serialized_start=1297
+  _globals['_WORKER_ADAPTERSENTRY']._serialized_end=1344
+  _globals['_WORKER_DEMANDENTRY']._serialized_start=1346
+  _globals['_WORKER_DEMANDENTRY']._serialized_end=1391
+  _globals['_DESCRIBEREQUEST']._serialized_start=1393
+  _globals['_DESCRIBEREQUEST']._serialized_end=1410
+  _globals['_DESCRIBERESPONSE']._serialized_start=1413
+  _globals['_DESCRIBERESPONSE']._serialized_end=1570
+  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_start=1523
+  _globals['_DESCRIBERESPONSE_COUNTERSENTRY']._serialized_end=1570
+  _globals['_RESETCACHESREQUEST']._serialized_start=1572
+  _globals['_RESETCACHESREQUEST']._serialized_end=1592
+  _globals['_RESETCACHESRESPONSE']._serialized_start=1594
+  _globals['_RESETCACHESRESPONSE']._serialized_end=1615
+  _globals['_TRACKREQUEST']._serialized_start=1617
+  _globals['_TRACKREQUEST']._serialized_end=1650
+  _globals['_TRACKRESPONSE']._serialized_start=1652
+  _globals['_TRACKRESPONSE']._serialized_end=1684
+  _globals['_WORKERSERVICE']._serialized_start=1866
+  _globals['_WORKERSERVICE']._serialized_end=2074
 # @@protoc_insertion_point(module_scope)

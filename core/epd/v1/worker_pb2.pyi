@@ -172,6 +172,98 @@ class Pace(_message.Message):
 Global___Pace: _TypeAlias = Pace  # noqa: Y015
 
 @_typing.final
+class Move(_message.Message):
+    """A change of the roles that a worker accepts."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    UNIX_S_FIELD_NUMBER: _builtins.int
+    reason: _builtins.str
+    """For people to read."""
+    unix_s: _builtins.float
+    """In seconds since 1970, by the worker's clock."""
+    @_builtins.property
+    def before(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]: ...
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[Global___Role.ValueType]: ...
+    def __init__(
+        self,
+        *,
+        before: _abc.Iterable[Global___Role.ValueType] | None = ...,
+        after: _abc.Iterable[Global___Role.ValueType] | None = ...,
+        reason: _builtins.str = ...,
+        unix_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "reason", b"reason", "unix_s", b"unix_s"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Move: _TypeAlias = Move  # noqa: Y015
+
+@_typing.final
+class Switching(_message.Message):
+    """The state of a worker that chooses its own roles."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class MovesToEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DECIDING_FIELD_NUMBER: _builtins.int
+    RESTING_FIELD_NUMBER: _builtins.int
+    RECENT_FIELD_NUMBER: _builtins.int
+    MOVES_TO_FIELD_NUMBER: _builtins.int
+    deciding: _builtins.bool
+    """It means to move, and is asking its peers. One that hears this does not move itself."""
+    resting: _builtins.bool
+    """It has lately moved for load, and will not do that again yet."""
+    @_builtins.property
+    def recent(self) -> _containers.RepeatedCompositeFieldContainer[Global___Move]:
+        """Its last few moves, the oldest first."""
+
+    @_builtins.property
+    def moves_to(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How often it has moved, by where to: "decode", or "encoder+prefill"."""
+
+    def __init__(
+        self,
+        *,
+        deciding: _builtins.bool = ...,
+        resting: _builtins.bool = ...,
+        recent: _abc.Iterable[Global___Move] | None = ...,
+        moves_to: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deciding", b"deciding", "moves_to", b"moves_to", "recent", b"recent", "resting", b"resting"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Switching: _TypeAlias = Switching  # noqa: Y015
+
+@_typing.final
 class Worker(_message.Message):
     """A worker's description of itself, which is also its heartbeat in Redis."""
 
@@ -218,6 +310,26 @@ class Worker(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class DemandEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -237,6 +349,8 @@ class Worker(_message.Message):
     STARTED_MS_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     LLGUIDANCE_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
+    SWITCHING_FIELD_NUMBER: _builtins.int
     SIGNATURE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New at every start."""
@@ -291,6 +405,14 @@ class Worker(_message.Message):
         the model name that it is served under.
         """
 
+    @_builtins.property
+    def demand(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """By the name of each role that it holds, its recent mean of work, where 1 is all that it can do."""
+
+    @_builtins.property
+    def switching(self) -> Global___Switching:
+        """Set if it chooses its own roles."""
+
     def __init__(
         self,
         *,
@@ -313,11 +435,13 @@ class Worker(_message.Message):
         started_ms: _builtins.int = ...,
         tokenizer: _builtins.str = ...,
         llguidance: _builtins.str = ...,
+        demand: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        switching: Global___Switching | None = ...,
         signature: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "load", b"load", "vision", b"vision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["language", b"language", "load", b"load", "switching", b"switching", "vision", b"vision"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "adapters", b"adapters", "address", b"address", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "llguidance", b"llguidance", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "signature", b"signature", "started_ms", b"started_ms", "state", b"state", "tokenizer", b"tokenizer", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepting", b"accepting", "adapters", b"adapters", "address", b"address", "demand", b"demand", "device", b"device", "id", b"id", "kernels", b"kernels", "language", b"language", "llguidance", b"llguidance", "load", b"load", "max_model_len", b"max_model_len", "model", b"model", "paces", b"paces", "pid", b"pid", "roles", b"roles", "signature", b"signature", "started_ms", b"started_ms", "state", b"state", "switching", b"switching", "tokenizer", b"tokenizer", "tracks", b"tracks", "vision", b"vision"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from epd.budget import Budget
+from epd.demand import demand_of_queue
 from epd.device.executor import Executor
 from epd.errors import InvalidRequest, Overloaded
 from epd.memory import EmbeddingBudget
 from epd.pace import PaceMeter, work_of
 from epd.plan import Ticket
+from epd.roles import Roles
 from epd.single_flight import SingleFlight
 from epd.telemetry.counters import Counters, microseconds_since
 from epd.tracking import Tracker
@@ -89,6 +91,9 @@ class Encoder:
         self._wake = asyncio.Event()
         self._starts = SingleFlight[bytes, bool]()
         self._calls = 0
+        self._pending_patches = 0  # of the units that are still to be computed
+        self._seconds_per_patch = 0.0
+        self._computing = False
 
     @contextlib.asynccontextmanager
     async def pinned(self, job: Job, receive_pixels: ReceivePixels) -> AsyncIterator[bool]:
@@ -129,6 +134,11 @@ class Encoder:
         load.queued_units = self._calls
         load.pinned_embedding_bytes += self.cache.pinned_bytes
 
+    def demand(self) -> dict[Roles, float]:
+        """While it only waits for pixels, more encoders would not help."""
+        backlog_s = self._pending_patches * self._seconds_per_patch
+        return {Roles.ENCODER: demand_of_queue(backlog_s) if self._computing else 0.0}
+
     async def reset(self) -> None:
         self.cache.clear()
         if self._folder:
@@ -137,7 +147,9 @@ class Encoder:
     async def run(self) -> None:
         while True:
             await self._wake.wait()
-            if not (batch := self._next_batch()):
+            batch = self._next_batch()
+            self._computing = bool(batch)
+            if not batch:
                 self._wake.clear()
                 continue
             async with self.tracker.working(*(queued.job.ticket for queued in batch)):
@@ -162,15 +174,16 @@ class Encoder:
 
     async def _enqueue(self, job: Job, receive_pixels: ReceivePixels) -> Entry:
         arrived_s = time.perf_counter()
-        await self._pixel_space.acquire(self._space(job), *job.ranks)
-        self._counters.admitted_units += 1
-        self._counters.unit_queue_us += microseconds_since(arrived_s)
-        try:
+        with contextlib.ExitStack() as on_failure:
+            self._add_pending(job.patches)
+            on_failure.callback(self._add_pending, -job.patches)
+            await self._pixel_space.acquire(self._space(job), *job.ranks)
+            on_failure.callback(self._pixel_space.release, self._space(job))
+            self._counters.admitted_units += 1
+            self._counters.unit_queue_us += microseconds_since(arrived_s)
             pixels = await receive_pixels()
             entry = await self.cache.create(job.key, job.embedding_bytes)
-        except BaseException:
-            self._pixel_space.release(self._space(job))
-            raise
+            on_failure.pop_all()
         self.cache.pin(job.key)
         self._queue.append(_Queued(job, entry, pixels))
         self._wake.set()
@@ -191,6 +204,10 @@ class Encoder:
     def _release(self, queued: _Queued) -> None:
         self.cache.unpin(queued.entry)
         self._pixel_space.release(self._space(queued.job))
+        self._add_pending(-queued.job.patches)
+
+    def _add_pending(self, patches: int) -> None:
+        self._pending_patches += patches
 
     def _space(self, job: Job) -> int:
         """How much of a step the job takes."""
@@ -201,4 +218,5 @@ class Encoder:
         counters.encoder_steps += 1
         counters.encoder_step_us += int(elapsed_s * 1e6)
         counters.largest_step_patches = max(counters.largest_step_patches, patches)
+        self._seconds_per_patch = elapsed_s / patches
         self.pace.add(elapsed_s, work_of(patches, sum(q.job.patches**2 for q in batch)))

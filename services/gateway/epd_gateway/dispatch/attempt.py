@@ -137,7 +137,8 @@ class Attempt(PrefillAttempt):
         member = await self._route.prefill(decoder, held)
 
         async def on_news(news: PrefillResponse) -> bool:
-            if member is not decoder and news.finished_tokens > held:
+            # Its decode worker may have turned to prefill since, and then fills its own blocks.
+            if member.address != decoder.address and news.finished_tokens > held:
                 pull = PrefixSource(address=member.address, tokens=news.finished_tokens)
                 decode.send(DecodeRequest(pull=pull))
                 self._emit(events.PullRequested(decoder.worker.id))

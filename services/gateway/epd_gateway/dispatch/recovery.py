@@ -143,8 +143,8 @@ class Attempts(ABC):
         # A first death counts for all who were there. It turns tracking on, until the next token.
         if member and died and not (self._deaths and contacts.only_waited_in(address)):
             # A request that kills does so in one stage. Deaths all over the fleet are bad luck.
-            self._deaths[member.roles] += 1
-            if (deaths := self._deaths[member.roles]) > _DEATHS_BEFORE_ALONE:
+            self._deaths[member.accepting] += 1
+            if (deaths := self._deaths[member.accepting]) > _DEATHS_BEFORE_ALONE:
                 raise RequestError(f"{deaths} workers died while serving this request")
             if self._deaths.total() == _DEATHS_BEFORE_ALONE:
                 log.warning("Request %s may kill workers, and runs alone", self._ticket.id)
