@@ -64,7 +64,10 @@ BAD = [
             "thinking_token_budget": [5, -2],
             "include_reasoning": [False],
             "echo": [True],
-            "prompt_logprobs": [0],
+            "prompt_logprobs": [-1, 21],
+            "prompt_logprobs_from": [3],
+            "answer_token_ids": [[], [-1], [2**70], [30] * 2100],
+            "max_completion_tokens": [0],
             "use_beam_search": [True],
             "chat_template": ["{{ 1 }}"],
             "guided_regex": ["a"],
@@ -105,8 +108,12 @@ def test_audio_is_refused_by_name(api, kind):
     assert "audio is not supported" in api.refusal(chat("Hi", {"type": kind}))["message"]
 
 
-def test_echo_with_logprobs_is_refused(api):
-    assert "echo with logprobs" in api.refusal(completion("x", echo=True))["message"]
+@pytest.mark.parametrize(
+    "change", [{"prompt_logprobs_from": 3}, {"answer_token_ids": [30]}, {"min_tokens": 1}]
+)
+def test_bad_scoring_of_a_completion_is_refused(api, change):
+    body = completion([30, 31, 32], echo=True, max_tokens=0, **change)
+    assert [api.refusal(body)["param"]] == list(change)
 
 
 @pytest.mark.parametrize(

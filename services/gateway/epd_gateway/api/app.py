@@ -112,6 +112,14 @@ def _token_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     async def detokenize() -> Response:
         return DetokenizeResponse(pipeline, identity)
 
+    @routes.get("/tokenizer_info")
+    async def tokenizer_info() -> Json:
+        """The special tokens and the chat template, for a client that has no tokenizer."""
+        planner = pipeline.planner
+        names = ("bos_token", "eos_token", "pad_token", "unk_token")
+        tokens = {name: getattr(planner.tokenizer.transformers, name) for name in names}
+        return tokens | {"chat_template": planner.template.source}
+
     return routes
 
 

@@ -1,10 +1,12 @@
 """The shapes of OpenAI's replies. A whole reply is made of the same deltas as a streamed one."""
 
+import asyncio
+import itertools
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 
 from pydantic_core import to_json
@@ -14,10 +16,20 @@ from epd_gateway.api.answer import Generate, Json
 from epd_gateway.api.details import Speller, stats
 from epd_gateway.api.errors import error_body
 from epd_gateway.api.pieces import Large
-from epd_gateway.api.schema import ChatBody, GenerationBody
+from epd_gateway.api.prompt_logprobs import entries, pieces, text_offsets
+from epd_gateway.api.schema import ChatBody, CompletionBody, GenerationBody
 from epd_gateway.api.sse import EventStream
 from epd_gateway.api.transcript import Transcript, Transcripts
-from epd_gateway.output import Delta, Output, Progress, Started, Summary
+from epd_gateway.output import (
+    NO_TOKEN,
+    Delta,
+    Output,
+    Progress,
+    PromptScores,
+    ScoredToken,
+    Started,
+    Summary,
+)
 from epd_gateway.text.tokenizer import Tokenizer
 
 Deltas = Sequence[Delta] | Transcript
@@ -44,6 +56,7 @@ class Replies(ABC):
         self._body = body
         self._speller = Speller(tokenizer, as_ids=body.return_tokens_as_token_ids)
         self._prompts: Sequence[Sequence[int]] = ()
+        self._scores: Mapping[int, PromptScores] = {}  # of a whole reply, by prompt
         self._tokens: Counter[int] = Counter()  # written so far by `_choice`, by choice
         self._characters: Counter[int] = Counter()
         self._reasoning_tokens = 0
@@ -58,6 +71,10 @@ class Replies(ABC):
         async def write(output: Output) -> None:
             if data := self.event(output):
                 await events.write(data)
+            elif isinstance(output, PromptScores):
+                for chunk in self._score_chunks(output):
+                    await events.write(to_json(self._head | chunk))
+                    await asyncio.sleep(0)
 
         summary = await generate(write)
         if self._body.stream_options.include_usage or self._body.return_stats:
@@ -84,8 +101,11 @@ class Replies(ABC):
             return None
         if isinstance(output, Progress):
             return {**self._head, "choices": [], "progress": asdict(output)}
+        if isinstance(output, PromptScores):
+            return None
         self._reasoning_tokens += output.reasoning is not None
-        chunk = {**self._head, **self._preamble(), "choices": [self._choice(output, [output])]}
+        deltas = [] if output.token == NO_TOKEN else [output]
+        chunk = {**self._head, **self._preamble(), "choices": [self._choice(output, deltas)]}
         if (wanted := self._body.stream_options).include_usage:
             prompt_tokens = sum(map(len, self._prompts))
             so_far = _usage(prompt_tokens, self._tokens.total(), self._reasoning_tokens or None)
@@ -96,7 +116,7 @@ class Replies(ABC):
         return {**self._head, "choices": [], **self._totals(summary)}
 
     def whole(self, transcripts: Transcripts, summary: Summary) -> Json:
-        self._prompts = transcripts.prompts
+        self._prompts, self._scores = transcripts.prompts, transcripts.scores
         head = self._head | self._preamble()
         in_order = sorted(transcripts.by_choice.items())
         choices = (Large(self._choice(each.merged(), each)) for _, each in in_order)
@@ -137,6 +157,10 @@ class Replies(ABC):
         return {}
 
     @abstractmethod
+    def _score_chunks(self, scores: PromptScores) -> Iterator[Json]:
+        """Their lists add up to those of a whole reply."""
+
+    @abstractmethod
     def _content(self, delta: Delta, is_first: bool) -> Json: ...
 
     @abstractmethod
@@ -158,7 +182,14 @@ class ChatReplies(Replies):
 
     def _preamble(self) -> Json:
         wanted = self._body.return_token_ids and not self._tokens
-        return {"prompt_token_ids": self._prompts[0]} if wanted else {}
+        preamble: Json = {"prompt_token_ids": self._prompts[0]} if wanted else {}
+        if scores := self._scores.get(0):
+            preamble["prompt_logprobs"] = entries(scores, scores.top, self._speller.spell)
+        return preamble
+
+    def _score_chunks(self, scores: PromptScores) -> Iterator[Json]:
+        for piece in pieces(entries(scores, scores.top, self._speller.spell)):
+            yield {"choices": [], "prompt_logprobs": piece}
 
     @property
     def _answers_functions(self) -> bool:
@@ -203,6 +234,38 @@ class ChatReplies(Replies):
 class CompletionReplies(Replies):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    _body: CompletionBody
+
+    def _choice(self, merged: Delta, deltas: Deltas) -> Json:
+        choice = super()._choice(merged, deltas)
+        if scores := self._scores.get(merged.choice // self._body.n):
+            offsets = self._echo_offsets(scores, merged.choice)
+            choice |= self._scored(scores, deltas, itertools.chain(offsets, self._offsets(deltas)))
+        return choice
+
+    def _score_chunks(self, scores: PromptScores) -> Iterator[Json]:
+        """The echoed text follows them, with the choice's first token."""
+        for index in range(scores.prompt * self._body.n, (scores.prompt + 1) * self._body.n):
+            empty = {"index": index, "text": "", "logprobs": None, "finish_reason": None}
+            offsets = self._echo_offsets(scores, index)
+            for piece in pieces(scores):
+                scored = self._scored(piece, (), itertools.islice(offsets, len(piece)))
+                yield {"choices": [empty | scored]}
+
+    def _scored(
+        self, prompt: Iterable[ScoredToken], deltas: Deltas, offsets: Iterator[int]
+    ) -> Json:
+        """The fields of a choice that tell of its prompt's logprobs."""
+        body, fields = self._body, Json()
+        if body.echo and body.logprobs is not None:
+            fields["logprobs"] = self._columns(lambda: itertools.chain(prompt, deltas), offsets)
+        if body.prompt_logprobs is not None:
+            fields["prompt_logprobs"] = entries(prompt, body.prompt_logprobs, self._speller.spell)
+        return fields
+
+    def _echo_offsets(self, scores: PromptScores, choice: int) -> Iterator[int]:
+        self._characters[choice] = len(scores.text)  # where its own tokens begin
+        return text_offsets(scores.text, scores.tokens, self._tokenizer)
 
     def _content(self, delta: Delta, is_first: bool) -> Json:
         content: Json = {"text": delta.text}
@@ -211,17 +274,23 @@ class CompletionReplies(Replies):
         return content
 
     def _logprobs(self, deltas: Deltas) -> Json:
+        return self._columns(lambda: deltas, self._offsets(deltas))
+
+    def _columns(
+        self, tokens: Callable[[], Iterable[ScoredToken | Delta]], offsets: Iterator[int]
+    ) -> Json:
+        spell, top = self._speller.spell, self._body.logprobs
+
+        def likeliest(each: ScoredToken | Delta) -> Json | None:
+            if each.logprob is None:
+                return None
+            return {spell(t): p for t, p in (*each.top_logprobs[:top], (each.token, each.logprob))}
+
         return {
-            "tokens": (self._speller.spell(delta.token) for delta in deltas),
-            "token_logprobs": (delta.logprob for delta in deltas),
-            "top_logprobs": (
-                {
-                    self._speller.spell(t): p
-                    for t, p in (*delta.top_logprobs, (delta.token, delta.logprob))
-                }
-                for delta in deltas
-            ),
-            "text_offset": self._offsets(deltas),
+            "tokens": (spell(each.token) for each in tokens()),
+            "token_logprobs": (each.logprob for each in tokens()),
+            "top_logprobs": map(likeliest, tokens()),
+            "text_offset": offsets,
         }
 
     def _offsets(self, deltas: Deltas) -> Iterator[int]:

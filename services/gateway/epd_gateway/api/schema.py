@@ -11,6 +11,7 @@ from epd.errors import InvalidRequest
 from epd.plan import MAX_LOGPROBS
 from epd_gateway.api import spellings as foreign
 from epd_gateway.api.chat_schema import ChatMessage, Images, Parts, contents, pictures
+from epd_gateway.api.score_schema import ScoreFields
 from epd_gateway.lenient import Lenient, validate
 from epd_gateway.request import (
     MAX_TOOLS,
@@ -90,11 +91,12 @@ class GenerationBody(ModelBody, Options):
     def requests(self) -> list[Request]: ...
 
 
-class ChatBody(GenerationBody, Conversation):
+class ChatBody(GenerationBody, Conversation, ScoreFields):
     messages: list[ChatMessage] = Field(min_length=1, fail_fast=True)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    answer_token_ids: list[int] = Field([], min_length=1, fail_fast=True)
 
     spellings: ClassVar = foreign.CHAT_SPELLINGS
     unsupported: ClassVar = foreign.UNSUPPORTED_IN_CHAT
@@ -102,10 +104,16 @@ class ChatBody(GenerationBody, Conversation):
     def requests(self) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
-        limit = self.max_completion_tokens or self.max_tokens
+        limit = (
+            self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+        )
         options = self.model_copy(update={"max_tokens": limit})
         logprobs = self.top_logprobs if self.logprobs else None
-        return [Request(self.chat(self.messages), options, logprobs, self.chat_options())]
+        messages, scoring = self.chat(self.messages), self.scoring(answer=self.answer_token_ids)
+        if limit == self.max_completion_tokens == 0 and not scoring:
+            message = "max_completion_tokens must be at least 1, unless the prompt is scored"
+            raise InvalidRequest(message, "max_completion_tokens")
+        return [Request(messages, options, logprobs, self.chat_options(), scoring=scoring)]
 
 
 def _as_prompts(value: Any) -> list[str | list[int]]:
@@ -123,7 +131,7 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
 _AnyPrompt = str | list[int] | list[str] | list[list[int]]
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(GenerationBody, ScoreFields):
     prompt: Annotated[
         list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_AnyPrompt)
     ]
@@ -135,11 +143,7 @@ class CompletionBody(GenerationBody):
     unsupported: ClassVar = foreign.UNSUPPORTED_IN_COMPLETIONS
 
     def requests(self) -> list[Request]:
-        if self.echo and self.logprobs is not None:
-            raise InvalidRequest(
-                "echo with logprobs is not supported: a prompt's logprobs are not computed", "echo"
-            )
-        chat = ChatOptions()
+        chat, scoring = ChatOptions(), self.scoring(self.logprobs if self.echo else None)
         return [
             Request(
                 prompt if isinstance(prompt, str) else "",
@@ -149,6 +153,7 @@ class CompletionBody(GenerationBody):
                 token_ids=None if isinstance(prompt, str) else tuple(prompt),
                 add_special_tokens=self.add_special_tokens,
                 echo=self.echo,
+                scoring=scoring,
             )
             for prompt in self.prompt
         ]

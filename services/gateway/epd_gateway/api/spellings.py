@@ -101,10 +101,10 @@ MEDIA_ELSEWHERE = _each(
 ) | _each("audio_url audios audio_data documents", Unsupported(EMPTY))
 """Of a request or of a message."""
 
-UNSUPPORTED = {
+_NOWHERE = {
     **MEDIA_ELSEWHERE,
     **_each(
-        "allowed_token_ids audio chat_template prompt_embeds prompt_logprobs repetition_detection "
+        "allowed_token_ids audio chat_template prompt_embeds repetition_detection "
         "structural_tag truncate_prompt_tokens web_search_options",
         Unsupported(),
     ),
@@ -133,18 +133,23 @@ UNSUPPORTED = {
     "n_probs": Unsupported((0,), "logprobs"),
     "verbosity": Unsupported(("medium",)),
 }
-UNSUPPORTED_IN_CHAT = UNSUPPORTED | {
+_CHAT = "/v1/chat/completions"
+_SCORING = _each(
+    "answer_token_ids prompt_logprobs prompt_logprobs_from", Unsupported(instead=_CHAT)
+)
+UNSUPPORTED = _NOWHERE | _SCORING
+UNSUPPORTED_IN_CHAT = _NOWHERE | {
     **_each("add_special_tokens echo", Unsupported((False,))),
     "prompt": Unsupported(EMPTY, "messages"),
     "raw": Unsupported((False,), "/v1/completions"),
 }
-_CHAT = "/v1/chat/completions"
-UNSUPPORTED_IN_COMPLETIONS = UNSUPPORTED | {
+UNSUPPORTED_IN_COMPLETIONS = _NOWHERE | {
     **_each(
         "functions images instructions messages reasoning_effort system system_prompt "
         "thinking_token_budget tools",
         Unsupported(EMPTY, _CHAT),
     ),
+    "answer_token_ids": Unsupported(instead="token ids in prompt, and prompt_logprobs_from"),
     "function_call": Unsupported(("none",), _CHAT),
     "include_reasoning": Unsupported((True,), _CHAT),
 }

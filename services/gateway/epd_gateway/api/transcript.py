@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from epd_gateway import costs
 from epd_gateway.budget import Account
-from epd_gateway.output import CallDelta, Delta, Output, Started
+from epd_gateway.output import NO_TOKEN, CallDelta, Delta, Output, PromptScores, Started
 
 _TOP_UP_BYTES = 64 << 10
 _WHAT = "the answer, which is smaller with fewer max_tokens, n or logprobs"
@@ -30,7 +30,8 @@ class Transcript:
     def add(self, delta: Delta) -> int:
         """Returns the memory that it costs."""
         self._last = delta
-        self._tokens.append(delta.token)
+        if delta.token != NO_TOKEN:
+            self._tokens.append(delta.token)
         texts = [(self._text, delta.text), (self._reasoning, delta.reasoning)]
         cost = costs.collected_token(None if delta.logprob is None else len(delta.top_logprobs))
         for call in delta.tool_calls:
@@ -78,6 +79,7 @@ class Transcripts:
 
     def __init__(self, account: Account, logprobs: int | None, *, streamed: bool = False) -> None:
         self.prompts: tuple[tuple[int, ...], ...] = ()
+        self.scores: dict[int, PromptScores] = {}  # by prompt. Planning has charged them
         self.by_choice: defaultdict[int, Transcript] = defaultdict(Transcript)
         self._take = account.take
         self._top_up = account.overdraw if streamed else account.take
@@ -90,6 +92,8 @@ class Transcripts:
         if isinstance(output, Started):
             self.prompts = output.prompts
             self._prepay(self._take, output.expected_tokens * self._token_cost)
+        elif isinstance(output, PromptScores):
+            self.scores[output.prompt] = output
         elif isinstance(output, Delta):
             self._credit -= self.by_choice[output.choice].add(output)
             if self._credit < 0:
