@@ -8,6 +8,9 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+READ_TIMEOUT_S = 5.0
+WRITE_TIMEOUT_S = 30.0  # nobody waits for a write, and it may have to list the folder first
+
 REST_S = 60.0
 """After a call has hung, no other is tried for this long, unless that one returns."""
 

@@ -13,7 +13,7 @@ from typing import Literal, TypeVar
 from torch import Tensor
 
 from epd.disk.folder import BoundedFolder
-from epd.disk.threads import DiskThreads
+from epd.disk.threads import READ_TIMEOUT_S, WRITE_TIMEOUT_S, DiskThreads
 from epd.engine.kv_store import Store
 from epd.keys import KEY_BYTES, digest
 from epd.telemetry.counters import Counters
@@ -29,8 +29,7 @@ FORMAT = 1
 MAGIC = b"EPDKV\0\0" + bytes([FORMAT])
 HEADER_BYTES = len(MAGIC) + KEY_BYTES
 
-READERS, READ_TIMEOUT_S = 8, 5.0
-WRITE_TIMEOUT_S = 30.0  # nobody waits for a write, and it may have to list the folder first
+READERS = 8
 
 _NAMES = r"[0-9a-f]{64}-[0-9a-f]{8}\.(kv|window|state)|[0-9a-f]{16}\.partial"
 

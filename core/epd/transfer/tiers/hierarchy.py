@@ -21,15 +21,13 @@ class KvTiers:
         self, engine: Engine, shapes: list[BlockLayout], tiers: Mapping[str, list[Tier]]
     ) -> None:
         """Each list has an item for KV blocks, and then one for tails if the model has them."""
-        cache = engine.scheduler.cache
+        cache, stores = engine.scheduler.cache, stores_of(engine)
         pools = [cache.pool, cache.tails] if isinstance(cache, TailCache) else [cache.pool]
         self.readers = {name: TierReader(name, engine, *parts) for name, parts in tiers.items()}
         self._writers = [
             TierWriter(name, tier, pool, store, layout, engine.counters)
             for name, parts in tiers.items()
-            for tier, pool, store, layout in zip(
-                parts, pools, stores_of(engine), shapes, strict=True
-            )
+            for tier, pool, store, layout in zip(parts, pools, stores, shapes, strict=True)
         ]
 
     def renew(self, sequence: Sequence) -> None:
@@ -47,8 +45,7 @@ class KvTiers:
         await race(*(writer.run() for writer in self._writers))
 
     async def flush(self) -> None:
-        for writer in self._writers:
-            await writer.flush()
+        await asyncio.gather(*(writer.flush() for writer in self._writers))
 
     async def reset(self) -> None:
         """Raises if the folder could not be emptied."""
