@@ -13,6 +13,7 @@ from epd.errors import StartupError
 from epd.fleet.channels import join_address
 from epd.fleet.credentials import cluster_token
 from epd.memory import Footprint
+from epd.models.adapters import with_fetched_adapters
 from epd.models.family import Model
 from epd.models.registry import open_model
 from epd.settings import Compute, FleetSettings, ModelSettings
@@ -53,6 +54,7 @@ def serve_all(
         console.say(f"Fetching {name}")
         model = open_model(name, naming.revision, download_dir=naming.download_dir)
         ProcessorOptions(model.vision, media)  # refuses a bad flag before anything is loaded
+        compute = with_fetched_adapters(compute, model, naming.names(name), naming.download_dir)
         placement = _place(model, naming.max_model_len, layout, compute, gateway.api_server_count)
         naming = replace(naming, revision=None, served_model_name=naming.names(name))
 

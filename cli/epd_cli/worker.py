@@ -34,6 +34,7 @@ from epd.fleet.switcher import Switcher
 from epd.fleet.worker import Worker
 from epd.keys import fingerprint_digest
 from epd.memory import EmbeddingBudget
+from epd.models.adapters import with_fetched_adapters
 from epd.models.family import Model
 from epd.models.registry import open_model
 from epd.roles import Roles
@@ -131,6 +132,7 @@ class _RoleLoader:
             decoding = decode.DecodeServicer(engine, puller, settings.max_local_prefill_tokens)
             worker.offer(Roles.DECODE, decode.SERVICE, decoding)
         worker.identity.language.fields.update(engine.fingerprint)
+        worker.identity.adapters.update(engine.adapters)
         worker.components.append(engine)
         worker.demand.gauges.append(
             lambda: engine_demand(engine.scheduler, engine.seconds_per_token)
@@ -157,6 +159,7 @@ async def serve_worker(
     server = Server(cluster_token(fleet))
     port = server.bind(listen.host, listen.port, server_tls(fleet))
     model = open_model(name, naming.revision, download_dir=naming.download_dir)
+    compute = with_fetched_adapters(compute, model, naming.names(name), naming.download_dir)
     device = open_device(compute.device)
     if switching and model.vision is None:
         roles &= Roles.LANGUAGE

@@ -42,3 +42,8 @@ class Preempted(RequestError):
 
 class Miss(RequestError):
     """A pull did not deliver what its key names, so it has to be computed."""
+
+
+class AdapterRefused(StartupError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(f"the adapter {name!r} (--lora-modules) cannot be served: {cause}")

@@ -7,13 +7,15 @@ import math
 from dataclasses import dataclass, field, replace
 
 from epd.errors import InvalidRequest
+from epd.models.adapter_sizes import AdapterSizes
+from epd.models.adapters import open_adapters
 from epd.models.family import Model
 from epd.models.language import DecoderConfig
 from epd.models.shards import Shard
 from epd.models.weight_sizes import read_sizes, rounded_bytes_each
 from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
-from epd.step_memory import CardSteps
+from epd.step_memory import ADAPTED_OUTPUT_BYTES, CardSteps
 
 HOST_POOL_BYTES = 2 << 30
 """A host's memory is not ours alone, so a pool takes no more unless one sequence needs it."""
@@ -99,19 +101,23 @@ class Footprint:
         step_tokens = compute.engine.max_num_batched_tokens or (
             GPU_STEP_TOKENS if on_gpu else HOST_STEP_TOKENS
         )
+        opened = open_adapters(compute.engine.lora_modules, model)
+        adapters = AdapterSizes.of(opened, on_gpu=on_gpu)
+        tables += adapters.values * value_bytes  # which overstates a rank's part of B
+        adapter_step_bytes = ADAPTED_OUTPUT_BYTES * adapters.widest * step_tokens
         return Footprint(
             vision_bytes=math.ceil(max(vision_bytes, 1)) if model.vision else 0,
             language_bytes=math.ceil(linear_bytes + tables),
             kv_bytes_per_token=language.kv_values_per_token * value_bytes,
             runtime_bytes=GPU_CONTEXT_BYTES if on_gpu else _HOST_RUNTIME_BYTES,
-            step_bytes=0 if on_gpu else _HOST_STEP_BYTES,
+            step_bytes=0 if on_gpu else _HOST_STEP_BYTES + adapter_step_bytes,
             state_bytes=language.state_values * 4,
             window_bytes_per_token=language.window_values_per_token * value_bytes,
             window_tokens=window_tokens(language, step_tokens, compute.engine.block_size),
             embedding_bytes_per_token=0 if on_gpu else model.embedding_bytes(1),
             fixed_pool_bytes=compute.engine.kv_cache_memory_bytes,
             fixed_embedding_bytes=compute.embeddings.embedding_cache_bytes,
-            card_steps=_card_steps(model, compute, value_bytes) if on_gpu else None,
+            card_steps=_card_steps(model, compute, value_bytes, adapters) if on_gpu else None,
             table_bytes=math.ceil(tables),
             language=language,
         )
@@ -187,7 +193,9 @@ def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f} GiB"
 
 
-def _card_steps(model: Model, compute: Compute, value_bytes: int) -> CardSteps:
+def _card_steps(
+    model: Model, compute: Compute, value_bytes: int, adapters: AdapterSizes
+) -> CardSteps:
     sequences = compute.engine.max_num_seqs or GPU_SEQUENCES
     tokens = compute.engine.max_num_batched_tokens
     return CardSteps(
@@ -198,6 +206,7 @@ def _card_steps(model: Model, compute: Compute, value_bytes: int) -> CardSteps:
         sequences=min(sequences, tokens or sequences),
         prefill_tokens=tokens or max(GPU_STEP_TOKENS, sequences),
         decode_tokens=tokens or max(GPU_STEP_TOKENS // 4, sequences),
+        adapted_outputs=adapters.widest,
     )
 
 

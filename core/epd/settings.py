@@ -107,6 +107,11 @@ class EngineSettings:
     tensor_parallel_size: int = option(
         1, "Devices that each worker divides the language model among, a process for each.", min=1
     )
+    lora_modules: Values = option(
+        (),
+        "LoRA adapters, as NAME=PATH. Each is served as the model NAME. PATH is a folder that PEFT "
+        "wrote, or a hub name.",
+    )
     enable_prefix_caching: bool = option(True, "Reuse the KV of prompts seen before.")
     block_size: int = option(16, "Tokens per KV block: 16, 32, 64 or 128.")
     kv_cache_memory_bytes: int | None = option(

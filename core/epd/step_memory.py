@@ -10,6 +10,9 @@ from epd.models.family import Model
 from epd.roles import Roles
 from epd.scoring import rows_at_a_time
 
+ADAPTED_OUTPUT_BYTES = 12
+"""A layer's sums, a LoRA adapter's product and their total, each in float32."""
+
 _WASTE = 1.3
 _ROWS_PER_TOKEN = 4  # of the hidden size: the embedding, the residual, its norm and its successor
 _MEDIA_ROWS_PER_TOKEN = 3  # as uploaded, at a fixed address, and as added to the text's
@@ -31,6 +34,7 @@ class CardSteps:
     sequences: int
     prefill_tokens: int
     decode_tokens: int  # in a worker that decodes, whether or not it prefills too
+    adapted_outputs: int = 0  # of the widest layer that a LoRA adapter changes
 
     def bytes_of(self, roles: Roles, max_model_len: int) -> int:
         """An encoder's and an engine's add up, since they run at the same time."""
@@ -58,10 +62,11 @@ class CardSteps:
         beyond_hidden = max(language.table_parameters // language.vocab_size - hidden, 0)
         per_token += _LAYER_EMBEDDING_COPIES * beyond_hidden
         per_token += _MEDIA_ROWS_PER_TOKEN * vision.width if vision else 0
+        per_token += ADAPTED_OUTPUT_BYTES * self.adapted_outputs // self.value_bytes
         tokens = self.decode_tokens if decodes else self.prefill_tokens
         in_graphs = min(tokens, _LARGEST_GRAPH_TOKENS)
         values = _WASTE * per_token * (tokens + language.longest_two_way_span + in_graphs)
-        values += _GRAPH_RESULT_TOKENS * hidden
+        values += _GRAPH_RESULT_TOKENS * hidden * (2 if self.adapted_outputs else 1)
         scratch = 2 * _ATTENTION_SCRATCH_BYTES * len(set(language.caches))  # graphs have their own
         logits = _LOGITS_PER_SEQUENCE * self.sequences * language.vocab_size * 4 if decodes else 0
         scored_rows = min(tokens, rows_at_a_time(language.vocab_size))

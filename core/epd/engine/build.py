@@ -20,9 +20,11 @@ from epd.engine.snapshot_cache import SnapshotCache
 from epd.engine.window_cache import WindowCache
 from epd.errors import StartupError
 from epd.memory import Footprint, gibibytes
+from epd.models.adapter_weights import load_adapters
 from epd.models.family import Model
 from epd.models.networks.decoder import Decoder
 from epd.models.networks.loader import Loader
+from epd.models.networks.lora import Adapters
 from epd.models.networks.weights import Weights
 from epd.pool_size import PoolNeeds, PoolSize
 from epd.roles import Roles
@@ -51,11 +53,15 @@ def build_engine(
         raise StartupError(f"--block-size must be one of {BLOCK_SIZES}, not {block_size}")
     limits = _limits(settings, max_model_len, device.tuning, decodes)
     device.reserve_peak_memory()  # of an encoder in this process
-    load = Loader(Weights(model.checkpoint.weight_files), device.kernels, quantization)
+    adapters = load_adapters(settings.lora_modules, model, device.kernels)
+    weights = Weights(model.checkpoint.weight_files)
+    load = Loader(weights, device.kernels, quantization, adapters=adapters)
     decoder = model.load_decoder(load, max_model_len, samples=True)  # prefill scores prompts
-    del load  # which keeps its last file mapped
+    del load, weights  # which keep their last file mapped
+    if adapters:
+        adapters.check_all_used()
     device.forget_peak_memory()
-    start = partial(_start_runner, model, decoder, settings, limits, device, decodes)
+    start = partial(_start_runner, model, decoder, adapters, settings, limits, device, decodes)
 
     # A run without a pool shows how much memory the steps and the graphs need.
     start(PoolSize(0, 0))
@@ -97,6 +103,7 @@ def build_engine(
         prefault_blocks=device.tuning.prefault_tokens // block_size if decodes else 0,
         steps_in_flight=2 if looks_ahead else 1,
         mask_timeout_s=settings.mask_timeout_s,
+        adapters=adapters.digests if adapters else None,
     )
 
 
@@ -113,6 +120,7 @@ def _described(needs: PoolNeeds, size: PoolSize, stores: Stores) -> str:
 def _start_runner(
     model: Model,
     decoder: Decoder,
+    adapters: Adapters | None,
     settings: EngineSettings,
     limits: Limits,
     device: Device,
@@ -122,7 +130,7 @@ def _start_runner(
     language = model.language
     stores = Stores.of(language, size.blocks, size.tail_blocks, settings.block_size, device)
     sampler = Sampler(limits.max_num_seqs, language.vocab_size, device) if decodes else None
-    runner = Runner(decoder, model.vision, sampler, stores, limits, device)
+    runner = Runner(decoder, model.vision, sampler, stores, limits, device, adapters)
     if not settings.enforce_eager:
         sizes = device.graph_sizes if settings.enforce_eager is None else padded_batch_sizes
         mixed_sizes = device.mixed_graph_sizes(

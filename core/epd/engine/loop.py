@@ -20,7 +20,7 @@ from epd.engine.sequence import Constraint, Sequence
 from epd.engine.step import Output, Step
 from epd.engine.step_builder import StepBuilder
 from epd.errors import InvalidRequest, Refused
-from epd.keys import fingerprint_digest
+from epd.keys import adapted_fingerprint, fingerprint_digest
 from epd.models.family import Model
 from epd.pace import PaceMeter, work_of
 from epd.plan import Plan, Sampling, Ticket
@@ -46,9 +46,11 @@ class Engine:
         prefault_blocks: int,
         steps_in_flight: int,
         mask_timeout_s: float,
+        adapters: Mapping[str, str] | None = None,
     ) -> None:
         self.model = model
         self.fingerprint = fingerprint
+        self.adapters = adapters or {}  # digests by name, in the order of their numbers
         self.scheduler = scheduler
         self.store = stores.kv
         self.tail_store = stores.tail
@@ -58,8 +60,11 @@ class Engine:
         self.seconds_per_token: float | None = None
         self.pace = PaceMeter("language")
         self.tracker = Tracker()
-        self._fingerprint_digest = fingerprint_digest(fingerprint)
-        self._steps = StepBuilder(scheduler.limits.max_num_seqs, self.store.block_size)
+        base, digests = fingerprint_digest(fingerprint), ("", *self.adapters.values())
+        self._served = {adapted_fingerprint(base, each): n for n, each in enumerate(digests)}
+        self._steps = StepBuilder(
+            scheduler.limits.max_num_seqs, self.store.block_size, self._served
+        )
         self._steps_in_flight = steps_in_flight
         self._prefaulter = Prefaulter(scheduler, stores.kv.touch, prefault_blocks)
         self._wake = asyncio.Event()
@@ -155,8 +160,8 @@ class Engine:
             self.seconds_per_token = 0.8 * (self.seconds_per_token or cost) + 0.2 * cost
 
     def _check(self, plan: Plan, sampling: Sampling | None, generated: int, room: int) -> None:
-        if plan.fingerprint != self._fingerprint_digest:
-            raise Refused("the plan is for another language fingerprint")
+        if plan.fingerprint not in self._served:
+            raise Refused("the plan is for another language fingerprint or adapter")
         max_len, vocabulary = self.scheduler.limits.max_model_len, self.model.language.vocab_size
         if len(plan.tokens) + room > max_len:
             raise InvalidRequest(f"{len(plan.tokens)} tokens leave no room in {max_len}")

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from epd.device.base import Computation, Device
+from epd.engine.adapter_rows import AdapterRows, Rows, pick
 from epd.engine.graphs import Graphs
 from epd.engine.kv_store import Stores
 from epd.engine.media_rows import MediaRows
@@ -20,6 +22,7 @@ from epd.engine.step import Output, Step
 from epd.engine.step_buffers import Shape, StepBuffers
 from epd.models.family import Vision
 from epd.models.networks.decoder import Decoder
+from epd.models.networks.lora import Adapters
 
 
 class Runner:
@@ -31,8 +34,9 @@ class Runner:
         stores: Stores,
         limits: Limits,
         device: Device,
+        adapters: Adapters | None = None,
     ) -> None:
-        """Without a `sampler`, no step may ask for a token."""
+        """Without a `sampler`, no step may ask for a token. `adapters` are the decoder's."""
         self.stores = stores
         self.sampler = sampler
         self.limits = limits
@@ -40,9 +44,17 @@ class Runner:
         self._decoder = decoder
         self._device = device
         self._buffers = StepBuffers(decoder.config, stores, limits, device)
-        self._scorer = Scorer(decoder.logits, decoder.config.vocab_size, device)
+        self._scorer = Scorer(decoder.config.vocab_size, device)
         self._graphs = Graphs(limits, [], [])
         self._media = MediaRows(vision, self.most_tokens, device) if vision else None
+        self._adapters = None
+        if adapters:
+            seats = limits.max_num_seqs + 1  # one for warming up
+            self._adapters = AdapterRows(adapters, seats, self.most_tokens, device)
+
+    @property
+    def has_adapters(self) -> bool:
+        return self._adapters is not None
 
     @torch.inference_mode()
     def capture_graphs(self, decode_sizes: list[int], mixed_sizes: list[int]) -> None:
@@ -51,7 +63,10 @@ class Runner:
         self._graphs.capture(
             self._device,
             lambda shape: self._buffers.fill(Step(), shape, None),
-            lambda shape: self._forward(shape, shape.max_query_len > 1, self.sampler is not None),
+            lambda shape, adapted: self._forward(
+                shape, shape.max_query_len > 1, self.sampler is not None, adapted
+            ),
+            self.has_adapters,
         )
 
     @torch.inference_mode()
@@ -62,37 +77,48 @@ class Runner:
         Running a step again does no harm, until the next one is started.
         """
         self.stores.settle()
-        scores = step.scores
+        scores, adapted = step.scores, self._adapters is not None and self._adapters.fill(step)
         # Without a sampler, the graphs stop at the last layer that stores anything.
-        found = None if scores and not self.sampler else self._graphs.find(step)
+        found = None if scores and not self.sampler else self._graphs.find(step, adapted)
         shape, graph = found or (Shape.of(step), None)
         latest = self.sampler.latest_tokens(step.decodes) if self.sampler else None
         self._buffers.fill(step, shape, latest)
         has_media = self._media is not None and self._media.fill(step)
-        eager = partial(self._forward, shape, has_media, scores or step.samples)
-        return partial(self._finish, step, latest, graph() if graph else eager)
+        eager = partial(self._forward, shape, has_media, scores or step.samples, adapted)
+        return partial(self._finish, step, latest, graph() if graph else eager, adapted)
 
     @torch.inference_mode()
-    def _finish(self, step: Step, latest: Tensor | None, forward: Computation) -> Iterable[Output]:
-        hidden = forward()
-        outputs = self._sample(step, hidden, latest) if step.samples else [None] * len(step)
-        return self._scorer(step, hidden, outputs) if step.scores else outputs
+    def _finish(
+        self, step: Step, latest: Tensor | None, forward: Computation, adapted: bool
+    ) -> Iterable[Output]:
+        logits = partial(self._logits, forward(), adapted)
+        outputs = self._sample(step, logits, latest) if step.samples else [None] * len(step)
+        return self._scorer(step, logits, outputs) if step.scores else outputs
 
-    def _sample(self, step: Step, hidden: Tensor, latest: Tensor | None) -> Iterable[Output]:
+    def _sample(
+        self, step: Step, logits: Callable[[Rows], Tensor], latest: Tensor | None
+    ) -> Iterable[Output]:
         count = len(step.decodes.seats)
         ends = itertools.accumulate(len(chunk.tokens) for chunk in step.chunks)
         rows = [count + end - 1 for c, end in zip(step.chunks, ends, strict=True) if c.first_token]
+        chosen: Rows = step.tokens  # without a graph's padding
         if count + len(rows) < step.tokens:
             chosen = self._device.upload_array([*range(count), *rows], np.int64)
-            hidden = hidden.index_select(0, chosen)
-        logits = self._decoder.logits(hidden[: count + len(rows)])  # without a graph's padding
         assert self.sampler is not None
         firsts = [chunk.first_token for chunk in step.chunks if chunk.first_token]
-        samples = self.sampler(logits, step.decodes, latest, firsts)
+        samples = self.sampler(logits(chosen), step.decodes, latest, firsts)
         of_chunks = (next(samples) if chunk.first_token else None for chunk in step.chunks)
         return itertools.chain(itertools.islice(samples, count), of_chunks)
 
-    def _forward(self, shape: Shape, reads_media: bool, samples: bool) -> Tensor:
+    def _forward(self, shape: Shape, reads_media: bool, samples: bool, adapted: bool) -> Tensor:
         media = self._media.inputs(shape.tokens) if self._media and reads_media else None
         inputs = replace(self._buffers.inputs(shape), media=media, samples=samples)
-        return self._decoder.forward(inputs)
+        with self._applied(shape.tokens, adapted):
+            return self._decoder.forward(inputs)
+
+    def _logits(self, hidden: Tensor, adapted: bool, rows: Rows) -> Tensor:
+        with self._applied(rows, adapted):
+            return self._decoder.logits(pick(hidden, rows))
+
+    def _applied(self, rows: Rows, adapted: bool) -> AbstractContextManager[None]:
+        return self._adapters.applied(rows) if self._adapters and adapted else nullcontext()

@@ -16,15 +16,19 @@ from epd.scoring import Scores, rows_at_a_time
 
 
 class Scorer:
-    def __init__(self, logits: Callable[[Tensor], Tensor], vocabulary: int, device: Device) -> None:
-        self._logits = logits
+    def __init__(self, vocabulary: int, device: Device) -> None:
         self._rows = rows_at_a_time(vocabulary)
         self._kernels = device.kernels
         self._upload = device.upload_array
         self._token_ids = torch.arange(vocabulary, dtype=torch.int32, device=device.torch)
 
-    def __call__(self, step: Step, hidden: Tensor, outputs: Iterable[Output]) -> Iterator[Output]:
-        """`outputs` with the scored chunks' filled in, to be read once the device has caught up."""
+    def __call__(
+        self, step: Step, logits: Callable[[Tensor], Tensor], outputs: Iterable[Output]
+    ) -> Iterator[Output]:
+        """`outputs` with the scored chunks' filled in, to be read once the device has caught up.
+
+        `logits` gives those of the step's rows at some indexes.
+        """
         tables: dict[int, tuple[Scored, Tensor]] = {}
         row = len(step.decodes.seats)
         for item, chunk in enumerate(step.chunks, start=row):
@@ -32,14 +36,13 @@ class Scorer:
                 rows = self._upload(scored.indexes - 1 - chunk.start + row, np.int64)
                 tokens = self._upload(scored.tokens, np.int32)
                 pieces = zip(rows.split(self._rows), tokens.split(self._rows), strict=True)
-                parts = [self._table(hidden.index_select(0, r), t, scored.top) for r, t in pieces]
+                parts = [self._table(logits(r), t, scored.top) for r, t in pieces]
                 tables[item] = scored, torch.cat(parts).to("cpu", non_blocking=True)
             row += len(chunk.tokens)
         return (_scores(*tables[i]) if i in tables else other for i, other in enumerate(outputs))
 
-    def _table(self, hidden: Tensor, tokens: Tensor, top: int) -> Tensor:
+    def _table(self, logits: Tensor, tokens: Tensor, top: int) -> Tensor:
         """A row has the token's rank and the top tokens, and then the bits of their logprobs."""
-        logits = self._logits(hidden)
         logprobs = self._kernels.logprobs(logits, tokens, top)
         own = logits.gather(1, tokens[:, None].long())
         # A tie goes to the lower id, as it does among the top tokens.

@@ -56,6 +56,7 @@ class Chunk(NamedTuple):
     next_states: tuple[tuple[int, int], ...] = ()  # lengths, and the slots for the states there
     window_table: NDArray[np.int32] | None = None  # with NO_BLOCK for those that it does not read
     scored: Scored | None = None  # never with a `first_token`
+    adapter: int = 0  # its LoRA adapter's number in this worker, or 0 for the base model
 
     @property
     def end(self) -> int:

@@ -1,6 +1,7 @@
 """Freezes what the scheduler chose into a `Step`."""
 
 from array import array
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +13,11 @@ from epd.engine.step import Chunk, FirstToken, Scored, Step
 
 
 class StepBuilder:
-    def __init__(self, max_num_seqs: int, block_size: int) -> None:
+    def __init__(
+        self, max_num_seqs: int, block_size: int, adapters: Mapping[bytes, int] | None = None
+    ) -> None:
+        """`adapters` has the number of each LoRA adapter, by the fingerprint of its plans."""
+        self._adapters = adapters or {}
         self._seats = Seats(max_num_seqs, block_size)
 
     def build(self, scheduled: Scheduled) -> Step:
@@ -47,6 +52,7 @@ class StepBuilder:
             tuple(item for item in sequence.next_states.items() if item[0] > start),
             _frozen(sequence.window_table) if sequence.window_table else None,
             _scored(sequence, start, end),
+            self._adapters.get(plan.fingerprint, 0),
         )
 
 

@@ -62,7 +62,8 @@ def _chunk(runner: Runner, tokens: int, context: int) -> Chunk:
     positions = np.zeros((tokens, 1), np.int32)
     table, window = _scratch_table(runner.stores.kv, context), runner.stores.window
     window_table = _scratch_table(window, context) if window else None
-    return Chunk(context - tokens, (0,) * tokens, positions, table, window_table=window_table)
+    chunk = Chunk(context - tokens, (0,) * tokens, positions, table, window_table=window_table)
+    return chunk._replace(adapter=int(runner.has_adapters))  # any one runs the kernels of all
 
 
 def _scratch_table(store: KvStore, context: int) -> NDArray[np.int32]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from epd.errors import InvalidRequest, StartupError
 from epd.models.checkpoint import Checkpoint
-from epd.models.language import DecoderConfig
+from epd.models.language import OUTPUT_HEAD, DecoderConfig
 from epd.models.layout import Clip, MediaLayout, Pixels, Preprocessing, Size, UnitShape, VideoCut
 from epd.plan import Span
 
@@ -122,6 +122,15 @@ class Model:
         parts = ("layers", *self.language.ends.modules)
         starts = tuple(f"{prefix}.{part}." for prefix in self.language_prefixes for part in parts)
         return name.startswith(starts) or name.endswith("lm_head.weight")
+
+    def within_language(self, module: str) -> str | None:
+        """A module's name in any of its spellings, without what they differ in, if it is there."""
+        parts = ("layers", *self.language.ends.modules)
+        for prefix in self.language_prefixes:
+            rest = module.removeprefix(f"{prefix}.")
+            if rest != module and rest.partition(".")[0] in parts:
+                return rest
+        return OUTPUT_HEAD if module.rpartition(".")[2] == OUTPUT_HEAD else None
 
     def context_length(self, requested: int | None) -> int:
         longest = self.language.max_positions

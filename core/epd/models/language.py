@@ -11,6 +11,8 @@ from epd.errors import StartupError
 from epd.models.layers import CacheSpec, FeedForwardConfig, MixerConfig, Shape
 from epd.models.shards import Shard
 
+OUTPUT_HEAD = "lm_head"
+
 
 @dataclass(frozen=True)
 class LayerConfig:

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 
 from epd.errors import StartupError
+from epd.models.language import OUTPUT_HEAD
 from epd.models.networks import stacking
 from epd.models.networks.group import Alone, Group, between_gathers, take
+from epd.models.networks.lora import Adapters, LowRank
 from epd.models.networks.matrices import Matrix, read_fused, read_matrix
 from epd.models.networks.weights import Weights
 from epd.models.shards import Split
@@ -50,16 +52,18 @@ class Loader:
         quantization: Quantization = "none",
         *,
         group: Group | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         self.weights = weights
         self.kernels = kernels
         self.group = group or Alone()
         self.shard = self.group.shard
         self._quantization = quantization
+        self._adapters = adapters
 
     def unquantised(self) -> "Loader":
         """Rounds nothing as it loads, for small projections that much depends on."""
-        return Loader(self.weights, self.kernels, group=self.group)
+        return Loader(self.weights, self.kernels, group=self.group, adapters=self._adapters)
 
     def linear(
         self,
@@ -74,7 +78,8 @@ class Loader:
         shape = shape if isinstance(shape, tuple) else (shape,)
         rows, gathered = self._rows(outputs)
         matrices, bias = self._projections(prefix, shape, rows)
-        layer = stacking.linear(self.kernels, matrices, bias, activation(act) if act else None)
+        update, kind = self._update(prefix, shape[0], rows), activation(act) if act else None
+        layer = stacking.linear(self.kernels, matrices, bias, kind, update=update)
         return between_gathers(
             self.group, layer, inputs if isinstance(inputs, Split) else None, gathered
         )
@@ -83,20 +88,24 @@ class Loader:
         """`outputs` names the gate and then the value."""
         (inner,) = set(outputs.values())
         rows = self.shard.rows(inner)
-        matrices, bias = self._projections(prefix, (inputs,), dict.fromkeys(outputs, rows))
-        layer = stacking.gated_linear(self.kernels, matrices, bias, activation(act))
+        both = dict.fromkeys(outputs, rows)
+        matrices, bias = self._projections(prefix, (inputs,), both)
+        update = self._update(prefix, inputs, both)
+        layer = stacking.gated_linear(self.kernels, matrices, bias, activation(act), update)
         return between_gathers(self.group, layer, None, rows)
 
     def output_head(self, name: str, vocabulary: int, hidden: int) -> Linear:
         rows = self.shard.rows(vocabulary)
         matrix = self._matrix(name, rows, hidden)
-        layer = stacking.linear(self.kernels, [matrix], float32_output=True)
+        update = self._update("", hidden, {OUTPUT_HEAD: rows})
+        layer = stacking.linear(self.kernels, [matrix], float32_output=True, update=update)
         return between_gathers(self.group, layer, None, rows)
 
     def router(self, name: str, experts: int, hidden: int) -> Linear:
         """Whole on every rank, since computing its few rows is quicker than gathering them."""
         matrix = read_matrix(self.weights, f"{name}.weight", experts, (hidden,))
-        return stacking.linear(self.kernels, [matrix], float32_output=True)
+        update = self._update("", hidden, {name: self.shard.whole(experts)})
+        return stacking.linear(self.kernels, [matrix], float32_output=True, update=update)
 
     def experts(
         self, prefix: str, count: int, hidden: int, inner: int, act: str
@@ -169,6 +178,11 @@ class Loader:
         if any(f"{name}.bias" in self.weights for name, _ in named):
             bias = torch.cat([take(read(f"{name}.bias", rows.total), rows) for name, rows in named])
         return matrices, bias
+
+    def _update(self, prefix: str, inputs: int, outputs: dict[str, Split]) -> LowRank | None:
+        """What LoRA adapters add to these projections, if any changes them."""
+        modules = {f"{prefix}.{name}" if prefix else name: rows for name, rows in outputs.items()}
+        return self._adapters.low_rank(modules, inputs) if self._adapters else None
 
     def _fused_experts(
         self, prefix: str, count: int, hidden: int, inner: int

@@ -4,7 +4,7 @@ That is one call of a kernel if they are stored alike, as they nearly always are
 checkpoint may leave one of them out, or order its inputs otherwise. Then each has its own call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +14,13 @@ from torch import Tensor
 from epd.models.networks.matrices import Matrix
 from epd_kernels.ops import Activation, GroupedLinear, Kernels, Linear
 
+Update = Callable[[Tensor, Tensor], Tensor]
+"""Changes a layer's sums, given its input, as a LoRA adapter does.
+
+The activation then runs apart from the sums, which wait for it in float32 as they would within
+one kernel. So a row that the update leaves alone keeps its bits.
+"""
+
 
 def linear(
     kernels: Kernels,
@@ -22,7 +29,11 @@ def linear(
     activation: Activation | None = None,
     *,
     float32_output: bool = False,
+    update: Update | None = None,
 ) -> Linear:
+    if update:
+        base = linear(kernels, matrices, bias, float32_output=float32_output or bool(activation))
+        return _updated(kernels, base, update, activation)
     if whole := _stack(matrices):
         layer = kernels.linear(whole.weight, bias, activation, float32_output=float32_output)
         return _reordered(layer, whole.columns, kernels)
@@ -40,17 +51,23 @@ def linear(
 
 
 def gated_linear(
-    kernels: Kernels, matrices: Sequence[Matrix], bias: Tensor | None, activation: Activation
+    kernels: Kernels,
+    matrices: Sequence[Matrix],
+    bias: Tensor | None,
+    activation: Activation,
+    update: Update | None = None,
 ) -> Linear:
     """`matrices` are the gate's and the value's, or one with both."""
-    if whole := _stack(matrices):
+    whole = _stack(matrices)
+    if whole and not update:
         layer = kernels.gated_linear(whole.weight, bias, activation)
         return _reordered(layer, whole.columns, kernels)
-    both = linear(kernels, matrices, bias)
+    parts = [whole] if whole else matrices
+    both = linear(kernels, parts, bias, float32_output=bool(whole), update=update)
 
     def gated(x: Tensor, residual: Tensor | None = None) -> Tensor:
         gate, value = both(x)[:, None].chunk(2, dim=2)
-        y = kernels.activate(gate, activation, value)[:, 0]
+        y = kernels.activate(gate, activation, value)[:, 0].to(x.dtype)
         return y if residual is None else y + residual
 
     return gated
@@ -78,6 +95,18 @@ def experts(
         return layer
     columns = torch.stack(orders).to(kernels.device)  # [experts, inputs]
     return lambda x, experts: layer(x.gather(2, columns[experts]), experts)
+
+
+def _updated(
+    kernels: Kernels, base: Linear, update: Update, activation: Activation | None
+) -> Linear:
+    def updated(x: Tensor, residual: Tensor | None = None) -> Tensor:
+        if activation is None:
+            return update(x, base(x, residual))
+        y = kernels.activate(update(x, base(x))[:, None], activation)[:, 0].to(x.dtype)
+        return y if residual is None else y + residual
+
+    return updated
 
 
 def _mixed_experts(

@@ -1,0 +1,72 @@
+"""Reads LoRA adapters' values, checks them, and names each adapter by its digest."""
+
+import struct
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from epd import keys
+from epd.errors import AdapterRefused, StartupError
+from epd.models.adapters import Adapter, Update, open_adapters
+from epd.models.family import Model
+from epd.models.language import OUTPUT_HEAD
+from epd.models.networks.lora import Adapters, Factors
+from epd.models.networks.weights import Weights
+from epd_kernels.ops import Kernels
+
+_DIGEST_KIND = "adapter/1"
+"""Raised by any change that moves an adapter's bits and not the base model's."""
+
+
+def load_adapters(values: Sequence[str], model: Model, kernels: Kernels) -> Adapters | None:
+    """Those of --lora-modules, for a `Loader` to build into the layers."""
+    read = {each.name: _read(each, model, kernels.dtype) for each in open_adapters(values, model)}
+    digests = {name: _digest(factors) for name, factors in read.items()}
+    return Adapters(read, digests, model.within_language, kernels) if read else None
+
+
+def _read(adapter: Adapter, model: Model, dtype: torch.dtype) -> dict[str, Factors]:
+    """By projection. They are copies, so that the digest holds if the file is then rewritten."""
+    try:
+        weights = Weights([adapter.file])
+        with weights.kept_open():
+            if adapter.saved_head:
+                _check_head(weights, adapter.saved_head, model)
+            read = ((each, _factors(weights, each, dtype)) for each in adapter.updates)
+            return {each.projection: factors for each, factors in read if each.projection}
+    except StartupError as error:
+        raise AdapterRefused(adapter.name, str(error)) from error
+
+
+def _factors(weights: Weights, update: Update, dtype: torch.dtype) -> Factors:
+    a, b = (weights.tensor(stored.key, *stored.shape) for stored in (update.a, update.b))
+    a, b = a.float() * update.scale, b.clone()
+    if not all(factor.to(dtype).isfinite().all() for factor in (a, b)):
+        raise StartupError(f"{update.module} holds NaN, or a value too large for {dtype}")
+    # A target such as "q_proj" matches in the tower too, where training on text leaves B at zero.
+    if update.projection is None and b.any():
+        raise StartupError(
+            f"it changes {update.module}, which is outside the language model. All adapters share "
+            "the base model's vision tower and connector: merge this one, or train it without those"
+        )
+    return Factors(update.module, a, b)
+
+
+def _check_head(weights: Weights, name: str, model: Model) -> None:
+    """PEFT saves the head itself beside a LoRA of it, in case its vocabulary was changed."""
+    base, saved = Weights(model.checkpoint.weight_files), weights.raw(name)
+    stored = [f"{prefix}.embed_tokens.weight" for prefix in model.language_prefixes]
+    stored += [f"{prefix.partition('.')[0]}.{OUTPUT_HEAD}.weight" for prefix in stored]
+    candidates = (base.raw(each) for each in (f"{OUTPUT_HEAD}.weight", *stored) if each in base)
+    if not any(torch.equal(saved, head.to(saved.dtype)) for head in candidates):
+        raise StartupError(f"{name} is not this model's output head")
+
+
+def _digest(factors: Mapping[str, Factors]) -> str:
+    """Of the numbers that are computed with, however the files spell and store them."""
+    parts = (
+        keys.digest(name, struct.pack("<2q", *each.shape), each.float().numpy().tobytes())
+        for name, (_, a, b) in sorted(factors.items())
+        for each in (a, b)
+    )
+    return keys.digest(_DIGEST_KIND, *parts).hex()
