@@ -8,6 +8,7 @@ import sys
 import psutil
 
 from epd import host
+from epd.device.names import named_cards
 from epd.errors import StartupError
 from epd.settings import DeviceSettings
 from epd_cli.placement import DeviceMemory
@@ -32,8 +33,9 @@ def devices(settings: DeviceSettings, gateways: int = 1) -> list[DeviceMemory]:
         usable = min(int(total * share), psutil.virtual_memory().available)
         usable -= gateways * _GATEWAY_BYTES
         return [DeviceMemory("cpu", total, max(usable, 0))]
-    if chosen := [gpu for gpu in gpus if settings.device in ("auto", "cuda", gpu.device)]:
-        return chosen
+    cards = named_cards(settings.device) or range(len(gpus))
+    if gpus and max(cards) < len(gpus):
+        return [gpus[card] for card in cards]
     raise StartupError(f"--device {settings.device}: there is the cpu, and {len(gpus)} GPU(s)")
 
 

@@ -26,16 +26,20 @@ class Room:
     device: str
     allowance_bytes: int
     """A share of the device's size. What is free would depend on which other workers are alive."""
+    ranks: int
 
     @staticmethod
     def of(roles: Roles, model: Model, compute: Compute, device: Device) -> "Room":
         footprint = Footprint.estimate(model, compute, on_gpu=not device.tuning.computes_on_host)
-        return Room(roles, model, footprint, str(device.torch), device.memory().allowance)
+        allowance_bytes, ranks = device.memory().allowance, compute.engine.tensor_parallel_size
+        return Room(roles, model, footprint, str(device.torch), allowance_bytes, ranks)
 
     def context_length(self, requested: int | None) -> int:
         """One that was asked for is never shortened, nor is one where that would not help."""
         longest = self.model.context_length(requested)
-        length = fitting_length(self.footprint, self.roles, self.allowance_bytes, longest)
+        length = fitting_length(
+            self.footprint, self.roles, self.allowance_bytes, longest, self.ranks
+        )
         if requested or length == longest or self._needs(length) > self.allowance_bytes:
             return longest
         log.warning("Using --max-model-len %d: %s", length, self._shortage(longest))
@@ -56,11 +60,12 @@ class Room:
         except torch.OutOfMemoryError as error:
             raise StartupError(
                 f"the GPU ran out of memory at start-up: {self._shortage(length)}. Use a quantised "
-                "checkpoint or --quantization, fewer roles, or a card with more memory free"
+                "checkpoint or --quantization, fewer roles, a larger --tensor-parallel-size, or a "
+                "card with more memory free"
             ) from error
 
     def _needs(self, length: int) -> int:
-        return self.footprint.total_bytes(self.roles, length)
+        return self.footprint.device_bytes(self.roles, length, self.ranks)
 
     def _shortage(self, length: int) -> str:
         return (

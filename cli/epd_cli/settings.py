@@ -5,6 +5,7 @@ from typing import Literal
 
 from epd.errors import StartupError
 from epd.options import option
+from epd.roles import Roles
 
 Topology = Literal["e/p/d", "e/pd", "ep/d", "epd"]
 
@@ -53,6 +54,12 @@ class ServeSettings:
     decode_tensor_parallel_size: int | None = option(
         None, "Devices of each worker that decodes. Default: --tensor-parallel-size.", min=1
     )
+
+    def ranks(self, roles: Roles, default: int) -> int:
+        """Of a worker with these roles. `default` is --tensor-parallel-size."""
+        if Roles.DECODE in roles:
+            return self.decode_tensor_parallel_size or default
+        return self.prefill_tensor_parallel_size or default if Roles.PREFILL in roles else 1
 
     def check(self) -> None:
         """Every other flag here divides the workers by role."""

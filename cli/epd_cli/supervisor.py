@@ -99,7 +99,7 @@ class Child:
                 if self.ready_text.lower().encode() in last_line.lower():
                     ready_at = time.monotonic()
                     self.ready.set()
-            ending = _ending(await process.wait())
+            ending = exit_reason(await process.wait())
             self.on_exit()
             if self._stopping:
                 return
@@ -154,5 +154,5 @@ def _mark_if_stopped(pid: int | None) -> object:
     return None
 
 
-def _ending(code: int) -> str:
+def exit_reason(code: int) -> str:
     return f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

@@ -73,6 +73,12 @@ class Store:
             for row, block in enumerate(blocks):
                 self._bytes[block].copy_(run[row], non_blocking=True)
 
+    def copy(self, copies: Sequence[tuple[int, int]]) -> None:
+        """From each source to its target, in order."""
+        with self._device.copying():
+            for source, target in copies:
+                self._bytes[target].copy_(self._bytes[source], non_blocking=True)
+
     def copy_later(self, source: int, target: int) -> None:
         """Returns at once, so the event loop may call it. The next `settle` makes the copy."""
         self._noted.append((source, target))
@@ -87,9 +93,7 @@ class Store:
             return
         with self._settling:
             copies = self._noted.copy()
-            with self._device.copying():
-                for source, target in copies:
-                    self._bytes[target].copy_(self._bytes[source], non_blocking=True)
+            self.copy(copies)
             for _ in copies:  # only now, or another thread would take them for landed
                 self._noted.popleft()
 

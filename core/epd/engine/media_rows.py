@@ -1,14 +1,16 @@
 """Puts the embeddings of a step's spans where the decoder reads them."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from epd.device.base import Device
-from epd.engine.step import Step
+from epd.engine.step import Chunk, Step
 from epd.models.family import Vision
 from epd.models.networks.layer import Media
+from epd.plan import Span
 
 
 class MediaRows:
@@ -39,8 +41,28 @@ class MediaRows:
         """For each span in the step, its first row there and the input rows from that one on."""
         row = len(step.decodes.seats)
         for chunk in step.chunks:
-            for span, embeddings in chunk.media:
-                rows = self._vision.assemble(span, list(embeddings))
-                first, end = max(span.start, chunk.start), min(span.end, chunk.end)
-                yield row + first - chunk.start, rows[first - span.start : end - span.start]
+            for first, rows in _rows(chunk, self._vision):
+                yield row + first - chunk.start, rows
             row += len(chunk.tokens)
+
+
+def with_assembled_rows(step: Step, vision: Vision) -> Step:
+    """The same step, to send: for whole embeddings it has only the rows that it reads.
+
+    Each run of them is a span without units.
+    """
+
+    def assembled(chunk: Chunk) -> Chunk:
+        runs = _rows(chunk, vision)  # copied, since a view is pickled with all of its storage
+        media = tuple((Span(first, len(rows), ()), (rows.clone(),)) for first, rows in runs)
+        return chunk._replace(media=media)
+
+    return replace(step, chunks=tuple(map(assembled, step.chunks)))
+
+
+def _rows(chunk: Chunk, vision: Vision) -> Iterator[tuple[int, Tensor]]:
+    """For each span, its first token in the chunk and the input rows from that one on."""
+    for span, embeddings in chunk.media:
+        rows = vision.assemble(span, list(embeddings)) if span.units else embeddings[0]
+        first, end = max(span.start, chunk.start), min(span.end, chunk.end)
+        yield first, rows[first - span.start : end - span.start]

@@ -29,7 +29,7 @@ class Lender:
         self._blocks = blocks
         self._tails = tails
         self._counters = counters
-        self.share = ShareResponse(refusal="it has no KV on a card, or has --no-cuda-ipc")
+        self.share = ShareResponse(refusal="its KV is not on one card, or it has --no-cuda-ipc")
         if ipc is None or blocks is None:
             return
         try:
