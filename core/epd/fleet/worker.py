@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, Protocol
 
 from google.protobuf.descriptor import ServiceDescriptor
@@ -25,18 +25,23 @@ log = logging.getLogger(__name__)
 
 SERVICE = worker_pb2.DESCRIPTOR.services_by_name["WorkerService"]
 
+FLUSH_TIMEOUT_S = 3.0
+"""How long a drained worker goes on writing to its cache folders."""
 
-class Component(Protocol):
+
+class Cache(Protocol):
+    async def reset(self) -> None: ...
+
+    async def run(self) -> None: ...
+
+
+class Component(Cache, Protocol):
     """An engine or an encoder: it has a load, holds caches and runs a loop."""
 
     pace: PaceMeter
     tracker: Tracker
 
     def report(self, load: worker_pb2.Load) -> None: ...
-
-    async def reset(self) -> None: ...
-
-    async def run(self) -> None: ...
 
 
 class Worker:
@@ -54,6 +59,8 @@ class Worker:
         """Those of them for which it takes new calls. Calls that it has taken run on."""
         self.components: list[Component] = []
         self.reports: list[Callable[[worker_pb2.Load], None]] = []  # besides the components'
+        self.caches: list[Cache] = []  # besides the components' own
+        self.flushes: list[Callable[[], Awaitable[None]]] = []
         self.demand = DemandMeter(demand_window_s)
         self.switching: worker_pb2.Switching | None = None  # a Switcher's, if it has one
         self._server = server
@@ -89,8 +96,8 @@ class Worker:
         return worker_pb2.DescribeResponse(worker=worker, counters=counters)
 
     async def ResetCaches(self, request: Any, context: Any) -> worker_pb2.ResetCachesResponse:
-        for component in self.components:
-            await component.reset()
+        for cache in (*self.components, *self.caches):
+            await cache.reset()
         return worker_pb2.ResetCachesResponse()
 
     async def Track(self, requests: AsyncIterator[worker_pb2.TrackRequest], context: Any) -> None:
@@ -110,9 +117,14 @@ class Worker:
             log.debug("Draining")
             self.accepting = Roles.NONE
             await self._server.drain(drain_timeout_s)
+            try:
+                async with asyncio.timeout(FLUSH_TIMEOUT_S):
+                    await asyncio.gather(*(flush() for flush in self.flushes))
+            except TimeoutError:
+                log.warning("Leaving before all that was cached has reached its folder")
 
         announcing = [announce(directory, self.describe, held)] if directory else []
-        loops = (component.run() for component in self.components)
+        loops = (each.run() for each in (*self.components, *self.caches))
         await race(drain(), self.demand.run(), *announcing, *loops)
         if directory:
             with contextlib.suppress(DirectoryDown):

@@ -144,6 +144,10 @@ class Encoder:
         if self._folder:
             await self._folder.clear()
 
+    async def flush(self) -> None:
+        if self._folder:
+            await self._folder.flush()
+
     async def run(self) -> None:
         while True:
             await self._wake.wait()

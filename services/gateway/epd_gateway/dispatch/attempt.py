@@ -1,6 +1,6 @@
 """One try at one choice: decode reserves, prefill reserves, the encoders encode, tokens flow."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack, closing
 
 from epd import wire
@@ -8,7 +8,7 @@ from epd.plan import Sampling, Ticket
 from epd.tasks import race, task_group
 from epd.v1.decode_pb2 import DecodeRequest
 from epd.v1.encoder_pb2 import EncodeRequest
-from epd.v1.plan_pb2 import PrefixSource
+from epd.v1.plan_pb2 import PrefixSource, TierHit
 from epd.v1.prefill_pb2 import PrefillRequest, PrefillResponse, Scoring
 from epd_gateway.dispatch.calls import DecodeCall, PrefillCall, WorkerCalls
 from epd_gateway.dispatch.contacts import Contacts
@@ -60,6 +60,7 @@ class PrefillAttempt:
         ):
             reserved = (await prefill.receive()).reserved
             self._contacts.answered(member)
+            self._emit_hits(member, reserved.tier_hits)
             self._emit(events.PrefillReserved(member.worker.id, reserved.cached_tokens))
             async with task_group() as group:
                 needed = reserved.needed_units
@@ -74,6 +75,10 @@ class PrefillAttempt:
                     self._emit(events.PrefillAdvanced(awaits_units=bool(encodes)))
                     if await on_news(response):
                         return
+
+    def _emit_hits(self, member: Member, hits: Iterable[TierHit]) -> None:
+        for hit in hits:
+            self._emit(events.TierRead(member.worker.id, hit.tier, hit.seconds))
 
     async def _encode(self, key: bytes, request_units: int, prefill: PrefillCall) -> None:
         """Has the unit encoded, and holds its pin until cancelled."""
@@ -122,6 +127,7 @@ class Attempt(PrefillAttempt):
         ):
             reserved = (await decode.receive()).reserved
             self._contacts.answered(decoder)
+            self._emit_hits(decoder, reserved.tier_hits)
             self._emit(events.DecodeReserved(reserved.cached_tokens, reserved.needs_prefill))
             if reserved.needs_prefill:
                 # Decode's next word is `running`, and then prefill's blocks are no longer needed.
