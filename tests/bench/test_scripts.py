@@ -14,6 +14,7 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
     ("command", "expected"),
     [
         ("gateway.py --tiny --model", r"latency added.*\ntokens in 4 streams.*\nunseen 400x300"),
+        ("routing.py --tiny", r"8 workers.* microseconds\n *40 workers.* microseconds"),
         ("scheduler.py --tiny", r"2 waiting, 640 tokens each: \d+ microseconds"),
         (
             "kv_transfer.py --tiny --tokens 20 --model",

@@ -76,6 +76,7 @@ class FakeFleet:
         self.index, self.events, self.pixel_holders = {}, [], 0
         self.tracks = {}  # calls, by address and ticket id
         self._workers, self._opened = {}, asyncio.Queue()
+        self._starts = itertools.count(1)
         self._ids = map(str, itertools.count())
 
     async def join(self, address, roles=None, max_len=CONTEXT, weights="w", accepting="", **load):
@@ -88,7 +89,8 @@ class FakeFleet:
             accepting=wire.roles_to_proto(Roles.from_initials(accepting)),
             state=worker_pb2.WORKER_STATE_READY,
             language=fields,
-            vision=fields,
+            vision={"fields": {"weights": weights}},
+            started_ms=next(self._starts),
             max_model_len=max_len,
             load=load,
             tracks=True,

@@ -1,14 +1,16 @@
-"""One worker as the gateway knows it, and what a set of them can serve together."""
+"""One worker as the gateway knows it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from importlib import metadata
 
 from epd import wire
 from epd.keys import fingerprint_digest
 from epd.roles import Roles
 from epd.v1 import worker_pb2
+
+_OWN_LLGUIDANCE = metadata.version("llguidance")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Member:
     def vision(self) -> bytes:
         return fingerprint_digest(self.worker.vision.fields)
 
+    @property
+    def llguidance(self) -> str:
+        return self.worker.llguidance or _OWN_LLGUIDANCE
+
     @cached_property
     def roles(self) -> Roles:
         return wire.roles_from_proto(self.worker.roles)
@@ -34,30 +40,14 @@ class Member:
             return Roles.NONE
         return wire.roles_from_proto(self.worker.accepting) or self.roles
 
+    @property
+    def abilities(self) -> Hashable:
+        """All that says which requests it can serve. Most heartbeats change none of it."""
+        worker = self.worker
+        adapters = frozenset(worker.adapters.items())
+        return worker.id, self.accepting, worker.max_model_len, self.language, self.vision, adapters
+
 
 def accepting(members: Iterable[Member], roles: Roles) -> list[Member]:
     """Those that accept any of `roles`."""
     return [member for member in members if member.accepting & roles]
-
-
-def prefill_for_others(members: Iterable[Member]) -> list[Member]:
-    """One that decodes prefills only for itself: two full pools could wait for each other."""
-    return [m for m in members if m.accepting & Roles.LANGUAGE == Roles.PREFILL]
-
-
-def longest_sequence(members: Collection[Member]) -> int:
-    """What these workers of one fingerprint can both prefill and decode. 0 if they lack a role."""
-
-    def longest(workers: Iterable[Member]) -> int:
-        return max((member.worker.max_model_len for member in workers), default=0)
-
-    decoders = accepting(members, Roles.DECODE)
-    in_one_worker = longest(accepting(decoders, Roles.PREFILL))
-    return max(in_one_worker, min(longest(prefill_for_others(members)), longest(decoders)))
-
-
-def largest_first(members: Iterable[Member], key: Callable[[Member], bytes]) -> list[list[Member]]:
-    groups: dict[bytes, list[Member]] = defaultdict(list)
-    for member in members:
-        groups[key(member)].append(member)
-    return [groups[k] for k in sorted(groups, key=lambda k: (-len(groups[k]), k))]

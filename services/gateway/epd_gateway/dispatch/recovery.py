@@ -173,7 +173,12 @@ class _ChoiceAttempts(Attempts):
         choice = self._choice
         planned = choice.planned.extended(self._tokens)
         route = await self._dispatcher.router.route(
-            planned.plan, planned.group, choice.least_len, self._avoid, choice.known_prefixes
+            planned.plan,
+            planned.group,
+            choice.least_len,
+            self._avoid,
+            choice.known_prefixes,
+            planned.on_missing,
         )
         return planned, route
 
@@ -189,7 +194,7 @@ class _ChoiceAttempts(Attempts):
     def _recoverable(self, route: Route) -> Sampling:
         """Stops decode at the longest sequence that could be prefilled again if it died."""
         planned, sampling = self._choice.planned, self._choice.sampling
-        longest = max(self._cluster.longest_lately(planned.group.language), route.least_len)
+        longest = max(self._cluster.longest_lately(planned.group), route.least_len)
         room = longest - len(planned.plan.tokens)
         return replace(sampling, max_tokens=min(sampling.max_tokens, room))
 

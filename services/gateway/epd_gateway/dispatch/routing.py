@@ -1,10 +1,16 @@
-"""Chooses a request's workers by what they hold, how busy they are and how slow."""
+"""Chooses a request's workers by what they hold, how busy they are and how slow.
+
+A choice looks at the holders of the request's keys and at a few more, so its cost does not grow
+with the fleet.
+"""
 
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from weakref import WeakKeyDictionary
 
 from epd import keys
@@ -12,7 +18,9 @@ from epd.plan import Plan
 from epd.roles import Roles
 from epd.v1 import plan_pb2
 from epd_gateway.dispatch.cluster import Cluster
-from epd_gateway.dispatch.members import Member, accepting, prefill_for_others
+from epd_gateway.dispatch.members import Member
+from epd_gateway.dispatch.pool import Pool
+from epd_gateway.dispatch.roster import Job
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.dispatch.slowness import slowness
 from epd_gateway.planning.group import Group
@@ -25,6 +33,8 @@ _PULL_COST = 0.1
 """Of pulling a token's KV, where computing it costs 1."""
 
 _INLINE_TOKENS = 2048
+_HOLDERS = 8
+"""Of the workers that hold a prefix, this many with the longest are looked at."""
 
 
 class Router:
@@ -42,6 +52,7 @@ class Router:
         least_len: int,
         avoid: Collection[str],
         known: Mapping[str, int],
+        on_missing: Callable[[], None] = lambda: None,
     ) -> "Route":
         """Costs one round trip to Redis. `known` adds prefix lengths by worker id."""
 
@@ -61,7 +72,8 @@ class Router:
             held[worker] = max(held.get(worker, 0), length)
         first_key = next(iter(by_length.values()), b"")
         least_len = max(least_len, len(plan.tokens) + 1)
-        return Route(self, group, len(plan.tokens) - 1, least_len, held, holders, first_key, avoid)
+        tokens = len(plan.tokens) - 1
+        return Route(self, group, tokens, least_len, held, holders, first_key, avoid, on_missing)
 
 
 def rendezvous(key: bytes, member: Member) -> float:
@@ -86,6 +98,7 @@ class Route:
     holders: Mapping[bytes, Sequence[str]]
     tie_key: bytes
     avoid: Collection[str]  # addresses that failed this request, used only for lack of others
+    on_missing: Callable[[], None]  # is called while a role has no worker, and may end the wait
 
     async def decode(self) -> Member:
         def cost(member: Member, slow: float) -> float:
@@ -94,31 +107,29 @@ class Route:
             saved = PREFIX_WORTH_SEQUENCES * self._held(member) / max(self.tokens, 1)
             return (sequences + 1) * slow - saved
 
-        def candidates() -> list[Member]:
-            members = accepting(self._fitting(), Roles.DECODE)
-            return members if self._prefills() else accepting(members, Roles.PREFILL) or members
+        def decoders() -> Pool:
+            alone = not self._pool(Job.PREFILL_FOR_OTHERS) and self._pool(Job.PREFILL_AND_DECODE)
+            return alone or self._pool(Job.DECODE)
 
-        return self._cheapest(await self._available(candidates), cost)
+        return self._cheapest(await self._staffed(decoders), cost)
 
     async def prefill(self, decode: Member, decode_holds: int) -> Member:
-        def cost(member: Member, slow: float) -> float:
-            sent = self.router.prefill_tokens[member.worker.id]
-            pulled = max(decode_holds - self._held(member), 0)
-            computed = self.tokens - self._held(member) - pulled
-            queued = max(member.worker.load.queued_tokens, sent)
-            return (queued + computed) * slow + _PULL_COST * pulled
-
         if Roles.PREFILL in decode.accepting:
             return decode
-        return self._cheapest(await self._available(self._prefills), cost)
+        pool = await self._staffed(lambda: self._pool(Job.PREFILL_FOR_OTHERS))
+        return self._cheapest(pool, partial(self._prefill_cost, decode_holds))
+
+    async def scorer(self) -> Member:
+        """For a prompt that is only prefilled."""
+        pool = await self._staffed(
+            lambda: self._pool(Job.PREFILL_FOR_OTHERS) or self._pool(Job.PREFILL_AND_DECODE)
+        )
+        return self._cheapest(pool, partial(self._prefill_cost, 0))
 
     async def encoder(self, key: bytes) -> Member:
-        def candidates() -> list[Member]:
-            members = accepting(self.router.cluster.members.values(), Roles.ENCODER)
-            return [member for member in members if member.vision == self.group.vision]
-
+        pool = await self._staffed(lambda: self.router.cluster.roster.encoders(self.group))
         holders = self.holders.get(key, ())
-        members = await self._available(candidates)
+        members = self._members([*pool.near(key), *self._among(pool, holders)])
         slow = slowness(members, "vision")
         return min(
             members,
@@ -127,13 +138,13 @@ class Route:
 
     def source_for(self, decode: Member) -> plan_pb2.PrefixSource | None:
         """The worker that holds the longest prefix, if that is longer than `decode`'s."""
-        members = self.router.cluster.members.values()
-        best = max(
-            (m for m in members if m.address not in self.avoid), key=self._held, default=None
-        )
-        if best is None or self._held(best) <= self._held(decode):
-            return None
-        return plan_pb2.PrefixSource(address=best.address, tokens=self._held(best))
+        addresses = self.router.cluster.roster.addresses
+        for worker in self._longest_first():
+            if self.held[worker] <= self._held(decode):
+                break
+            if (address := addresses.get(worker)) and address not in self.avoid:
+                return plan_pb2.PrefixSource(address=address, tokens=self.held[worker])
+        return None
 
     def decoding(self, member: Member) -> contextlib.AbstractContextManager[None]:
         """Counts the request in that worker's load meanwhile."""
@@ -145,24 +156,43 @@ class Route:
     def _held(self, member: Member) -> int:
         return self.held.get(member.worker.id, 0)
 
-    def _fitting(self) -> list[Member]:
-        return [
-            member
-            for member in self.router.cluster.members.values()
-            if member.language == self.group.language
-            and member.worker.max_model_len >= self.least_len
-        ]
+    def _longest_first(self) -> list[str]:
+        return sorted(self.held, key=self.held.__getitem__, reverse=True)
 
-    def _prefills(self) -> list[Member]:
-        return prefill_for_others(self._fitting())
+    def _prefill_cost(self, decode_holds: int, member: Member, slow: float) -> float:
+        sent = self.router.prefill_tokens[member.worker.id]
+        pulled = max(decode_holds - self._held(member), 0)
+        computed = self.tokens - self._held(member) - pulled
+        queued = max(member.worker.load.queued_tokens, sent)
+        return (queued + computed) * slow + _PULL_COST * pulled
 
-    async def _available(self, candidates: Callable[[], list[Member]]) -> list[Member]:
-        members = await self.router.cluster.wait_for(candidates)
-        return [member for member in members if member.address not in self.avoid] or members
+    def _pool(self, job: Job) -> Pool:
+        return self.router.cluster.roster.pool(self.group, job, self.least_len)
 
-    def _cheapest(self, members: list[Member], cost: Callable[[Member, float], float]) -> Member:
+    async def _staffed(self, find: Callable[[], Pool]) -> Pool:
+        def staffed() -> Pool:
+            if not (pool := find()):
+                self.on_missing()
+            return pool
+
+        return await self.router.cluster.wait_for(staffed)
+
+    def _among(self, pool: Pool, workers: Iterable[str]) -> list[str]:
+        """The addresses of the first few of these ids that are in the pool."""
+        addresses = self.router.cluster.roster.addresses
+        found = (addresses[worker] for worker in workers if addresses.get(worker) in pool)
+        return list(islice(found, _HOLDERS))
+
+    def _members(self, addresses: Sequence[str]) -> list[Member]:
+        wanted = [address for address in addresses if address not in self.avoid] or addresses
+        return [self.router.cluster.members[address] for address in dict.fromkeys(wanted)]
+
+    def _cheapest(self, pool: Pool, cost: Callable[[Member, float], float]) -> Member:
+        """Equal costs go to one worker for each prefix, which keeps it cached without the index."""
+        near, others = pool.sample(self.tie_key)
+        members = self._members([*near, *others, *self._among(pool, self._longest_first())])
         slow = slowness(members, "language")
         costs = [cost(member, slow[member.address]) for member in members]
         least = min(costs)
         cheapest = (member for member, each in zip(members, costs, strict=True) if each == least)
-        return min(cheapest, key=lambda member: rendezvous(self.tie_key, member))
+        return min(cheapest, key=lambda m: (m.address not in near, rendezvous(self.tie_key, m)))

@@ -54,7 +54,8 @@ class _ScoringAttempts(Attempts):
 
     async def _route(self) -> tuple[Planned, Route]:
         plan, router = self._planned.plan, self._dispatcher.router
-        route = await router.route(plan, self._planned.group, 0, self._avoid, self.holder)
+        group, on_missing = self._planned.group, self._planned.on_missing
+        route = await router.route(plan, group, 0, self._avoid, self.holder, on_missing)
         most = self._rest.reusable_len(plan)
         held = {worker: min(tokens, most) for worker, tokens in route.held.items()}
         # No token follows, so the plan may fill a worker's context.

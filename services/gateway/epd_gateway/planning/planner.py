@@ -2,8 +2,8 @@
 
 import asyncio
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 from epd import wire
@@ -42,6 +42,8 @@ class Planned:
     group: Group
     units: Mapping[bytes, UnitSource]
     media_sizes: Sequence[tuple[int, int]]
+    on_missing: Callable[[], None] = field(default=lambda: None)
+    """Is called while the group lacks a worker. It may raise, and so end the wait for one."""
 
     @cached_property
     def message(self) -> plan_pb2.Plan:

@@ -43,6 +43,9 @@ class ChatTemplate:
         if self.source and model.vision:
             self._content = model.vision.chat_content(self.source, shipped=not override)
             self.source = model.vision.chat_template(self.source)
+        self.description = [self.source, not override]
+        """All that its prompts depend on, besides the date."""
+        self.writes_date = "strftime_now" in (self.source or "")
         if self.source:
             self.source = _on_day(self.source, day)
         self._check_syntax()

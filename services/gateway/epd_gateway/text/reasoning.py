@@ -57,6 +57,11 @@ class Reasoning:
         """Without these, thinking that stays in the content could not be told from the answer."""
 
     @property
+    def name(self) -> str:
+        """Of the parser in use."""
+        return next((name for name, style in STYLES.items() if style is self._style), "none")
+
+    @property
     def splits(self) -> bool:
         return self._style is not None
 
