@@ -1,6 +1,7 @@
 """How each error is reported, over gRPC and over HTTP."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -12,8 +13,6 @@ from epd.errors import RequestError
 
 ANSWERED = ("epd-answered", "1")
 """Trails a status that a servicer chose. gRPC uses the same codes for a broken connection."""
-_TOO_LARGE = ("epd-too-large", "1")
-"""gRPC has one code for a full server and for a request that no retry can help."""
 
 
 class TooLarge(errors.InvalidRequest):
@@ -45,6 +44,27 @@ class ContextExceeded(errors.InvalidRequest):
         return cls(f"{limit}. However, {reason}", param)
 
 
+class NotOnOffer(errors.InvalidRequest):
+    """The request is pinned to a `system_fingerprint` that no workers have."""
+
+    @classmethod
+    def of(cls, offered: Sequence[str]) -> Self:
+        message = f"that system_fingerprint is not on offer. These are: {', '.join(offered)}"
+        return cls(message, "system_fingerprint")
+
+    @property
+    def offered(self) -> list[str]:
+        """The preferred one is first. They are read from the message, which every API carries."""
+        return re.findall(r"fp_[0-9a-f]+", str(self))
+
+
+_MARKS: dict[type[RequestError], tuple[str, str]] = {
+    TooLarge: ("epd-too-large", "1"),
+    NotOnOffer: ("epd-not-on-offer", "1"),
+}
+"""Trailers for errors that no retry can help, whose gRPC codes are also those of some that can."""
+
+
 @dataclass(frozen=True)
 class Status:
     grpc: StatusCode
@@ -65,6 +85,13 @@ _STATUSES: dict[type[RequestError], Status] = {
     TooSlow: Status(StatusCode.DEADLINE_EXCEEDED, 408, _INVALID, "request_timeout"),
     ForeignOrigin: Status(StatusCode.PERMISSION_DENIED, 403, _INVALID, "origin_not_allowed"),
     UnknownModel: Status(StatusCode.INVALID_ARGUMENT, 404, _INVALID, "model_not_found"),
+    NotOnOffer: Status(
+        StatusCode.FAILED_PRECONDITION,
+        409,
+        _INVALID,
+        "system_fingerprint_not_on_offer",
+        {"X-Should-Retry": "false"},  # OpenAI's and Anthropic's SDKs would retry a 409
+    ),
     ContextExceeded: Status(StatusCode.INVALID_ARGUMENT, 400, _INVALID, "context_length_exceeded"),
     errors.InvalidRequest: Status(StatusCode.INVALID_ARGUMENT, 400, _INVALID),
     errors.Unauthenticated: Status(
@@ -110,11 +137,12 @@ def _drop_frames(error: BaseException | None) -> None:
 
 
 def trailers_of(error: RequestError) -> list[tuple[str, str]]:
-    return [ANSWERED, _TOO_LARGE] if isinstance(error, TooLarge) else [ANSWERED]
+    return [ANSWERED, *(mark for kind, mark in _MARKS.items() if isinstance(error, kind))]
 
 
 def error_from(rpc_error: AioRpcError) -> RequestError:
     code, details = rpc_error.code(), rpc_error.details() or ""
     if ANSWERED in (trailers := tuple(rpc_error.trailing_metadata() or ())):
-        return TooLarge(details) if _TOO_LARGE in trailers else _KINDS[code](details)
+        marked = (kind for kind, mark in _MARKS.items() if mark in trailers)
+        return next(marked, _KINDS[code])(details)
     return errors.Unavailable(f"{code.name}: {details}")

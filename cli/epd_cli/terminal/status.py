@@ -1,5 +1,7 @@
 """`epd status`."""
 
+from collections.abc import Iterator
+
 import httpx
 from rich.console import Console
 from rich.table import Table
@@ -36,7 +38,22 @@ def show_status(connection: Connection) -> bool:
     )
     console.print(printable(summary))
     console.print(table)
+    console.print(printable("\n".join(["", *_offer_lines(cluster)])))
     return bool(health["status"] == "ok")
+
+
+def _offer_lines(cluster: Json) -> Iterator[str]:
+    """What is on offer, and why any worker has no part in the preferred one."""
+    for offer in cluster.get("offers", []):
+        adapter = f" for {offer['adapter']}" if offer["adapter"] else ""
+        count = len(offer["workers"])
+        workers = f"{count} worker{'' if count == 1 else 's'}"
+        yield f"{offer['system_fingerprint']}{adapter}: {offer['state']}, {workers}"
+    for worker in cluster["workers"]:
+        if reason := worker.get("unused"):
+            yield f"{worker['id']} is unused: {reason}"
+    for worker in cluster.get("refused", []):
+        yield f"{worker['address']} is unused: {worker['reason']}"
 
 
 def _row(worker: Json) -> list[str]:

@@ -57,6 +57,15 @@ class Reply:
     """By prompt, from 0: its tokens that were scored."""
 
     @property
+    def system_fingerprint(self) -> str:
+        return self.usage.system_fingerprint
+
+    @property
+    def seed(self) -> int:
+        """The request's, or the one that was drawn for it."""
+        return self.usage.seed
+
+    @property
     def text(self) -> str:
         return self.choices[0].text
 

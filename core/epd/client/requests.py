@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     top_k: int
     min_p: float
     seed: int
+    system_fingerprint: str
     presence_penalty: float
     frequency_penalty: float
     repetition_penalty: float

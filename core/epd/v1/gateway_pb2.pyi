@@ -307,6 +307,7 @@ class Options(_message.Message):
     MEDIA_IO_KWARGS_FIELD_NUMBER: _builtins.int
     RETURN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     RETURN_PROGRESS_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FROM_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
@@ -336,6 +337,8 @@ class Options(_message.Message):
     """The stream begins with each prompt's tokens."""
     return_progress: _builtins.bool
     """The stream reports on the encoding of the media, until the first token."""
+    system_fingerprint: _builtins.str
+    """Only workers with this one may answer."""
     prompt_logprobs: _builtins.int
     """If set, each prompt's tokens are scored, with this many of the likeliest ones in their place."""
     prompt_logprobs_from: _builtins.int
@@ -376,12 +379,13 @@ class Options(_message.Message):
         media_io_kwargs: _builtins.str = ...,
         return_token_ids: _builtins.bool = ...,
         return_progress: _builtins.bool = ...,
+        system_fingerprint: _builtins.str = ...,
         prompt_logprobs: _builtins.int | None = ...,
         prompt_logprobs_from: _builtins.int | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_from", b"_prompt_logprobs_from", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_from", b"prompt_logprobs_from", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_from", b"_prompt_logprobs_from", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "media_io_kwargs", b"media_io_kwargs", "min_p", b"min_p", "min_tokens", b"min_tokens", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_from", b"prompt_logprobs_from", "repetition_penalty", b"repetition_penalty", "return_progress", b"return_progress", "return_token_ids", b"return_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt", "_frequency_penalty", b"_frequency_penalty", "_ignore_eos", b"_ignore_eos", "_include_stop_str_in_output", b"_include_stop_str_in_output", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt_logprobs", b"_prompt_logprobs", "_prompt_logprobs_from", b"_prompt_logprobs_from", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_logprobs", b"_top_logprobs", "_top_p", b"_top_p", "cache_salt", b"cache_salt", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "max_tokens", b"max_tokens", "media_io_kwargs", b"media_io_kwargs", "min_p", b"min_p", "min_tokens", b"min_tokens", "mm_processor_kwargs", b"mm_processor_kwargs", "n", b"n", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_logprobs_from", b"prompt_logprobs_from", "repetition_penalty", b"repetition_penalty", "return_progress", b"return_progress", "return_token_ids", b"return_token_ids", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "system_fingerprint", b"system_fingerprint", "temperature", b"temperature", "top_k", b"top_k", "top_logprobs", b"top_logprobs", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__cache_salt: _TypeAlias = _typing.Literal["cache_salt"]  # noqa: Y015
     _WhichOneofArgType__cache_salt: _TypeAlias = _typing.Literal["_cache_salt", b"_cache_salt"]  # noqa: Y015
@@ -561,6 +565,8 @@ class Delta(_message.Message):
     STOP_STRING_FIELD_NUMBER: _builtins.int
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     REASONING_CONTENT_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     choice: _builtins.int
     """The choices of prompt i are numbered from i * n."""
     text: _builtins.str
@@ -572,6 +578,9 @@ class Delta(_message.Message):
     """The stop string that ended the choice, if one did."""
     reasoning_content: _builtins.str
     """Set for a token of the model's thinking, even if it adds no text. `text` is the answer's."""
+    system_fingerprint: _builtins.str
+    """As in `Usage`."""
+    seed: _builtins.int
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_decode_pb2.Logprob]: ...
     @_builtins.property
@@ -588,10 +597,12 @@ class Delta(_message.Message):
         stop_string: _builtins.str = ...,
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         reasoning_content: _builtins.str | None = ...,
+        system_fingerprint: _builtins.str = ...,
+        seed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_reasoning_content", b"_reasoning_content", "logprob", b"logprob", "reasoning_content", b"reasoning_content"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_reasoning_content", b"_reasoning_content", "choice", b"choice", "finish_reason", b"finish_reason", "logprob", b"logprob", "reasoning_content", b"reasoning_content", "stop_string", b"stop_string", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "_reasoning_content", b"_reasoning_content", "choice", b"choice", "finish_reason", b"finish_reason", "logprob", b"logprob", "reasoning_content", b"reasoning_content", "seed", b"seed", "stop_string", b"stop_string", "system_fingerprint", b"system_fingerprint", "text", b"text", "token", b"token", "tool_calls", b"tool_calls", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
     _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
@@ -715,6 +726,8 @@ class Usage(_message.Message):
     STAGE_SECONDS_FIELD_NUMBER: _builtins.int
     TIMELINE_FIELD_NUMBER: _builtins.int
     REASONING_TOKENS_FIELD_NUMBER: _builtins.int
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
@@ -725,6 +738,9 @@ class Usage(_message.Message):
     """How often a choice had to resume."""
     reasoning_tokens: _builtins.int
     """Those of `completion_tokens` that are thinking. Set if the gateway tells it from the answer."""
+    system_fingerprint: _builtins.str
+    """With these two in its options, the request gets this reply again."""
+    seed: _builtins.int
     @_builtins.property
     def media_sizes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Usage.Size]:
         """Of each image and video after resizing, in the request's order."""
@@ -746,10 +762,12 @@ class Usage(_message.Message):
         stage_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         timeline: _abc.Iterable[Global___Usage.Event] | None = ...,
         reasoning_tokens: _builtins.int | None = ...,
+        system_fingerprint: _builtins.str = ...,
+        seed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_reasoning_tokens", b"_reasoning_tokens", "reasoning_tokens", b"reasoning_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reasoning_tokens", b"_reasoning_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "media_sizes", b"media_sizes", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "recoveries", b"recoveries", "stage_seconds", b"stage_seconds", "timeline", b"timeline", "units_encoded", b"units_encoded", "units_reused", b"units_reused"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_reasoning_tokens", b"_reasoning_tokens", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "media_sizes", b"media_sizes", "prompt_tokens", b"prompt_tokens", "reasoning_tokens", b"reasoning_tokens", "recoveries", b"recoveries", "seed", b"seed", "stage_seconds", b"stage_seconds", "system_fingerprint", b"system_fingerprint", "timeline", b"timeline", "units_encoded", b"units_encoded", "units_reused", b"units_reused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__reasoning_tokens: _TypeAlias = _typing.Literal["reasoning_tokens"]  # noqa: Y015
     _WhichOneofArgType__reasoning_tokens: _TypeAlias = _typing.Literal["_reasoning_tokens", b"_reasoning_tokens"]  # noqa: Y015
@@ -1108,26 +1126,94 @@ class GetClusterResponse(_message.Message):
     WORKERS_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
     REDIS_FIELD_NUMBER: _builtins.int
+    OFFERS_FIELD_NUMBER: _builtins.int
     requests: _builtins.int
     """In progress in this gateway."""
     redis: _builtins.str
     """"up", "down" or "none"."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[_worker_pb2.DescribeResponse]: ...
+    @_builtins.property
+    def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___Offer]: ...
     def __init__(
         self,
         *,
         workers: _abc.Iterable[_worker_pb2.DescribeResponse] | None = ...,
         requests: _builtins.int = ...,
         redis: _builtins.str = ...,
+        offers: _abc.Iterable[Global___Offer] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["redis", b"redis", "requests", b"requests", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offers", b"offers", "redis", b"redis", "requests", b"requests", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetClusterResponse: _TypeAlias = GetClusterResponse  # noqa: Y015
+
+@_typing.final
+class Offer(_message.Message):
+    """A group of workers that can serve a request from its start to its end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PartsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SYSTEM_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    TAKES_MEDIA_FIELD_NUMBER: _builtins.int
+    WORKERS_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    system_fingerprint: _builtins.str
+    adapter: _builtins.str
+    """Empty for the model itself."""
+    state: _builtins.str
+    """"preferred", "standby", or "gone" while it may only be restarting."""
+    takes_media: _builtins.bool
+    @_builtins.property
+    def workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Their ids."""
+
+    @_builtins.property
+    def parts(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """What `system_fingerprint` is a digest of."""
+
+    def __init__(
+        self,
+        *,
+        system_fingerprint: _builtins.str = ...,
+        adapter: _builtins.str = ...,
+        state: _builtins.str = ...,
+        takes_media: _builtins.bool = ...,
+        workers: _abc.Iterable[_builtins.str] | None = ...,
+        parts: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "parts", b"parts", "state", b"state", "system_fingerprint", b"system_fingerprint", "takes_media", b"takes_media", "workers", b"workers"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
 class ResetPrefixCacheRequest(_message.Message):

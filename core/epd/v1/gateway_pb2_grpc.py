@@ -32,7 +32,7 @@ class GatewayServiceStub:
     If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
     initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
     UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
-    FAILED_PRECONDITION if the gateway is shutting down.
+    FAILED_PRECONDITION if the gateway is shutting down, or where REST answers 409.
     """
 
     def __init__(self, channel):
@@ -85,7 +85,7 @@ class GatewayServiceServicer:
     If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
     initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
     UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
-    FAILED_PRECONDITION if the gateway is shutting down.
+    FAILED_PRECONDITION if the gateway is shutting down, or where REST answers 409.
     """
 
     def Chat(self, request, context):
@@ -187,7 +187,7 @@ class GatewayService:
     If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
     initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
     UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
-    FAILED_PRECONDITION if the gateway is shutting down.
+    FAILED_PRECONDITION if the gateway is shutting down, or where REST answers 409.
     """
 
     @staticmethod

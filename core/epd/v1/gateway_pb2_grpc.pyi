@@ -33,7 +33,7 @@ class GatewayServiceStub:
     If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
     initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
     UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
-    FAILED_PRECONDITION if the gateway is shutting down.
+    FAILED_PRECONDITION if the gateway is shutting down, or where REST answers 409.
     """
 
     @_typing.overload
@@ -60,7 +60,7 @@ class GatewayServiceAsyncStub(GatewayServiceStub):
     If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
     initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
     UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
-    FAILED_PRECONDITION if the gateway is shutting down.
+    FAILED_PRECONDITION if the gateway is shutting down, or where REST answers 409.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -83,7 +83,7 @@ class GatewayServiceServicer(metaclass=_abc_1.ABCMeta):
     If the gateway has an API key, send "authorization: Bearer KEY". "x-request-id" is echoed in the
     initial metadata. A call ends with INVALID_ARGUMENT, UNAUTHENTICATED, RESOURCE_EXHAUSTED,
     UNAVAILABLE or INTERNAL where REST answers 400, 401, 413 or 429, 503 or 500, and with
-    FAILED_PRECONDITION if the gateway is shutting down.
+    FAILED_PRECONDITION if the gateway is shutting down, or where REST answers 409.
     """
 
     @_abc_1.abstractmethod

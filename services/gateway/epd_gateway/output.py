@@ -31,8 +31,19 @@ class Token(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What decides the reply, besides the request. It is the first output.
+
+    It comes again, before any scores or deltas, if the request has to move to other workers.
+    """
+
+    system_fingerprint: str
+    seed: int
+
+
+@dataclass(frozen=True)
 class Started:
-    """The first output: the request is valid, and these are its prompts."""
+    """The request is valid, and these are its prompts."""
 
     prompts: tuple[tuple[int, ...], ...]
     expected_tokens: int = 0  # in all its choices; more may come only if it set no max_tokens
@@ -114,7 +125,7 @@ class PromptScores:
             yield ScoredToken(token, logprob, rank, top)
 
 
-Output = Started | Progress | PromptScores | Delta
+Output = Origin | Started | Progress | PromptScores | Delta
 
 
 @dataclass(frozen=True)
@@ -130,6 +141,7 @@ class TimelineEntry:
 
 @dataclass(frozen=True)
 class Summary:
+    origin: Origin
     prompt_tokens: int
     completion_tokens: int
     reasoning_tokens: int | None  # None where thinking is not told from the answer

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import sys
 import time
 from collections import defaultdict
@@ -10,7 +11,6 @@ from dataclasses import dataclass, field, replace
 
 from epd import wire
 from epd.errors import InvalidRequest, Overloaded
-from epd.models.family import Model
 from epd.plan import Sampling, Ticket
 from epd.scoring import Scoring
 from epd.tasks import task_group
@@ -19,13 +19,14 @@ from epd_gateway.budget import Account, MemoryBudget
 from epd_gateway.dispatch.calls import WorkerCalls
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
+from epd_gateway.dispatch.offers import GroupGone, Need, Offers
 from epd_gateway.dispatch.recovery import Choice, Dispatcher
 from epd_gateway.dispatch.scoring import score
 from epd_gateway.dispatch.siblings import Siblings
-from epd_gateway.output import Output, Progress, PromptScores, Started, Summary, Token
+from epd_gateway.output import Origin, Output, Progress, PromptScores, Started, Summary, Token
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planned, Planner
-from epd_gateway.planning.sampling import SamplingRules, least_len
+from epd_gateway.planning.sampling import SamplingRules, least_len, seed_of_prompt
 from epd_gateway.planning.scoring import plan_scoring
 from epd_gateway.request import Media, Request
 from epd_gateway.settings import LimitSettings
@@ -42,6 +43,14 @@ _CHOICES = "the choices, which take less with a smaller n or max_tokens"
 
 
 @dataclass
+class _Tie:
+    """A request's prompts share one group, and may leave it only until one has an output."""
+
+    group: Group | None = None
+    is_final: bool = False
+
+
+@dataclass
 class _Prompt:
     """One prompt on its way. Its first choice computes it, and the others follow to that KV."""
 
@@ -50,6 +59,7 @@ class _Prompt:
     sampling: Sampling
     scoring: Scoring | None
     account: Account
+    tie: _Tie
     observers: list[Observer]  # one per choice
     holder: dict[str, int] = field(default_factory=dict)  # tokens held, by worker id
     computed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -76,9 +86,10 @@ class _Prompt:
 class Pipeline:
     def __init__(
         self,
-        model: Model,
         planner: Planner,
+        rules: SamplingRules,
         cluster: Cluster,
+        offers: Offers,
         limits: LimitSettings,
         name: str,
         siblings: Siblings,
@@ -87,11 +98,12 @@ class Pipeline:
         self.budget = budget
         self.planner = planner
         self.cluster = cluster
+        self.offers = offers
         self.limits = limits
         self.metrics = Metrics(name, siblings, siblings.folder)
         self._siblings = siblings
         self._reset_ns = siblings.reset_ns
-        self._rules = SamplingRules(model, planner, limits, budget)
+        self._rules = rules
         self._dispatcher = Dispatcher(cluster, WorkerCalls(cluster.channels), siblings)
 
     @property
@@ -127,7 +139,8 @@ class Pipeline:
 
     async def tokenize(self, request: Request, account: Account) -> list[int]:
         """The tokens that `generate` would start from, even if they pass the context."""
-        media, group = await self._media_and_group(request)
+        media, need = self._media_and_need(request)
+        group = await self.offers.group(need)
         return await self.planner.tokenize(request, media, group, account)
 
     async def generate(
@@ -148,10 +161,34 @@ class Pipeline:
                 f"n times the number of prompts must be at most {self.limits.max_n} (--max-n)",
                 "n" if options.n > 1 else "prompt",
             )
-        prompts = [await self._prepare(request, account) for request in requests]
-        expected = options.n * sum(prompt.expected_tokens for prompt in prompts)
-        await send(Started(tuple(prompt.planned.plan.tokens for prompt in prompts), expected))
-        account.check(expected * costs.GENERATED_TOKEN, _CHOICES)
+        seed = self._rules.seed(options)
+        for moves in itertools.count():
+            held, tie = account.held, _Tie()
+            prompts = [
+                await self._prepare(request, seed_of_prompt(seed, number), tie, account)
+                for number, request in enumerate(requests)
+            ]
+            charged = account.held - held
+            origin = Origin(self.offers.fingerprint(prompts[0].planned.group), seed)
+            await send(origin)
+            if not moves:
+                expected = options.n * sum(prompt.expected_tokens for prompt in prompts)
+                await send(Started(tuple(each.planned.plan.tokens for each in prompts), expected))
+                account.check(expected * costs.GENERATED_TOKEN, _CHOICES)
+            with contextlib.suppress(GroupGone):
+                await self._answer(prompts, ticket, send, progress)
+                break
+            prompts.clear()
+            account.give_back(charged)
+            ticket = replace(ticket, id=f"{id}.m{moves + 1}")
+        summary = _summary(origin, prompts, requests[0].is_chat and self.planner.reasoning.splits)
+        self.metrics.finished(prompts[0].observers[0].timeline, summary.recoveries)
+        return summary
+
+    async def _answer(
+        self, prompts: Sequence[_Prompt], ticket: Ticket, send: Send, progress: bool
+    ) -> None:
+        options = prompts[0].request.options
 
         async def start_choices(prompt: _Prompt, first_index: int) -> None:
             if prompt.scoring:
@@ -166,39 +203,42 @@ class Pipeline:
                 tasks.create_task(_report_progress(prompts[0], send))
             for number, prompt in enumerate(prompts):
                 tasks.create_task(start_choices(prompt, number * options.n))
-        summary = _summary(prompts, requests[0].is_chat and self.planner.reasoning.splits)
-        self.metrics.finished(prompts[0].observers[0].timeline, summary.recoveries)
-        return summary
 
     def _follow_resets(self) -> None:
         if self._reset_ns != (reset_ns := self._siblings.reset_ns):
             self._reset_ns = reset_ns
             self.planner.media.reset()
 
-    async def _media_and_group(self, request: Request) -> tuple[list[Media], Group]:
+    def _media_and_need(self, request: Request) -> tuple[list[Media], Need]:
         self._follow_resets()
         media = self.planner.media.parts_of(request)
-        return media, await self.cluster.wait_for(lambda: self.cluster.group(media=bool(media)))
+        return media, Need(bool(media), pin=request.options.system_fingerprint)
 
-    async def _prepare(self, request: Request, account: Account) -> _Prompt:
+    async def _prepare(self, request: Request, seed: int, tie: _Tie, account: Account) -> _Prompt:
+        def leave_if_gone() -> None:
+            if not tie.is_final:
+                self.offers.leave_if_gone(need, group)
+
         emit = Observer(self.metrics)
         self.planner.reasoning.check(request.chat)
         grammar = await self._rules.grammar(request)
         account.take(sys.getsizeof(grammar), "the grammar")
         emit(events.GrammarCompiled())
-        media, group = await self._media_and_group(request)
+        media, need = self._media_and_need(request)
+        group = tie.group = tie.group or await self.offers.group(need)
         emit(events.GroupFound())
         planned = await self.planner.plan(request, media, group, account)
+        planned = replace(planned, on_missing=leave_if_gone)
         scoring, vocabulary = None, self.planner.vocabulary
         if request.scoring:
             planned, scoring = plan_scoring(planned, request.scoring, vocabulary, account)
-        sampling = self._rules.sampling(request, planned, grammar)
+        sampling = self._rules.sampling(request, planned, grammar, seed)
         sampling = replace(sampling, logit_bias=wire.SharedBias(sampling.logit_bias))
         request = await self.planner.with_echo(request, account)
         account.take(request.options.n * _choice_bytes(request, planned, sampling), _CHOICES)
         emit(events.PlanBuilt(len(planned.plan.tokens)))
         others = (Observer(self.metrics) for _ in range(request.options.n - 1))
-        return _Prompt(request, planned, sampling, scoring, account, [emit, *others])
+        return _Prompt(request, planned, sampling, scoring, account, tie, [emit, *others])
 
     async def _score(self, prompt: _Prompt, number: int, ticket: Ticket) -> PromptScores:
         """Its choices then follow to the KV that this leaves."""
@@ -208,6 +248,7 @@ class Pipeline:
         scores = PromptScores(number, echoed, planned.plan.tokens, prompt.scoring)
         ticket = replace(ticket, id=f"{ticket.id}.s{number}")
         prompt.holder |= await score(self._dispatcher, planned, ticket, scores, emit)
+        prompt.tie.is_final = True
         return scores
 
     async def _choose(
@@ -226,6 +267,7 @@ class Pipeline:
             prompt.generated += 1
             is_first = token.position == 0
             if is_first and not prompt.computed.is_set():
+                prompt.tie.is_final = True
                 prompt.holder[member.worker.id] = len(prompt.planned.plan.tokens) - 1
                 prompt.computed.set()
             elif token.position and not token.position % _PREPAID_TOKENS:
@@ -277,12 +319,13 @@ async def _report_progress(prompt: _Prompt, send: Send) -> None:
                 await prompt.computed.wait()
 
 
-def _summary(prompts: Sequence[_Prompt], splits_reasoning: bool) -> Summary:
+def _summary(origin: Origin, prompts: Sequence[_Prompt], splits_reasoning: bool) -> Summary:
     first = prompts[0].observers[0].timeline
     first.finish()
     encoded = sum(prompt.units_encoded for prompt in prompts)
     spans = [span for prompt in prompts for span in prompt.planned.plan.spans]
     return Summary(
+        origin=origin,
         prompt_tokens=sum(len(prompt.planned.plan.tokens) for prompt in prompts),
         completion_tokens=sum(prompt.generated for prompt in prompts),
         reasoning_tokens=sum(prompt.thought for prompt in prompts) if splits_reasoning else None,

@@ -141,6 +141,7 @@ class Options(Lenient):
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
     seed: Annotated[int | None, Field(ge=-(2**63), lt=2**64), AfterValidator(_unless_any)] = None
+    system_fingerprint: str = Field("", max_length=128)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)

@@ -23,10 +23,13 @@ from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.api.tls import PublicTls
 from epd_gateway.budget import default_capacity
 from epd_gateway.dispatch.cluster import Cluster
+from epd_gateway.dispatch.offers import Offers
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.pipeline import Pipeline
+from epd_gateway.planning.fingerprint import GatewayParts
 from epd_gateway.planning.planner import Planner
+from epd_gateway.planning.sampling import SamplingRules
 from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettings
 
 
@@ -57,7 +60,9 @@ async def serve_gateway(
         (limits.request_memory_bytes or 0) // siblings.processes
         or default_capacity(siblings.processes, media.pixel_cache_bytes)
     )
-    pipeline = Pipeline(model, planner, cluster, limits, name, siblings, budget)
+    rules = SamplingRules(model, planner, limits, budget)
+    offers = Offers(cluster, GatewayParts(model, planner, rules.defaults, settings, media))
+    pipeline = Pipeline(planner, rules, cluster, offers, limits, name, siblings, budget)
 
     # Only now, since a shared port gives this process its part of the connections at once.
     shares_ports = siblings.folder is not None

@@ -52,19 +52,18 @@ async def test_one_process_at_a_time_has_the_lock(family):
         await waiting
 
 
-async def test_a_reset_in_one_process_empties_anothers_media_cache_before_it_plans(
-    family, monkeypatch
-):
-    monkeypatch.setattr("epd_gateway.pipeline.SamplingRules", MagicMock())
+async def test_a_reset_in_one_process_empties_anothers_media_cache_before_it_plans(family):
     cluster = (await fleet_of("pd")).cluster
     planners = [MagicMock(tokenize=AsyncMock(return_value=[])) for _ in range(2)]
     asked, other = (
-        Pipeline(MagicMock(), planner, cluster, LimitSettings(), "", siblings, MagicMock())
+        Pipeline(
+            planner, MagicMock(), cluster, AsyncMock(), LimitSettings(), "", siblings, MagicMock()
+        )
         for planner, siblings in zip(planners, family[1:], strict=True)
     )
     planners[1].media.parts_of.return_value = []
-    await other.tokenize(None, None)
+    await other.tokenize(MagicMock(), None)
     asked.reset_caches()
     assert [planner.media.reset.call_count for planner in planners] == [1, 0]
-    await other.tokenize(None, None), await other.tokenize(None, None)
+    await other.tokenize(MagicMock(), None), await other.tokenize(MagicMock(), None)
     assert [planner.media.reset.call_count for planner in planners] == [1, 1]

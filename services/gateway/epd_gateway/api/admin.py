@@ -1,7 +1,7 @@
 """What the operator's routes show and do."""
 
 import asyncio
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
 
@@ -42,6 +42,17 @@ async def ask_workers(cluster: Cluster) -> list[worker_pb2.DescribeResponse]:
     """Asks each worker, so that loads and counters are of this moment."""
     answers = await asyncio.gather(*map(cluster.check, list(cluster.members)))
     return sorted((answer for answer in answers if answer), key=lambda answer: answer.worker.id)
+
+
+async def describe_fleet(pipeline: Pipeline) -> dict[str, Any]:
+    cluster, offers = pipeline.cluster, pipeline.offers
+    answers = await ask_workers(cluster)
+    unused = offers.unused()
+    return {
+        "workers": [as_json(each) | {"unused": unused.get(each.worker.id)} for each in answers],
+        "refused": [{"address": a, "reason": why} for a, why in sorted(cluster.problems.items())],
+        "offers": [asdict(offer) for offer in offers.describe()],
+    }
 
 
 def redis_state(cluster: Cluster) -> str:

@@ -146,9 +146,9 @@ def _admin_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
 
     @routes.get("/cluster")
     async def describe_cluster() -> Json:
-        """Every worker, with its load and counters at this moment."""
+        """Every worker with its load and counters at this moment, and what they offer."""
         return {
-            "workers": [admin.as_json(answer) for answer in await admin.ask_workers(cluster)],
+            **await admin.describe_fleet(pipeline),
             "model": identity.name,
             "requests": pipeline.requests,
             "redis": admin.redis_state(cluster),

@@ -9,7 +9,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from epd.errors import InvalidRequest, RequestError
-from epd.status import ContextExceeded, status_of
+from epd.status import ContextExceeded, NotOnOffer, status_of
 
 _ANTHROPIC_PATH = re.compile(r"/v1/messages(?:[/?]|$)")
 _ANTHROPIC_TYPES = {
@@ -34,7 +34,8 @@ def error_body(error: RequestError) -> dict[str, Any]:
     status = status_of(error)
     param = error.param if isinstance(error, InvalidRequest) else None
     fields = {"message": str(error), "type": status.type, "param": param, "code": status.code}
-    return {"error": fields}
+    more = {"offered": error.offered} if isinstance(error, NotOnOffer) else {}
+    return {"error": fields | more}
 
 
 def anthropic_error_body(error: RequestError, status: int | None = None) -> dict[str, Any]:

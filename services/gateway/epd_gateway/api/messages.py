@@ -17,7 +17,7 @@ from epd_gateway.api.prompt_logprobs import pieces
 from epd_gateway.api.schema import CompletionBody
 from epd_gateway.api.score_schema import ScoreFields
 from epd_gateway.lenient import validate
-from epd_gateway.output import Delta, PromptScores, Summary
+from epd_gateway.output import Delta, Origin, PromptScores, Summary
 from epd_gateway.request import ChatOptions, Image, Media, Message, Options, Request, Video
 from epd_gateway.settings import LimitSettings
 
@@ -88,9 +88,11 @@ def _part(part: pb.Part, param: str) -> str | Media:
     return Image(image.url or image.data, "low" if image.detail == "low" else "high", param)
 
 
-def delta_message(delta: Delta) -> pb.Delta:
+def delta_message(delta: Delta, origin: Origin) -> pb.Delta:
     reason, stop = delta.finish_reason or "unspecified", delta.stop_reason
     return pb.Delta(
+        system_fingerprint=origin.system_fingerprint,
+        seed=origin.seed,
         choice=delta.choice,
         text=delta.text,
         reasoning_content=delta.reasoning,
@@ -123,6 +125,8 @@ def score_messages(scores: PromptScores) -> Iterator[pb.PromptLogprobs]:
 
 def usage_message(summary: Summary) -> pb.Usage:
     return pb.Usage(
+        system_fingerprint=summary.origin.system_fingerprint,
+        seed=summary.origin.seed,
         prompt_tokens=summary.prompt_tokens,
         completion_tokens=summary.completion_tokens,
         reasoning_tokens=summary.reasoning_tokens,

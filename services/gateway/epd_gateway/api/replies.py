@@ -23,6 +23,7 @@ from epd_gateway.api.transcript import Transcript, Transcripts
 from epd_gateway.output import (
     NO_TOKEN,
     Delta,
+    Origin,
     Output,
     Progress,
     PromptScores,
@@ -96,6 +97,9 @@ class Replies(ABC):
         return to_json(chunk) if chunk else None
 
     def chunk(self, output: Output) -> Json | None:
+        if isinstance(output, Origin):
+            self._head |= asdict(output)
+            return None
         if isinstance(output, Started):
             self._prompts = output.prompts
             return None
@@ -117,7 +121,7 @@ class Replies(ABC):
 
     def whole(self, transcripts: Transcripts, summary: Summary) -> Json:
         self._prompts, self._scores = transcripts.prompts, transcripts.scores
-        head = self._head | self._preamble()
+        head = self._head | asdict(summary.origin) | self._preamble()
         in_order = sorted(transcripts.by_choice.items())
         choices = (Large(self._choice(each.merged(), each)) for _, each in in_order)
         return {**head, "choices": choices, **self._totals(summary)}

@@ -23,7 +23,7 @@ from epd_gateway.api.policy import RequestPolicy, fail
 from epd_gateway.api.schema import DetokenizeBody, TokenizeBody
 from epd_gateway.budget import Account
 from epd_gateway.lenient import validate
-from epd_gateway.output import Delta, Output, Progress, PromptScores
+from epd_gateway.output import Delta, Origin, Output, Progress, PromptScores
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.request import Request
 from epd_gateway.telemetry.request_log import RequestRecord
@@ -127,6 +127,7 @@ class GatewayServicer:
                 workers=await admin.ask_workers(self._pipeline.cluster),
                 requests=self._pipeline.requests,
                 redis=admin.redis_state(self._pipeline.cluster),
+                offers=[pb.Offer(**asdict(each)) for each in self._pipeline.offers.describe()],
             )
 
     @reads_its_request
@@ -185,11 +186,15 @@ class GatewayServicer:
         context: Any,
     ) -> None:
         writing = asyncio.Lock()  # gRPC allows one write at a time, and choices run together
+        origin = Origin("", 0)
 
         async def send(output: Output) -> None:
+            nonlocal origin
             async with writing:
                 if isinstance(output, Delta):
-                    await context.write(response(delta=messages.delta_message(output)))
+                    await context.write(response(delta=messages.delta_message(output, origin)))
+                elif isinstance(output, Origin):
+                    origin = output
                 elif isinstance(output, Progress):
                     await context.write(pb.ChatResponse(progress=pb.Progress(**asdict(output))))
                 elif isinstance(output, PromptScores):

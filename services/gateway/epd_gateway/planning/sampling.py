@@ -13,7 +13,7 @@ from epd.models.family import Model
 from epd.plan import Sampling
 from epd_gateway.budget import MemoryBudget
 from epd_gateway.planning.planner import Planned, Planner
-from epd_gateway.request import Request
+from epd_gateway.request import Options, Request
 from epd_gateway.settings import LimitSettings
 from epd_gateway.text.calls.grammar import call_source
 from epd_gateway.text.calls.rules import Rules
@@ -24,6 +24,9 @@ from epd_gateway.text.schemas import Schemas, check_size
 _DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
+_DRAWN_SEEDS = range(2**53 - 2**44, 2**53)
+"""JavaScript keeps these whole. A list's prompts count on from such a seed, so that two equal ones
+get different answers when no seed was given, and the reported seed repeats them all."""
 
 
 class SamplingRules:
@@ -43,6 +46,15 @@ class SamplingRules:
         ends = [*(ends if isinstance(ends, list) else [ends])]
         ends.append(planner.tokenizer.transformers.eos_token_id)
         self._end_tokens = sorted({t for t in ends if t is not None and t < self._vocabulary})
+
+    @property
+    def defaults(self) -> dict[str, Any]:
+        """All that fills in what a request leaves open, but for the seed."""
+        return self._defaults | {"max_tokens": self._max_new_tokens, "ends": self._end_tokens}
+
+    def seed(self, options: Options) -> int:
+        """The one that the reply reports."""
+        return secrets.choice(_DRAWN_SEEDS) if options.seed is None else options.seed
 
     async def grammar(self, request: Request) -> str:
         """Empty if the output is free."""
@@ -66,7 +78,7 @@ class SamplingRules:
         rules = Rules(self._planner.tokenizer.added, schemas.max_bytes)
         return call_source(request, format, rules, schemas, self._end_tokens)
 
-    def sampling(self, request: Request, planned: Planned, grammar: str) -> Sampling:
+    def sampling(self, request: Request, planned: Planned, grammar: str, seed: int) -> Sampling:
         options = request.options
         chosen: dict[str, Any] = self._defaults | options.model_dump(
             include=set(_DEFAULTS), exclude_none=True
@@ -78,7 +90,7 @@ class SamplingRules:
         sampling = Sampling(
             max_tokens=self._max_tokens(request, planned),
             min_tokens=options.min_tokens,
-            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+            seed=seed % 2**64,
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             logit_bias=options.logit_bias,
@@ -123,6 +135,10 @@ def _form_key(request: Request, param: str, max_bytes: int) -> bytes:
     check_size([tools, forms], param, max_bytes)
     how = (choice.type, choice.is_free, chat.parallel_tool_calls, options.response_format.type)
     return blake3(to_json([tools, forms, how])).digest()
+
+
+def seed_of_prompt(seed: int, number: int) -> int:
+    return seed + number if seed in _DRAWN_SEEDS else seed
 
 
 def least_len(request: Request, planned: Planned) -> int:
