@@ -13,11 +13,11 @@ from epd.atomic import write_atomically
 from epd.tasks import task_group
 from epd_cli.console import say
 from epd_cli.terminal.batch_items import Item
-from epd_cli.terminal.gateway import CommandError, Json, client_options, error_message, printable
+from epd_cli.terminal.batch_results import Asker
+from epd_cli.terminal.gateway import CommandError, client_options, printable
 from epd_cli.terminal.settings import Connection
 
 _RESULT_START = b'{"id": "batch_req_'
-_BUSY_PAUSE_S = 1.0
 
 
 def run_batch(
@@ -32,10 +32,10 @@ def run_batch(
     )
     task = bar.add_task("Answering", total=len(items), completed=len(items) - len(todo))
 
-    async def work(http: httpx.AsyncClient, queue: Iterator[Item]) -> None:
+    async def work(asker: Asker, queue: Iterator[Item]) -> None:
         nonlocal failed
         for item in queue:
-            result = await _ask(http, item, priority)
+            result = await asker.ask(item)
             print(json.dumps(result), file=file, flush=True)
             if result["error"]:
                 failed += 1
@@ -45,8 +45,9 @@ def run_batch(
 
     async def run(queue: Iterator[Item]) -> None:
         async with httpx.AsyncClient(**client_options(connection)) as http, task_group() as group:
+            asker = Asker(http, priority)
             for _ in range(concurrency):
-                group.create_task(work(http, queue))
+                group.create_task(work(asker, queue))
 
     try:
         with output.open("a") as file, bar:
@@ -57,37 +58,6 @@ def run_batch(
     earlier = len(items) - len(todo)
     say(f"{len(todo) - failed} answered, {failed} failed, {earlier} done before: see {output}")
     return failed
-
-
-async def _ask(http: httpx.AsyncClient, item: Item, priority: int) -> Json:
-    """A fault of the item is its result. One that every item would meet ends the run."""
-    result: Json = {"id": item.id, "custom_id": item.custom_id, "response": None, "error": None}
-    try:
-        route, body = await asyncio.to_thread(item.load)
-    except (CommandError, OSError) as error:
-        return result | {"error": {"code": "invalid_item", "message": str(error)}}
-    content = json.dumps({"priority": priority} | body | {"stream": False})
-    try:
-        while (response := await http.post(route, content=content)).status_code == 429:
-            await asyncio.sleep(_BUSY_PAUSE_S)
-    except (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError):
-        await http.get("/health")  # which ends the run if the gateway is gone
-        message = (
-            f"the gateway closed the connection, as it does if the request's {len(content)} bytes "
-            "are more than its --max-body-bytes"
-        )
-        return result | {"error": {"code": "connection_closed", "message": message}}
-    is_json = response.headers.get("content-type") == "application/json"
-    if response.status_code in (401, 503) or not is_json:
-        raise CommandError(error_message(response))
-    result["response"] = {
-        "status_code": response.status_code,
-        "request_id": response.headers.get("x-request-id"),
-        "body": response.json(),
-    }
-    if response.is_error:
-        result["error"] = {"code": str(response.status_code), "message": error_message(response)}
-    return result
 
 
 def _keep_successes(output: Path, items: Sequence[Item]) -> set[str]:

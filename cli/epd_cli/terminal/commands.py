@@ -18,6 +18,14 @@ def _flag(variable: str, help: str, **limits: Any) -> Any:
     return typer.Option(envvar=variable, show_envvar=False, help=help, **limits)
 
 
+_Source = Annotated[
+    Path, typer.Argument(exists=True, help="A folder of pictures, or an OpenAI batch JSONL file.")
+]
+_Prompt = Annotated[str | None, _flag("EPD_PROMPT", "The question for each picture in a folder.")]
+_Concurrency = Annotated[int, _flag("EPD_CONCURRENCY", "Requests at a time.", min=1)]
+_Priority = Annotated[int, _flag("EPD_PRIORITY", "Lower goes first, and live requests have 0.")]
+
+
 @app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
 @with_settings
 def chat(
@@ -43,21 +51,14 @@ def chat(
 @with_settings
 def batch(
     *,
-    source: Annotated[
-        Path,
-        typer.Argument(exists=True, help="A folder of pictures, or an OpenAI batch JSONL file."),
-    ],
-    prompt: Annotated[
-        str | None, _flag("EPD_PROMPT", "The question for each picture in a folder.")
-    ] = None,
+    source: _Source,
+    prompt: _Prompt = None,
     output: Annotated[
         Path | None,
         _flag("EPD_OUTPUT", "The JSONL file of results. Default: SOURCE's name + .results.jsonl."),
     ] = None,
-    concurrency: Annotated[int, _flag("EPD_CONCURRENCY", "Requests at a time.", min=1)] = 16,
-    priority: Annotated[
-        int, _flag("EPD_PRIORITY", "Lower goes first, and live requests have 0.")
-    ] = 10,
+    concurrency: _Concurrency = 16,
+    priority: _Priority = 10,
     asking: Asking,
     connection: Connection,
 ) -> None:
@@ -73,6 +74,37 @@ def batch(
         items = batch_items.read(source, prompt, asking)
         output = output or Path(f"{source.resolve().name.removesuffix('.jsonl')}.results.jsonl")
         if run_batch(connection, items, output, concurrency, priority):
+            raise typer.Exit(1)
+
+
+@app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
+@with_settings
+def replay(
+    *,
+    requests: _Source,
+    results: Annotated[
+        Path, typer.Argument(exists=True, dir_okay=False, help="What `epd batch` wrote for them.")
+    ],
+    prompt: _Prompt = None,
+    pin: Annotated[bool, _flag("EPD_PIN", "Ask for each result's own system_fingerprint.")] = False,
+    concurrency: _Concurrency = 16,
+    priority: _Priority = 10,
+    asking: Asking,
+    connection: Connection,
+) -> None:
+    """Send a batch again, and show where its answers differ and why.
+
+    Exits with 1 unless all are the same.
+    """
+    from epd_cli.terminal import batch_items
+    from epd_cli.terminal.gateway import reporting
+    from epd_cli.terminal.replay import run_replay
+
+    with reporting("replay", connection):
+        items = batch_items.read(requests, prompt, asking)
+        if not run_replay(
+            connection, items, results, concurrency=concurrency, priority=priority, pin=pin
+        ):
             raise typer.Exit(1)
 
 
