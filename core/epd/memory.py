@@ -89,6 +89,7 @@ class Footprint:
     embedding_bytes_per_token: int = 0  # 0 on a card, since embeddings lie in the host's memory
     fixed_pool_bytes: int | None = None
     fixed_embedding_bytes: int | None = None
+    host_cache_bytes: int = 0  # of the KV tier. 0 on a card, as for embeddings
     card_steps: CardSteps | None = None
     table_bytes: int = 0  # the part of `language_bytes` that every rank holds whole
     language: DecoderConfig | None = field(default=None, compare=False)
@@ -117,6 +118,7 @@ class Footprint:
             embedding_bytes_per_token=0 if on_gpu else model.embedding_bytes(1),
             fixed_pool_bytes=compute.engine.kv_cache_memory_bytes,
             fixed_embedding_bytes=compute.embeddings.embedding_cache_bytes,
+            host_cache_bytes=0 if on_gpu else compute.engine.kv_host_cache_bytes,
             card_steps=_card_steps(model, compute, value_bytes, adapters) if on_gpu else None,
             table_bytes=math.ceil(tables),
             language=language,
@@ -127,8 +129,9 @@ class Footprint:
         if ranks == 1 or not roles & Roles.LANGUAGE:
             return self.total_bytes(roles, max_model_len)
         sizes = [self.of_rank(Shard(0, ranks)).total_bytes(roles, max_model_len)]
-        for rank in range(1, ranks):  # which hold no tower and no embeddings
-            follower = replace(self.of_rank(Shard(rank, ranks)), embedding_bytes_per_token=0)
+        for rank in range(1, ranks):  # which hold no tower, no embeddings and no KV tier
+            own = self.of_rank(Shard(rank, ranks))
+            follower = replace(own, embedding_bytes_per_token=0, host_cache_bytes=0)
             sizes.append(follower.total_bytes(roles & Roles.LANGUAGE, max_model_len))
         return max(sizes) if self.card_steps else sum(sizes)
 
@@ -181,7 +184,8 @@ class Footprint:
         longest_prompt_bytes = max_model_len * self.embedding_bytes_per_token
         budget = EmbeddingBudget.of(self.fixed_embedding_bytes, longest_prompt_bytes)
         holders = len(roles & (Roles.ENCODER | Roles.PREFILL)) if longest_prompt_bytes else 0
-        return self.step_bytes + holders * budget.capacity_bytes
+        tier_bytes = self.host_cache_bytes if roles & Roles.LANGUAGE else 0
+        return self.step_bytes + holders * budget.capacity_bytes + tier_bytes
 
 
 def window_tokens(config: DecoderConfig, step_tokens: int, block_size: int) -> int:

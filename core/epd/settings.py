@@ -117,6 +117,14 @@ class EngineSettings:
     kv_cache_memory_bytes: int | None = option(
         None, "Size of each worker's KV pool. Default: from the free memory.", min=1
     )
+    kv_host_cache_bytes: int = option(
+        0, "Host memory in which each worker keeps KV after its pool has evicted it.", min=0
+    )
+    # Not a `Path`, which the command line would look at, and then wait for a hung mount.
+    kv_cache_dir: str | None = option(
+        None, "Folder that keeps KV across restarts, and between workers and machines."
+    )
+    kv_cache_dir_bytes: int = option(10 << 30, "Size limit of --kv-cache-dir.", min=1)
     max_num_seqs: int | None = option(
         None, "Sequences that run at once; more wait. Default: 32 on a CPU, 256 on a GPU.", min=1
     )

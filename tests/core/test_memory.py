@@ -4,7 +4,7 @@ from epd.errors import InvalidRequest
 from epd.memory import EmbeddingBudget, Footprint
 from epd.models.registry import open_model
 from epd.roles import Roles
-from epd.settings import Compute, EmbeddingSettings
+from epd.settings import Compute, EmbeddingSettings, EngineSettings
 
 GIB = 1 << 30
 LONGEST_PROMPT_BYTES = 262_144 * 4 * 4096 * 4  # Qwen3-VL-8B's: 16 GiB
@@ -37,3 +37,16 @@ def test_the_estimate_counts_each_embedding_cache_on_a_host_and_none_on_a_card(
     assert total(1 + GIB, False) - total(1, False) == caches * GIB
     assert total(None, False) == total(256 << 20, False)
     assert total(1 + GIB, True) == total(1, True)
+
+
+@pytest.mark.parametrize(("roles", "ranks", "caches"), [("e", 1, 0), ("pd", 1, 1), ("d", 2, 1)])
+def test_the_estimate_counts_one_kv_host_cache_for_a_worker_with_a_pool(
+    tiny_vlm, roles, ranks, caches
+):
+    def total(cache_bytes, on_gpu):
+        compute = Compute(engine=EngineSettings(kv_host_cache_bytes=cache_bytes))
+        footprint = Footprint.estimate(open_model(str(tiny_vlm)), compute, on_gpu=on_gpu)
+        return footprint.device_bytes(Roles.from_initials(roles), 2048, ranks)
+
+    assert total(GIB, False) - total(0, False) == caches * GIB
+    assert total(GIB, True) == total(0, True)
