@@ -42,6 +42,9 @@ x-worker: &worker
   environment:
     <<: *environment
     EPD_PORT: 50061
+    EPD_KV_HOST_CACHE_BYTES:
+    EPD_KV_CACHE_DIR: # /var/cache/epd/kv is on a volume that all workers share
+    EPD_KV_CACHE_DIR_BYTES:
   healthcheck:
     <<: *healthcheck
     test: [CMD, python, -m, epd_cli.probe, "127.0.0.1:50061"]

@@ -21,6 +21,7 @@ EVERYTHING = {
     "secrets": {"hfToken": "hub"},
     "tls": {"existingSecret": "certificate"},
     "cache": {"existingClaim": "models"},
+    "kvCache": {"hostBytes": 1 << 34, "existingClaim": "kv", "dirBytes": 1 << 40},
     "image": {"pullSecrets": [{"name": "registry"}]},
     "env": [{"name": "OTEL_SERVICE_NAME", "value": "epd"}],
     "volumes": [{"name": "more", "emptyDir": {}}],
@@ -89,6 +90,20 @@ def test_each_topology_has_its_deployments_with_a_card_a_budget_and_an_autoscale
         assert container_of(objects, name)["resources"]["limits"] == {"nvidia.com/gpu": 1}
         assert "replicas" not in objects["Deployment", f"epd-{name}"]["spec"]
     assert "limits" not in container_of(objects, "gateway")["resources"]
+
+
+def test_kv_tiers_are_for_prefill_and_decode_alone_and_only_if_asked_for():
+    plain, tiered = render(), render({"kvCache": EVERYTHING["kvCache"]})
+    for name in ("gateway", "encoder"):
+        assert pod_of(tiered, name) == pod_of(plain, name)
+    for name in ("prefill", "decode"):
+        off, on = flags_of(plain, name), flags_of(tiered, name)
+        assert (off["kv_host_cache_bytes"], off["kv_cache_dir"]) == (0, None)
+        assert (on["kv_host_cache_bytes"], on["kv_cache_dir_bytes"]) == (1 << 34, 1 << 40)
+        mount = {"name": "kv", "mountPath": on["kv_cache_dir"]}
+        assert mount in container_of(tiered, name)["volumeMounts"]
+        volume = {"name": "kv", "persistentVolumeClaim": {"claimName": "kv"}}
+        assert volume in pod_of(tiered, name)["spec"]["volumes"]
 
 
 def test_ipc_is_for_prefill_and_decode_alone_and_only_if_asked_for():

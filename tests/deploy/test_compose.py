@@ -73,6 +73,18 @@ def test_settings_come_from_the_environment_and_from_dotenv():
     assert {services[name]["environment"]["HF_TOKEN"] for name in ("gateway", *WORKERS)} == {"hub"}
 
 
+@pytest.mark.parametrize("files", [(), GPU])
+def test_prefill_and_decode_can_have_kv_tiers_with_the_folder_on_one_volume(files):
+    asked = {"EPD_KV_HOST_CACHE_BYTES": "4096", "EPD_KV_CACHE_DIR": "/var/cache/epd/kv"}
+    plain, tiered = resolve(*files), resolve(*files, EPD_KV_CACHE_DIR_BYTES="8192", **asked)
+    for name in ("prefill", "decode"):
+        assert flags_of(plain[name])["kv_cache_dir"] is None
+        on = flags_of(tiered[name])
+        assert (on["kv_host_cache_bytes"], on["kv_cache_dir_bytes"]) == (4096, 8192)
+        volumes = [v for v in tiered[name]["volumes"] if on["kv_cache_dir"].startswith(v["target"])]
+        assert [volume["source"] for volume in volumes] == ["models"]
+
+
 @pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd"])
 def test_each_topology_runs_its_workers_and_fits_them_on_one_card(topology):
     services = resolve(*GPU, EPD_TOPOLOGY=topology)

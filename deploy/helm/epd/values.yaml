@@ -44,6 +44,12 @@ cache:
   # A ReadWriteMany claim that keeps models and compiled kernels. Without one, each pod downloads.
   existingClaim: ""
 
+# KV tiers below the pool of each prefill and decode pod. See docs/kv-tiers.md.
+kvCache:
+  hostBytes: 0 # of each pod's memory: add it to the role's `resources`
+  existingClaim: "" # ReadWriteMany, for a folder that the pods share and that outlives them
+  dirBytes: 10737418240 # the most that the folder takes of that claim
+
 secrets:
   # A Secret with the keys api-key, cluster-token, redis-password (redis-url if redis.enabled is
   # false) and, optionally, hf-token. Without one, the chart makes its own and keeps it on upgrade.

@@ -7,6 +7,12 @@
 {{- if not $gateway }}
 {{- $_ := set $flags "device" (ternary "cuda" "cpu" .Values.gpu.enabled) }}
 {{- end }}
+{{- if and (include "epd.holdsKv" .) .Values.kvCache.hostBytes }}
+{{- $_ := set $flags "kv-host-cache-bytes" .Values.kvCache.hostBytes }}
+{{- end }}
+{{- if and (include "epd.holdsKv" .) .Values.kvCache.existingClaim }}
+{{- $flags = merge $flags (dict "kv-cache-dir" "/var/cache/epd-kv" "kv-cache-dir-bytes" .Values.kvCache.dirBytes) }}
+{{- end }}
 {{- if .Values.tls.existingSecret }}
 {{- $flags = merge $flags (dict "tls-cert" "/etc/epd/tls/tls.crt" "tls-key" "/etc/epd/tls/tls.key" "tls-ca" "/etc/epd/tls/ca.crt") }}
 {{- $_ := set $flags "tls-server-name" .Values.tls.serverName }}
@@ -99,6 +105,11 @@ livenessProbe:
   periodSeconds: 20
   timeoutSeconds: 10
   failureThreshold: 6
+{{- end }}
+
+{{/* Empty, unless the role has a KV pool. */}}
+{{- define "epd.holdsKv" -}}
+{{- if not (has .role (list "gateway" "encoder")) }}true{{ end }}
 {{- end }}
 
 {{/* Empty, unless the role is to move KV by CUDA IPC. */}}

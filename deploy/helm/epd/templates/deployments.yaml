@@ -2,6 +2,7 @@
 {{- $own := get $.Values $role }}
 {{- $gateway := eq $role "gateway" }}
 {{- $scope := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "role" $role "own" $own }}
+{{- $kvClaim := and (include "epd.holdsKv" $scope) $.Values.kvCache.existingClaim }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -90,6 +91,9 @@ spec:
             {{- include "epd.containerSecurity" $ | nindent 12 }}
           volumeMounts:
             - {name: cache, mountPath: /var/cache/epd}
+            {{- if $kvClaim }}
+            - {name: kv, mountPath: /var/cache/epd-kv}
+            {{- end }}
             - {name: tmp, mountPath: /tmp}
             - {name: token, mountPath: /etc/epd/token, readOnly: true}
             {{- if $.Values.tls.existingSecret }}
@@ -108,6 +112,10 @@ spec:
           {{- else }}
           emptyDir: {}
           {{- end }}
+        {{- with $kvClaim }}
+        - name: kv
+          persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
         - name: tmp
           emptyDir: {}
         - name: token
