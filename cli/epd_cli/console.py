@@ -1,6 +1,7 @@
 """What `epd serve` shows a person."""
 
 import asyncio
+import logging
 import shlex
 import time
 from collections.abc import Sequence
@@ -8,13 +9,19 @@ from pathlib import Path
 
 from rich.console import Console
 
+from epd.telemetry import logs
 from epd_cli.supervisor import Child
+
+log = logging.getLogger(__name__)
 
 SAMPLE_PICTURE = Path(__file__).parent / "samples/cat.jpg"
 
 
 def say(text: str) -> None:
-    Console(stderr=True).print(text, markup=False, highlight=False, soft_wrap=True)
+    if logs.writes_json():
+        log.info("%s", text)
+    else:
+        Console(stderr=True).print(text, markup=False, highlight=False, soft_wrap=True)
 
 
 async def show_loading(children: Sequence[Child]) -> None:
@@ -31,7 +38,7 @@ async def show_loading(children: Sequence[Child]) -> None:
         spinner.update(status())
         say(f"{child.name} is up after {time.monotonic() - started:.1f} s")
 
-    with Console(stderr=True).status(status()) as spinner:
+    with Console(stderr=True, quiet=logs.writes_json()).status(status()) as spinner:
         await asyncio.gather(*map(follow, children))
 
 

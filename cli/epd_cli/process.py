@@ -8,17 +8,20 @@ import logging
 import os
 import signal
 import sys
+import threading
 from collections.abc import Coroutine, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from epd.errors import StartupError
 from epd.telemetry import logs
+from epd_cli.stray_output import StrayOutput
 from epd_cli.watchdog import BEAT_S, STACKS_SIGNAL, Watchdog
 
 log = logging.getLogger(__name__)
+_stdout_log = logging.getLogger("stdout")
 
 LISTENING = "Listening on "
-"""Starts the one line that a service writes to standard output."""
+"""Starts the one message that a service writes to standard output."""
 
 
 def quieten_libraries() -> None:
@@ -36,12 +39,46 @@ def reporting(name: str, level: str, log_format: str = "text") -> Iterator[None]
     from epd.telemetry import tracing
 
     logs.configure(name, level, log_format)
-    tracing.configure(name)
+    with _only_json(name, level) if log_format == "json" else contextlib.nullcontext():
+        tracing.configure(name)
+        try:
+            yield
+        except StartupError as error:
+            if logs.writes_json():
+                log.error("%s", error)
+            else:
+                print(f"epd {name}: {error}", file=sys.stderr)
+            raise SystemExit(1) from None
+
+
+@contextlib.contextmanager
+def _only_json(name: str, level: str) -> Iterator[None]:
+    """Records keep the real standard output and error. All else goes through `StrayOutput`."""
+
+    def copy(descriptor: int) -> TextIO:
+        return os.fdopen(os.dup(descriptor), "w")
+
+    logs.configure(name, level, "json", copy(2))
+    handler = logging.StreamHandler(copy(1))
+    handler.setFormatter(logs.JsonLines(name))
+    _stdout_log.handlers, _stdout_log.propagate = [handler], False
+    _stdout_log.setLevel(logging.INFO)
+    # A traceback is then one record, and not one for each of its lines.
+    sys.excepthook = lambda *error: log.error("Exiting", exc_info=error)
+    threading.excepthook = lambda died: log.error("A thread failed", exc_info=died.exc_value)
+    stray = StrayOutput(name)
     try:
         yield
-    except StartupError as error:
-        print(f"epd {name}: {error}", file=sys.stderr)
-        raise SystemExit(1) from None
+    finally:
+        stray.catch_up()
+
+
+def announce(text: str) -> None:
+    """On standard output and at any log level, since a program may be waiting for it."""
+    if logs.writes_json():
+        _stdout_log.info("%s", text)
+    else:
+        print(text, flush=True)
 
 
 def run(service: Coroutine[Any, Any, None]) -> None:
@@ -75,7 +112,7 @@ def listening(address: str, watchdog_timeout_s: float) -> asyncio.Event:
         asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     faulthandler.register(STACKS_SIGNAL)
     _keep_beating(Watchdog(watchdog_timeout_s))
-    print(LISTENING + address, flush=True)
+    announce(LISTENING + address)
     return stop
 
 

@@ -3,6 +3,7 @@
 import json
 import logging
 from datetime import UTC, datetime
+from typing import TextIO
 
 _PACKAGES = ("epd", "epd_kernels", "epd_cli", "epd_gateway", "epd_encoder", "epd_decode")
 _CONTROLS = {code: repr(chr(code))[1:-1] for code in (*range(32), *range(127, 160), 0x2028, 0x2029)}
@@ -13,7 +14,7 @@ class _Text(logging.Formatter):
         return super().formatMessage(record).translate(_CONTROLS)
 
 
-class _Json(logging.Formatter):
+class JsonLines(logging.Formatter):
     """A record's `extra={"fields": {...}}` become keys of their own."""
 
     def __init__(self, service: str) -> None:
@@ -33,10 +34,14 @@ class _Json(logging.Formatter):
         return json.dumps(line, default=str)
 
 
-def configure(service: str, level: str, style: str) -> None:
-    handler = logging.StreamHandler()
+def writes_json() -> bool:
+    return any(isinstance(handler.formatter, JsonLines) for handler in logging.root.handlers)
+
+
+def configure(service: str, level: str, style: str, stream: TextIO | None = None) -> None:
+    handler = logging.StreamHandler(stream)
     text = _Text(f"%(asctime)s %(levelname)s {service}: %(message)s")
-    handler.setFormatter(_Json(service) if style == "json" else text)
+    handler.setFormatter(JsonLines(service) if style == "json" else text)
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in _PACKAGES:
