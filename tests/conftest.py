@@ -35,7 +35,7 @@ settings.load_profile("seeded")
 # Tests here start processes, download a model or run Triton's interpreter: `make quick` skips them.
 SLOW = (
     *("api", "bench/test_bench.py", "bench/test_scripts.py", "cli/test_serve.py", "deploy"),
-    "cli/test_supervision.py",
+    *("cli/test_json_logs.py", "cli/test_supervision.py"),
     *("dry_run/test_estimate.py", "dry_run/test_serving.py", "dry_run/test_transfer.py"),
     *("core/fleet/test_directory.py", "gateway/listener", "gateway/page"),
     *("kernels/gpu", "real", "stack", "transport"),

@@ -2,7 +2,8 @@
 
 import io
 import sys
-from typing import Annotated, Literal
+from importlib import metadata
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -23,6 +24,7 @@ from epd_cli import process, verify
 from epd_cli.bench import command as bench
 from epd_cli.flags import with_settings
 from epd_cli.line.command import ServerCommand
+from epd_cli.line.variables import drop_service_links, unknown_variables
 from epd_cli.settings import ListenSettings, ServeSettings, SwitchSettings
 from epd_cli.terminal import commands as terminal
 from epd_gateway.media.settings import MediaSettings
@@ -39,11 +41,35 @@ app = typer.Typer(
 for module in (terminal, bench, verify):
     app.add_typer(module.app)
 
-_ENVIRONMENT = "Every flag is also a variable: --max-model-len is EPD_MAX_MODEL_LEN."
+_ENVIRONMENT = (
+    "Every flag is also a variable: --max-model-len is EPD_MAX_MODEL_LEN. "
+    "The flags of `vllm serve` are understood too."
+)
 
 ModelName = Annotated[
     str, typer.Argument(envvar="EPD_MODEL", help="A Hugging Face model's name, or its folder.")
 ]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print("epd", metadata.version("epd-serve"))
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    drop_service_links()
+    program: Any = context.command
+    # A server logs them, once it knows in what format.
+    if not isinstance(program.commands[context.invoked_subcommand], ServerCommand):
+        for warning in unknown_variables(program):
+            print(f"epd: {warning}", file=sys.stderr)
 
 
 @app.command(cls=ServerCommand, epilog=_ENVIRONMENT)

@@ -5,9 +5,13 @@ import re
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from os.path import isdir
 
+from epd_cli.line.vllm_flags import SHORT
+
 _FLAG = re.compile(r"-[-A-Za-z]")  # -1 is a value
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)([kmgtKMGT])")
 _HUB_NAME_OR_PATH = re.compile(r"[\w.-]+/[\w.-]+|(\.{0,2}|~)/[^=+]*")
 
 
@@ -23,14 +27,32 @@ class Flag:
     """With dashes, as in `--max-model-len`."""
     values: tuple[str, ...] = ()
 
+    @property
+    def switch(self) -> str:
+        """The name that `--x` and `--no-x` share."""
+        return re.sub("^--no-", "--", self.name)
+
+    @property
+    def opposite(self) -> "Flag":
+        return Flag(f"--no-{self.name[2:]}" if self.name == self.switch else self.switch)
+
     def words(self) -> list[str]:
         return [f"{self.name}={value}" for value in self.values] or [self.name]
 
 
-def dashed(name: str) -> str:
+def long_form(name: str) -> str:
     """What follows a dot is a key in JSON, and keeps its underscores."""
     head, dot, keys = name.partition(".")
-    return head.replace("_", "-") + dot + keys
+    head = head.replace("_", "-")
+    return SHORT.get(head, head) + dot + keys
+
+
+def sized(word: str) -> str:
+    """32k is 32,000 and 32K is 32,768, as in vLLM. Any other word stays as it is."""
+    if not (size := _SIZE.fullmatch(word)):
+        return word
+    unit = (1024 if size[2].isupper() else 1000) ** ("kmgt".index(size[2].lower()) + 1)
+    return str(int(Decimal(size[1]) * unit))
 
 
 def group(words: Sequence[str], takes: Callable[[str], Takes]) -> tuple[list[str], list[Flag]]:
@@ -45,8 +67,8 @@ def group(words: Sequence[str], takes: Callable[[str], Takes]) -> tuple[list[str
         if not _FLAG.match(word):
             alone.append(word)
             continue
-        name, equals, attached = word.partition("=")
-        name, values = dashed(name), [attached] if equals else []
+        name, equals, attached = re.sub(r"^-O(?=\w)", "-O=", word).partition("=")
+        name, values = long_form(name), [attached] if equals else []
         kind = takes(name)
         if kind is not Takes.NOTHING and not values and rest:
             values.append(rest.popleft())
