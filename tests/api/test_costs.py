@@ -183,6 +183,16 @@ def test_a_large_request_takes_no_more_than_it_is_charged(gateway, name):
     assert cost.charged > MIB
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_scored_prompts_take_far_less_than_their_reply(gateway, stream):
+    prompts = [[30 + number] * 2000 for number in range(8)]
+    body = completion(prompts, echo=True, logprobs=20, prompt_logprobs=20, max_tokens=0)
+    with gateway.measuring() as cost:
+        response = gateway.post(body | {"stream": stream})
+    assert response.status_code == 200
+    assert len(response.content) > cost.charged + NOISE
+
+
 def test_a_refused_body_is_freed_at_once(gateway):
     for body in (saying("a" * 30 * MIB), {"unknown": "a" * 30 * MIB, "messages": 7}):
         with gateway.freeing():

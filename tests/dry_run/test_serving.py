@@ -16,6 +16,7 @@ from epd.memory import GPU_CONTEXT_BYTES
 from epd.models.networks.decoder import Decoder
 from epd.models.registry import open_model
 from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
+from epd.scoring import Scoring
 from epd.settings import Compute, EngineSettings
 from epd_encoder.encoder import Job
 from tests.dry_run.card import CONTEXT_BYTES, H100, RTX_4090, CardFault
@@ -53,6 +54,18 @@ async def generate(engine, length, sampling=SAMPLED, picture=None, grammar=None)
         assert [sample.token for sample in sequence.samples] == [0] * sampling.max_tokens
 
 
+async def score(engine, length):
+    number, axes = next(_numbers), engine.model.language.position_axes
+    tokens, positions = (number,) * length, text_positions(length, axes)
+    plan = Plan(fingerprint_digest(engine.fingerprint), "", tokens, positions)
+    ticket = Ticket(str(number), arrival_ns=number)
+    async with engine.reserve(ticket, plan, scoring=Scoring(1, 2)) as held:
+        engine.allow(held.sequence, length)
+        await held.until(lambda: held.sequence.computed == length - 1)
+        top_tokens = np.concatenate([scores.top_tokens for scores in held.sequence.scores])
+        assert top_tokens.tolist() == [[0, 0]] * (length - 1)
+
+
 class Steps:
     """What an engine and its card do from now on."""
 
@@ -87,10 +100,10 @@ async def assert_serves(card, worker, vision):
             await asyncio.sleep(0.01)
         assert (steps.replayed, steps.count) == (2, 0)
 
-    # Short prompts, one with a picture, join that stream: every step is a graph's.
+    # Short prompts, one with a picture and one to be scored, join that stream, all in graphs.
     greedy = Sampling(max_tokens=3, logit_bias={5: 1.0})
     joining = generate(engine, 300, picture=picture), generate(engine, 9, greedy)
-    await asyncio.gather(stream, *joining)
+    await asyncio.gather(stream, *joining, score(engine, 70))
     assert steps.replayed == steps.count >= 40
     assert engine.counters.largest_step_sequences > 1
 
@@ -105,6 +118,7 @@ async def assert_serves(card, worker, vision):
     if vision:
         load += [encode(worker.encoder, vision, vision.largest_shape(limits.max_model_len))]
     await asyncio.gather(*load)
+    await score(engine, longest)
     assert (steps.replayed < steps.count) == (limits.max_num_batched_tokens > 1024)
     assert engine.counters.largest_step_sequences >= limits.max_num_seqs - 1
     assert not card.allocator.refusals
