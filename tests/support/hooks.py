@@ -115,9 +115,10 @@ class AsOnGpu:
                 say(self.LOOKED_AHEAD)
             return scheduled
 
-        def noting_misses(graphs, step):
+        def noting_misses(graphs, step, *rest):
             # Only a span whose tokens see each other may pass the step's budget.
-            if not (found := find(graphs, step)) and not any(c.media for c in step.chunks):
+            found = find(graphs, step, *rest)
+            if not found and not any(c.media for c in step.chunks):
                 say(self.EAGER)
             return found
 
