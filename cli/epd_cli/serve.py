@@ -16,6 +16,7 @@ from epd.memory import Footprint
 from epd.models.adapters import with_fetched_adapters
 from epd.models.family import Model
 from epd.models.registry import open_model
+from epd.roles import Roles
 from epd.settings import Compute, FleetSettings, ModelSettings
 from epd.tasks import race, task_group
 from epd.telemetry.settings import TelemetrySettings
@@ -98,7 +99,9 @@ def _place(
     devices = machine.devices(compute.device, gateways)
     footprint = Footprint.estimate(model, compute, on_gpu=devices[0].device != "cpu")
     length = model.context_length(max_model_len)
-    placement = place(layout, footprint, devices, length, may_shorten=max_model_len is None)
+    ranks, may_shorten = compute.engine.tensor_parallel_size, max_model_len is None
+    model.language.check_ranks(max(layout.ranks(role, ranks) for role in Roles.LANGUAGE))
+    placement = place(layout, footprint, devices, length, may_shorten=may_shorten, ranks=ranks)
     for note in placement.notes:
         console.say(note)
     if placement.max_len < length and model.vision:
@@ -130,7 +133,8 @@ def _worker(worker: Assignment, port: int, compute: Compute, shared: dict[str, s
         compute.device, device=worker.device, gpu_memory_utilization=worker.memory_share
     )
     listen = ListenSettings(_LOOPBACK, port)
-    settings = environment(listen, device, compute.engine, compute.embeddings, compute.encoder)
+    engine = replace(compute.engine, tensor_parallel_size=worker.ranks)
+    settings = environment(listen, device, engine, compute.embeddings, compute.encoder)
     if worker.switches:
         return service_child("auto", ["worker", "--roles", "auto"], shared | settings)
     name = worker.roles.label

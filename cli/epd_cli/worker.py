@@ -55,6 +55,7 @@ from epd.transfer.tails import tail_source
 from epd.transfer.transport import GrpcTransport
 from epd.v1 import worker_pb2
 from epd_cli import process
+from epd_cli.ranks import Brief, Followers, rank_devices
 from epd_cli.room import Room
 from epd_cli.settings import ListenSettings, SwitchSettings
 from epd_decode import servicer as decode
@@ -111,18 +112,20 @@ class _RoleLoader:
         self.executors.append(encoder.executor)
         return encoder
 
-    def load_engine(self, links: Links) -> Engine:
+    def load_engine(self, links: Links, followers: Followers | None) -> Engine:
         worker, settings = self._worker, self._compute.engine
-        engine = build_engine(
-            self._model,
-            worker.roles,
-            worker.identity.max_model_len,
-            self._compute,
-            self.device,
-            self._counters,
-            on_indexed=self._held.add,
-            on_evicted=self._held.remove,
-        )
+        with followers.loading(self.device) if followers else contextlib.nullcontext() as ranks:
+            engine = build_engine(
+                self._model,
+                worker.roles,
+                worker.identity.max_model_len,
+                self._compute,
+                self.device,
+                self._counters,
+                on_indexed=self._held.add,
+                on_evicted=self._held.remove,
+                ranks=ranks,
+            )
         puller = puller_for(engine, links)
         if Roles.PREFILL in worker.roles:
             prefilling = prefill.PrefillServicer(engine, puller, self._embeddings)
@@ -160,7 +163,8 @@ async def serve_worker(
     port = server.bind(listen.host, listen.port, server_tls(fleet))
     model = open_model(name, naming.revision, download_dir=naming.download_dir)
     compute = with_fetched_adapters(compute, model, naming.names(name), naming.download_dir)
-    device = open_device(compute.device)
+    devices = rank_devices(model, roles, compute)
+    device = open_device(devices[0])
     if switching and model.vision is None:
         roles &= Roles.LANGUAGE
     room = Room.of(roles, model, compute, device)
@@ -175,12 +179,16 @@ async def serve_worker(
         model=served_name,
         max_model_len=room.context_length(naming.max_model_len),
     )
+    folder, logging_as = model.checkpoint.folder, (fleet.log_level, telemetry.log_format)
+    brief = Brief(folder, roles, identity.max_model_len, compute, *logging_as)
+    followers = Followers(brief, devices) if len(devices) > 1 else None
     held, counters = HeldKeys(announced=directory is not None), Counters()
     worker = Worker(identity, server, counters, fleet.role_window_s)
     nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
     transport = NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
     loader = _RoleLoader(worker, model, compute, device, held, counters)
-    ipc = _open_ipc(device) if roles & Roles.LANGUAGE and fleet.cuda_ipc else None
+    # A peer maps whole blocks, and no rank's card holds any.
+    ipc = _open_ipc(device) if roles & Roles.LANGUAGE and fleet.cuda_ipc and not followers else None
     find_embedding = blocks = tails = None
     with room.loading(identity.max_model_len):
         # The engine comes last, so that the KV pool is sized from the memory that is left.
@@ -190,7 +198,7 @@ async def serve_worker(
             find_embedding = loader.load_encoder().cache.find
         if roles & Roles.LANGUAGE:
             links = Links(transport, compute.engine.link_bytes_per_second, mapper)
-            engine = loader.load_engine(links)
+            engine = loader.load_engine(links, followers)
             blocks = PoolSource(engine.scheduler.cache.pool, engine.store)
             tails = tail_source(engine)
     lender = Lender(ipc, blocks, tails, counters)

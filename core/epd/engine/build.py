@@ -1,38 +1,26 @@
-"""Puts an engine together: loads the language model, sizes the pool and warms the kernels."""
+"""Puts an engine together around a runner: its caches, its scheduler and its executor."""
 
-import logging
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
-from epd.device.base import Device, Tuning, padded_batch_sizes
+from epd.device.base import Device
 from epd.device.executor import Executor
 from epd.device.fingerprint import language_fingerprint
 from epd.engine import warm_up
-from epd.engine.kv_store import Stores
+from epd.engine.loading import load_runner
 from epd.engine.loop import Engine
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
-from epd.engine.runner import Runner
-from epd.engine.sampler import Sampler
-from epd.engine.scheduler import Limits, Scheduler
+from epd.engine.ranks.links import Ranks
+from epd.engine.ranks.lockstep import Leader
+from epd.engine.ranks.stores import spread
+from epd.engine.scheduler import Scheduler
 from epd.engine.snapshot_cache import SnapshotCache
 from epd.engine.window_cache import WindowCache
-from epd.errors import StartupError
-from epd.memory import Footprint, gibibytes
-from epd.models.adapter_weights import load_adapters
 from epd.models.family import Model
-from epd.models.networks.decoder import Decoder
-from epd.models.networks.loader import Loader
-from epd.models.networks.lora import Adapters
-from epd.models.networks.weights import Weights
-from epd.pool_size import PoolNeeds, PoolSize
 from epd.roles import Roles
-from epd.settings import Compute, EngineSettings
+from epd.settings import Compute
 from epd.telemetry.counters import Counters
-from epd_kernels.ops import BLOCK_SIZES
-
-log = logging.getLogger(__name__)
 
 
 def build_engine(
@@ -45,42 +33,21 @@ def build_engine(
     *,
     on_indexed: Callable[[bytes], None],
     on_evicted: Callable[[bytes], None],
+    ranks: Ranks | None = None,
 ) -> Engine:
     """`roles` are all of the worker's, since its pool gets the memory that they leave."""
     settings, quantization = compute.engine, compute.device.quantization
-    block_size, decodes = settings.block_size, Roles.DECODE in roles
-    if block_size not in BLOCK_SIZES:
-        raise StartupError(f"--block-size must be one of {BLOCK_SIZES}, not {block_size}")
-    limits = _limits(settings, max_model_len, device.tuning, decodes)
-    device.reserve_peak_memory()  # of an encoder in this process
-    adapters = load_adapters(settings.lora_modules, model, device.kernels)
-    weights = Weights(model.checkpoint.weight_files)
-    load = Loader(weights, device.kernels, quantization, adapters=adapters)
-    decoder = model.load_decoder(load, max_model_len, samples=True)  # prefill scores prompts
-    del load, weights  # which keep their last file mapped
-    if adapters:
-        adapters.check_all_used()
-    device.forget_peak_memory()
-    start = partial(_start_runner, model, decoder, adapters, settings, limits, device, decodes)
-
-    # A run without a pool shows how much memory the steps and the graphs need.
-    start(PoolSize(0, 0))
-    device.reserve_peak_memory()
-    footprint = Footprint.estimate(model, compute, on_gpu=not device.tuning.computes_on_host)
-    memory = device.memory()
-    memory = replace(memory, used=memory.used + footprint.working_bytes(roles, max_model_len))
-    needs = PoolNeeds.of(
-        model.language,
-        device.kernels.dtype.itemsize,
-        block_size,
-        max_model_len=max_model_len,
-        step_tokens=limits.max_num_batched_tokens,
-        max_num_seqs=limits.max_num_seqs,
-    )
-    size = needs.fit(memory, settings.kv_cache_memory_bytes)
-    runner = start(size)
-    stores, caching = runner.stores, settings.enable_prefix_caching
-    log.info("KV pool: %s", _described(needs, size, stores))
+    block_size, caching = settings.block_size, settings.enable_prefix_caching
+    group, decodes = ranks.group if ranks else None, Roles.DECODE in roles
+    runner, size, adapters = load_runner(model, roles, max_model_len, compute, device, group)
+    stores, limits = runner.stores, runner.limits
+    if ranks:
+        stores = spread(stores, model.language, ranks, device)
+        leader = Leader(runner, ranks, device, stores, model.vision)
+        executor = Executor("engine", device, leader.start, leader.probe)
+    else:
+        probe = partial(warm_up.run_smallest_step, runner)
+        executor = Executor("engine", device, runner.start, probe)
 
     copy = stores.kv.copy_later
     for_blocks = BlockPool(size.blocks, on_evicted), block_size, caching, copy, on_indexed
@@ -98,56 +65,10 @@ def build_engine(
         language_fingerprint(model.checkpoint, device.kernels, block_size, quantization),
         Scheduler(cache, limits),
         stores,
-        Executor("engine", device, runner.start, partial(warm_up.run_smallest_step, runner)),
+        executor,
         counters,
         prefault_blocks=device.tuning.prefault_tokens // block_size if decodes else 0,
         steps_in_flight=2 if looks_ahead else 1,
         mask_timeout_s=settings.mask_timeout_s,
         adapters=adapters.digests if adapters else None,
     )
-
-
-def _described(needs: PoolNeeds, size: PoolSize, stores: Stores) -> str:
-    held, block_size = "", stores.kv.block_size
-    if stores.window:
-        held = f", {size.tail_blocks * block_size} in sliding layers"
-    elif stores.states:
-        held = f", {size.tail_blocks} recurrent states"
-    total = size.blocks * needs.block_bytes + size.tail_blocks * needs.tail_block_bytes
-    return f"{size.blocks * block_size} tokens{held}, {gibibytes(total)}"
-
-
-def _start_runner(
-    model: Model,
-    decoder: Decoder,
-    adapters: Adapters | None,
-    settings: EngineSettings,
-    limits: Limits,
-    device: Device,
-    decodes: bool,
-    size: PoolSize,
-) -> Runner:
-    language = model.language
-    stores = Stores.of(language, size.blocks, size.tail_blocks, settings.block_size, device)
-    sampler = Sampler(limits.max_num_seqs, language.vocab_size, device) if decodes else None
-    runner = Runner(decoder, model.vision, sampler, stores, limits, device, adapters)
-    if not settings.enforce_eager:
-        sizes = device.graph_sizes if settings.enforce_eager is None else padded_batch_sizes
-        mixed_sizes = device.mixed_graph_sizes(
-            min(limits.max_num_batched_tokens, limits.max_model_len)
-        )
-        runner.capture_graphs(sizes(limits.max_num_seqs) if decodes else [], mixed_sizes)
-    # After the capture, which empties the allocator: the peak must hold graphs and a step.
-    warm_up.run_smallest_step(runner)
-    if device.tuning.profiles_steps:
-        warm_up.run_every_size(runner)
-    device.synchronize()
-    return runner
-
-
-def _limits(settings: EngineSettings, max_model_len: int, tuning: Tuning, decodes: bool) -> Limits:
-    # A step that holds a long chunk is a pause in every stream, so decode takes smaller ones.
-    default_tokens = tuning.max_num_batched_tokens // (4 if decodes else 1)
-    sequences = settings.max_num_seqs or tuning.max_num_seqs
-    tokens = settings.max_num_batched_tokens or max(default_tokens, sequences)
-    return Limits(max_model_len, tokens, min(sequences, tokens), settings.max_queued_requests)

@@ -145,9 +145,9 @@ class DecoderConfig:
         layers = (replace(layer, mixer=layer.mixer.of_rank(shard)) for layer in self.layers)
         return replace(self, layers=tuple(layers))
 
-    def check_ranks(self, size: int, flag: str = "--tensor-parallel-size") -> None:
+    def check_ranks(self, size: int) -> None:
         if size > (heads := min(layer.mixer.heads for layer in self.layers)):
             raise StartupError(
-                f"{flag} {size} cannot work: each rank needs a head, and a layer of this model has "
-                f"{heads}. Use a size from 1 to {heads}"
+                f"a tensor-parallel size of {size} cannot work: each rank needs a head, and a "
+                f"layer of this model has {heads}. Use a size from 1 to {heads}"
             )

@@ -52,7 +52,7 @@ class Decoder:
         samples: bool,
     ) -> None:
         """A worker that never `samples` leaves the output head unread."""
-        self.config = config
+        self.config = config.of_rank(load.shard)  # which says what this rank stores
         context = LayerContext(config, load, prefix, max_model_len)
         self._ends = _ENDS[type(config.ends)](config.ends, context, samples)
         self._layers = [
