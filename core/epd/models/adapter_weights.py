@@ -1,5 +1,6 @@
 """Reads LoRA adapters' values, checks them, and names each adapter by its digest."""
 
+import contextlib
 import struct
 from collections.abc import Mapping, Sequence
 
@@ -55,11 +56,13 @@ def _factors(weights: Weights, update: Update, dtype: torch.dtype) -> Factors:
 def _check_head(weights: Weights, name: str, model: Model) -> None:
     """PEFT saves the head itself beside a LoRA of it, in case its vocabulary was changed."""
     base, saved = Weights(model.checkpoint.weight_files), weights.raw(name)
-    stored = [f"{prefix}.embed_tokens.weight" for prefix in model.language_prefixes]
-    stored += [f"{prefix.partition('.')[0]}.{OUTPUT_HEAD}.weight" for prefix in stored]
-    candidates = (base.raw(each) for each in (f"{OUTPUT_HEAD}.weight", *stored) if each in base)
-    if not any(torch.equal(saved, head.to(saved.dtype)) for head in candidates):
-        raise StartupError(f"{name} is not this model's output head")
+    prefixes = model.language_prefixes
+    heads = [OUTPUT_HEAD, *(f"{prefix.partition('.')[0]}.{OUTPUT_HEAD}" for prefix in prefixes)]
+    head = base.prefix([*heads, *(f"{prefix}.embed_tokens" for prefix in prefixes)], "weight")
+    with contextlib.suppress(StartupError):  # it has another shape, or is quantised
+        if torch.equal(saved, base.tensor(f"{head}.weight", *saved.shape).to(saved.dtype)):
+            return
+    raise StartupError(f"{name} differs from this model's output head")
 
 
 def _digest(factors: Mapping[str, Factors]) -> str:
