@@ -106,6 +106,13 @@ def test_kv_tiers_are_for_prefill_and_decode_alone_and_only_if_asked_for():
         assert volume in pod_of(tiered, name)["spec"]["volumes"]
 
 
+def test_several_adapters_reach_prefill_and_decode_whole():
+    adapters = ["sql=team/sql", "charts=/adapters/a, b"]
+    objects = render({"flags": {"lora-modules": adapters}})
+    for name in ("prefill", "decode"):
+        assert flags_of(objects, name)["lora_modules"] == adapters
+
+
 def test_ipc_is_for_prefill_and_decode_alone_and_only_if_asked_for():
     plain, shared = render(), render(IPC)
     for name in SERVICES:

@@ -74,6 +74,14 @@ def test_settings_come_from_the_environment_and_from_dotenv():
 
 
 @pytest.mark.parametrize("files", [(), GPU])
+def test_prefill_and_decode_can_have_adapters(files):
+    services = resolve(*files, EPD_LORA_MODULES='["sql=team/sql", "charts=/adapters/charts"]')
+    for name in ("prefill", "decode"):
+        adapters = flags_of(services[name])["lora_modules"]
+        assert adapters == ["sql=team/sql", "charts=/adapters/charts"]
+
+
+@pytest.mark.parametrize("files", [(), GPU])
 def test_prefill_and_decode_can_have_kv_tiers_with_the_folder_on_one_volume(files):
     asked = {"EPD_KV_HOST_CACHE_BYTES": "4096", "EPD_KV_CACHE_DIR": "/var/cache/epd/kv"}
     plain, tiered = resolve(*files), resolve(*files, EPD_KV_CACHE_DIR_BYTES="8192", **asked)

@@ -35,6 +35,8 @@
 - name: EPD_{{ $name | replace "-" "_" | upper }}
   {{- if kindIs "string" $value }}
   value: {{ quote $value }}
+  {{- else if has $name (list "lora-modules" "served-model-name") }}{{/* a value may hold commas */}}
+  value: {{ toJson $value | quote }}
   {{- else if kindIs "slice" $value }}
   value: {{ join "," $value | quote }}
   {{- else }}{{/* `quote` alone would write a large number as 1e+09 */}}
