@@ -16,6 +16,7 @@ _JSON_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "chat_template_kwargs"
 class Options(TypedDict, total=False):
     """The fields of `Options` in gateway.proto."""
 
+    model: str
     max_tokens: int
     min_tokens: int
     n: int
