@@ -1,19 +1,11 @@
 """Flags whose value is a JSON object, which `--flag.key VALUE` builds a key at a time."""
 
-import contextlib
 import json
 from collections.abc import Iterable
 from typing import Any
 
-from epd.errors import StartupError
 from epd_cli.line.words import Flag, sized
-
-
-def read(name: str, text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise StartupError(f"{name} must be a JSON object")
+from epd_gateway.settings import json_object
 
 
 def assemble(flags: Iterable[Flag]) -> list[Flag]:
@@ -24,7 +16,7 @@ def assemble(flags: Iterable[Flag]) -> list[Flag]:
         if keys:
             earlier = [each for each in whole if each.name == name]
             whole = [each for each in whole if each.name != name]
-            value = read(name, earlier[-1].values[-1]) if earlier else {}
+            value = json_object(earlier[-1].values[-1], name) if earlier else {}
             _put(value, keys, flag.values[0])
             flag = Flag(name, (json.dumps(value),))
         whole.append(flag)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from epd.errors import StartupError
-from epd_cli.line import objects
 from epd_cli.line.vllm_flags import NEEDLESS, REFUSED, Row
 from epd_cli.line.words import Flag, Takes
+from epd_gateway.settings import json_object
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def _text_only(_: str) -> Meaning:
 
 
 def _video_sampling(value: str) -> Meaning:
-    kinds = objects.read("--media-io-kwargs", value)
+    kinds = json_object(value, "--media-io-kwargs")
     video = kinds.pop("video", {})
     if kinds or not isinstance(video, dict) or video.keys() - {"fps", "num_frames"}:
         raise StartupError("--media-io-kwargs takes only a video's fps and num_frames")
@@ -100,7 +100,7 @@ def _is_neutral(flag: Flag, value: str, line: Mapping[str, Flag]) -> bool:
     if twin := line.get(_SAME_AS.get(flag.name, "")):
         return twin.values == flag.values
     if flag.name == "--structured-outputs-config":
-        return objects.read(flag.name, value).keys() <= {"backend"}
+        return json_object(value, flag.name).keys() <= {"backend"}
     return value in _REFUSED[flag.name][1].unless
 
 
@@ -136,6 +136,6 @@ def _counts(name: str, value: str) -> str:
     """Takes the older `image=4,video=1` too. Sizes beside a count only steer vLLM's profiling."""
     if re.fullmatch(r"\w+=\d{1,9}(, ?\w+=\d{1,9})*", value):
         return json.dumps({kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", value)})
-    limits = objects.read(name, value)
+    limits = json_object(value, name)
     counts = {k: v.get("count") if isinstance(v, dict) else v for k, v in limits.items()}
     return json.dumps({kind: count for kind, count in counts.items() if count is not None})

@@ -1,6 +1,7 @@
 """Runs the gateway: HTTP and gRPC in front of one pipeline."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 
 import grpc
@@ -27,10 +28,13 @@ from epd_gateway.dispatch.offers import Offers
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.pipeline import Pipeline
+from epd_gateway.planning.defaults import GenerationDefaults
 from epd_gateway.planning.fingerprint import GatewayParts
 from epd_gateway.planning.planner import Planner
 from epd_gateway.planning.sampling import SamplingRules
 from epd_gateway.settings import DEFAULT_GRPC_PORT, GatewaySettings, LimitSettings
+
+log = logging.getLogger(__name__)
 
 
 async def serve_gateway(
@@ -60,7 +64,11 @@ async def serve_gateway(
         (limits.request_memory_bytes or 0) // siblings.processes
         or default_capacity(siblings.processes, media.pixel_cache_bytes)
     )
-    rules = SamplingRules(model, planner, limits, budget)
+    rules = SamplingRules(
+        GenerationDefaults.of(model.checkpoint, settings), planner, limits, budget
+    )
+    if settings.seed is not None:
+        log.info("With --seed, equal requests get equal answers. Send seed -1 for a new one")
     offers = Offers(cluster, GatewayParts(model, planner, rules.defaults, settings, media))
     pipeline = Pipeline(planner, rules, cluster, offers, limits, name, siblings, budget)
 

@@ -1,11 +1,23 @@
 """The gateway's flags."""
 
+import contextlib
+import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from epd.errors import StartupError
 from epd.options import Values, option
 
 DEFAULT_GRPC_PORT = 50051
+
+
+def json_object(text: str, flag: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise StartupError(f"{flag} must be a JSON object")
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,9 @@ class GatewaySettings:
     api_key: Values = option(
         (), "Demand one of these bearer keys on every route but /health and the page."
     )
+    root_path: str | None = option(
+        None, "The prefix, such as /llm, under which a proxy shows the gateway."
+    )
     allowed_origins: tuple[str, ...] = option(
         (), "Origin whose web pages may call the API (CORS), or '*'. By default, none."
     )
@@ -39,6 +54,25 @@ class GatewaySettings:
     chat_template_date: str | None = option(
         None, "The day, as 2025-01-31, for a template that writes the date. Default: today."
     )
+    default_chat_template_kwargs: str = option(
+        "{}", "The chat template's arguments, as JSON, where a request does not give them."
+    )
+    generation_config: str = option(
+        "auto",
+        "Where the sampling defaults come from: auto for the model's generation_config.json, "
+        "vllm for none, or a folder with such a file.",
+    )
+    override_generation_config: str = option(
+        "{}",
+        "Sampling defaults over those, as JSON. Its max_new_tokens is a limit for every request.",
+    )
+    seed: int | None = option(
+        None,
+        "The seed of requests that have none, so that equal ones get equal answers. "
+        "Default: a new one for each.",
+        min=0,
+        max=2**53 - 1,
+    )
     reasoning_parser: str | None = option(
         None,
         "How thinking is marked, so that it goes to `reasoning_content`: think (also called qwen3 "
@@ -51,6 +85,13 @@ class GatewaySettings:
     worker_wait_s: float = option(
         60.0, "How long a request waits for a role that has no worker, before a 503.", min=0
     )
+
+    def prefix(self) -> str:
+        """--root-path as in `/llm`, or empty."""
+        prefix = f"/{(self.root_path or '').strip('/')}".removesuffix("/")
+        if not re.fullmatch(r"(/(?!\.+(/|$))[\w.~:@-]+)*", prefix, re.ASCII):
+            raise StartupError("--root-path must be a plain path, such as /llm")
+        return prefix
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from epd_gateway.planning.group import Group
 from epd_gateway.planning.media import LoadedMedia, MediaPlanner, UnitSource
 from epd_gateway.planning.positions import place_media
 from epd_gateway.request import Media, Request
-from epd_gateway.settings import GatewaySettings, LimitSettings
+from epd_gateway.settings import GatewaySettings, LimitSettings, json_object
 from epd_gateway.text.chat import ChatTemplate
 from epd_gateway.text.reasoning import Reasoning
 from epd_gateway.text.size import TextSize
@@ -65,7 +65,11 @@ class Planner:
     ) -> None:
         self.tokenizer = Tokenizer(model.checkpoint)
         self.template = ChatTemplate(
-            model, self.tokenizer, settings.chat_template, settings.chat_template_date
+            model,
+            self.tokenizer,
+            settings.chat_template,
+            settings.chat_template_date,
+            json_object(settings.default_chat_template_kwargs, "--default-chat-template-kwargs"),
         )
         self.reasoning = Reasoning(
             self.tokenizer, self.template.source or "", model.reasoning, settings.reasoning_parser

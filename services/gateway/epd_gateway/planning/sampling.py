@@ -9,9 +9,9 @@ from blake3 import blake3
 from pydantic_core import to_json
 
 from epd.errors import InvalidRequest
-from epd.models.family import Model
 from epd.plan import Sampling
 from epd_gateway.budget import MemoryBudget
+from epd_gateway.planning.defaults import GenerationDefaults
 from epd_gateway.planning.planner import Planned, Planner
 from epd_gateway.request import Options, Request
 from epd_gateway.settings import LimitSettings
@@ -21,7 +21,6 @@ from epd_gateway.text.compiler import Compiler
 from epd_gateway.text.grammar import GrammarSource, output_source
 from epd_gateway.text.schemas import Schemas, check_size
 
-_DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
 _DRAWN_SEEDS = range(2**53 - 2**44, 2**53)
@@ -31,30 +30,29 @@ get different answers when no seed was given, and the reported seed repeats them
 
 class SamplingRules:
     def __init__(
-        self, model: Model, planner: Planner, limits: LimitSettings, budget: MemoryBudget
+        self,
+        defaults: GenerationDefaults,
+        planner: Planner,
+        limits: LimitSettings,
+        budget: MemoryBudget,
     ) -> None:
         self._planner = planner
-        self._vocabulary = model.language.vocab_size
+        self._vocabulary = planner.vocabulary
         self._compiler = Compiler(limits.max_grammar_bytes, budget)
-        config = model.checkpoint.read_json("generation_config.json")
-        self._defaults = {
-            name: default if config.get(name) is None else config[name]
-            for name, default in _DEFAULTS.items()
-        }
-        self._max_new_tokens: int | None = config.get("max_new_tokens")
-        ends = config.get("eos_token_id", model.checkpoint.config.get("eos_token_id"))
-        ends = [*(ends if isinstance(ends, list) else [ends])]
-        ends.append(planner.tokenizer.transformers.eos_token_id)
+        self._defaults = defaults
+        ends = (*defaults.end_tokens, planner.tokenizer.transformers.eos_token_id)
         self._end_tokens = sorted({t for t in ends if t is not None and t < self._vocabulary})
 
     @property
     def defaults(self) -> dict[str, Any]:
         """All that fills in what a request leaves open, but for the seed."""
-        return self._defaults | {"max_tokens": self._max_new_tokens, "ends": self._end_tokens}
+        lengths = {"max_tokens": self._defaults.chat_tokens, "limit": self._defaults.most_tokens}
+        return {**self._defaults.sampling, **lengths, "ends": self._end_tokens}
 
     def seed(self, options: Options) -> int:
-        """The one that the reply reports."""
-        return secrets.choice(_DRAWN_SEEDS) if options.seed is None else options.seed
+        """The one that the reply reports. A request's -1 asks for a new one in spite of --seed."""
+        given = options.seed if "seed" in options.model_fields_set else self._defaults.seed
+        return secrets.choice(_DRAWN_SEEDS) if given is None else given
 
     async def grammar(self, request: Request) -> str:
         """Empty if the output is free."""
@@ -80,9 +78,8 @@ class SamplingRules:
 
     def sampling(self, request: Request, planned: Planned, grammar: str, seed: int) -> Sampling:
         options = request.options
-        chosen: dict[str, Any] = self._defaults | options.model_dump(
-            include=set(_DEFAULTS), exclude_none=True
-        )
+        chosen: dict[str, Any] = dict(self._defaults.sampling)
+        chosen |= options.model_dump(include=set(chosen), exclude_unset=True, exclude_none=True)
         chosen["top_k"] = max(chosen["top_k"], 0)
         if chosen["top_p"] == 0:  # which OpenAI takes to mean the likeliest token
             chosen |= {"top_p": 1.0, "temperature": 0.0}
@@ -91,8 +88,6 @@ class SamplingRules:
             max_tokens=self._max_tokens(request, planned),
             min_tokens=options.min_tokens,
             seed=seed % 2**64,
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
             logit_bias=options.logit_bias,
             stop_token_ids=tuple(sorted({*ends, *options.stop_token_ids})),
             logprobs=request.logprobs,
@@ -115,11 +110,12 @@ class SamplingRules:
                 f"prompt and {options.max_tokens} for the output",
                 "max_tokens",
             )
-        if options.min_tokens > (most := options.max_tokens or servable):
-            raise InvalidRequest(f"min_tokens is more than the limit of {most}", "min_tokens")
         room = self._planner.max_model_len - prompt_len
-        default = (self._max_new_tokens or room) if request.is_chat else _COMPLETION_TOKENS
-        return options.max_tokens or min(max(default, options.min_tokens), room)
+        limit = min(self._defaults.most_tokens or room, room)
+        if options.min_tokens > (most := min(options.max_tokens or servable, limit)):
+            raise InvalidRequest(f"min_tokens is more than the limit of {most}", "min_tokens")
+        default = (self._defaults.chat_tokens or room) if request.is_chat else _COMPLETION_TOKENS
+        return min(options.max_tokens or max(default, options.min_tokens), limit)
 
 
 def _form_key(request: Request, param: str, max_bytes: int) -> bytes:

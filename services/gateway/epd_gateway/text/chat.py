@@ -34,8 +34,13 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         override: str | None = None,
         day: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
     ) -> None:
-        """`override` is a template, or the name of its file. `day` is its today."""
+        """`override` is a template, or the name of its file. `day` is its today.
+
+        `kwargs` are its arguments where a request does not give them.
+        """
+        self._kwargs = dict(kwargs or {})
         self._vision = model.vision
         self._tokenizer = tokenizer
         self.source = _read(override) if override else _shipped(model, tokenizer)
@@ -43,7 +48,7 @@ class ChatTemplate:
         if self.source and model.vision:
             self._content = model.vision.chat_content(self.source, shipped=not override)
             self.source = model.vision.chat_template(self.source)
-        self.description = [self.source, not override]
+        self.description = [self.source, not override, self._kwargs]
         """All that its prompts depend on, besides the date."""
         self.writes_date = "strftime_now" in (self.source or "")
         if self.source:
@@ -51,6 +56,8 @@ class ChatTemplate:
         self._check_syntax()
         arguments = inspect.signature(tokenizer.transformers.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
+        if taken := self._reserved.intersection(self._kwargs):
+            raise StartupError(f"--default-chat-template-kwargs must not set {min(taken)}")
         self.dialect = Dialect(self._render, sees_media=self._vision is not None)
 
         layout = f"{self.source}{self.dialect.layout}"
@@ -122,7 +129,7 @@ class ChatTemplate:
                 tools=tools,
                 add_generation_prompt=not continues and options.add_generation_prompt is not False,
                 continue_final_message=continues,
-                **escape(options.template_kwargs),
+                **escape(self._kwargs | options.template_kwargs),
             )
         except Exception as error:  # a template is a program, and may fail in any way
             reason = self.unwedged(str(error))[:300]
