@@ -74,6 +74,7 @@ class FakeFleet:
         self.cluster.stub = self._stub
         self.dispatcher = Dispatcher(self.cluster, self, siblings or Siblings())
         self.index, self.events, self.pixel_holders = {}, [], 0
+        self.problem = None  # of Redis
         self.tracks = {}  # calls, by address and ticket id
         self._workers, self._opened = {}, asyncio.Queue()
         self._starts = itertools.count(1)
