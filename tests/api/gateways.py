@@ -2,6 +2,7 @@
 
 import time
 
+import anthropic
 import openai
 
 from tests.support.client import Client, eventually
@@ -28,6 +29,10 @@ def second_gateway(fleet, **flags):
 
 def sdk_for(client):
     return openai.OpenAI(base_url=f"{client.url}/v1", api_key=KEY, max_retries=0)
+
+
+def anthropic_for(client):
+    return anthropic.Anthropic(base_url=client.url, api_key=KEY, max_retries=0)
 
 
 def tokens_of(client, body):

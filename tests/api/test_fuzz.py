@@ -12,7 +12,11 @@ from hypothesis import strategies as st
 from epd.v1 import gateway_pb2 as pb
 from epd.v1.gateway_pb2_grpc import GatewayServiceStub
 from epd_gateway.api import schema, spellings
+from epd_gateway.api.anthropic.content import DocumentBlock, ToolResultBlock
+from epd_gateway.api.anthropic.schema import MessagesBody
 from epd_gateway.api.chat_schema import ChatMessage, Part
+from epd_gateway.api.responses.items import ReasoningItem
+from epd_gateway.api.responses.schema import ResponsesBody
 from tests.api.gateways import KEY
 from tests.support.requests import file_of, image_part, picture
 
@@ -35,7 +39,52 @@ CHAT = {"messages": MESSAGES, "tools": [{"type": "function", "function": FUNCTIO
 SAMPLING = {"max_tokens": 2, "seed": 1, "stop": ["a"], "logit_bias": {"70": 1}, "top_p": 0.5}
 OLDER = [MESSAGES[1], {"role": "assistant", "function_call": CALL}, {"role": "function"}]
 FORM = {"type": "json_schema", "json_schema": {"name": "a", "schema": SCHEMA}}
+URL = IMAGE["image_url"]["url"]
+SHOWN = [
+    {"type": "input_image", "image_url": URL, "detail": "low"},
+    {"type": "input_file", "file_data": "data:,a", "filename": "a.txt"},
+]
+RESPONSE = {
+    "instructions": "Be brief.",
+    "input": [
+        {"type": "message", "role": "user", "content": SHOWN},
+        {"type": "reasoning", "summary": [], "content": [{"text": "Hm."}]},
+        {"type": "function_call", "call_id": "a", **CALL},
+        {"type": "function_call_output", "call_id": "a", "output": [{"text": "1"}]},
+    ],
+    "tools": [{"type": "function", **FUNCTION}],
+    "tool_choice": {"type": "function", "name": "look"},
+    "reasoning": {"effort": "none"},
+}
+TEXT = {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}}
+BLOCKS = [
+    {"type": "image", "source": {"type": "base64", "data": URL.partition(",")[2]}},
+    {"type": "document", "title": "a", "source": {"type": "content", "content": "b"}},
+]
+USE = {"type": "tool_use", "id": "a", "name": "look", "input": {"a": 1}}
+MESSAGE = {
+    "system": [{"type": "text", "text": "Be brief."}],
+    "messages": [
+        {"role": "user", "content": "What?"},
+        {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm."}, USE]},
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": BLOCKS}],
+        },
+    ],
+    "tools": [{"name": "look", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "any"},
+    "thinking": {"type": "adaptive"},
+}
+PREFILLED = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
+TWO = {"max_tokens": 2}
 BODIES = [
+    ("/v1/responses", RESPONSE | TWO),
+    ("/v1/responses", TWO | {"input": "a", "text": TEXT, "top_logprobs": 1, "stream": True}),
+    ("/v1/responses/input_tokens", RESPONSE),
+    ("/v1/messages", MESSAGE | TWO),
+    ("/v1/messages", TWO | {"messages": PREFILLED, "output_config": TEXT, "stream": True}),
+    ("/v1/messages/count_tokens", MESSAGE),
     ("/v1/chat/completions", CHAT | SAMPLING | {"chat_template_kwargs": {"a": 1}}),
     ("/v1/chat/completions", {"messages": OLDER, "functions": [FUNCTION], "max_tokens": 2}),
     ("/v1/chat/completions", {"messages": MESSAGES[:2], "response_format": FORM, "max_tokens": 2}),
@@ -46,10 +95,12 @@ BODIES = [
 ]
 
 MODELS = (schema.ChatBody, schema.CompletionBody, schema.TokenizeBody, ChatMessage, Part)
+MODELS += (ResponsesBody, MessagesBody, DocumentBlock, ToolResultBlock, ReasoningItem)
 NAMES = {name for model in MODELS for name in (*model.model_fields, *model.spellings)}
 NAMES |= {*spellings.UNSUPPORTED, "url", "schema", "json", "regex", "choice", "size", "video", ""}
 TEXTS = ["", " ", "a", "\x00", "é🙂", "<image>", "<end_of_utterance>", "{", "{}", "[1]", "data:,"]
 TEXTS += ["text", "image_url", "video_url", "user", "assistant", "none", "required", "look", "low"]
+TEXTS += ["file", "input_file", "reasoning", "function_call", "tool_use", "tool_result", "system"]
 INTEGERS = [0, 1, 2, -1, 3000, 2**31 - 1, 2**31, 2**63, -(2**63), 2**64, 10**400]
 FLOATS = [0.0, 0.5, -1.0, 1e-320, 1e308]
 VALUES = st.recursive(
@@ -93,13 +144,13 @@ def test_the_bodies_are_valid_before_they_are_changed(api, route, body):
     assert api.http.post(route, json=body).status_code == 200
 
 
-@settings(max_examples=150)
+@settings(max_examples=280)
 @given(request=requests())
 def test_no_body_gives_a_500(api, request):
     route, body = request
     response = api.http.post(route, json=body)
     assert response.status_code in (200, 400, 404), response.text
-    assert "server_error" not in response.text
+    assert "server_error" not in response.text and "api_error" not in response.text
 
 
 SCALARS = {

@@ -148,7 +148,7 @@ REFUSED = [
     (says(IMAGE | {"type": "text", "text": "a"}), "messages[0].content[0].image_url"),
     (says(IMAGE | {"text": "a"}), "messages[0].content[0].text"),
     (says({"type": "text", "text": "a", "image": URL}), "messages[0].content[0].image"),
-    (says({"type": "file", "file": {"file_data": URL}}), "messages[0].content[0].type"),
+    (says({"type": "file", "file": {"filename": "a"}}), "messages[0].content[0].file"),
     ({"functions": [{"name": "a b"}]}, "functions[0].name"),
     ({"functions": [LOOK], "tools": [TOOL]}, "functions"),
     ({"functions": [LOOK], "function_call": {"name": "other"}}, "function_call"),

@@ -12,6 +12,9 @@ PARSED_TEXT_BYTE = 8
 PARSED_VALUE = 160
 """A string, an array or an object counts as eight."""
 
+DECODED_FILE_BYTE = 10
+"""A text file may become a string of four bytes a character, which is copied once."""
+
 RENDERED_VALUE = 256
 RENDERED_CHARACTER = 64
 DETOKENISED_TOKEN = 128

@@ -139,6 +139,7 @@ class Pipeline:
 
     async def tokenize(self, request: Request, account: Account) -> list[int]:
         """The tokens that `generate` would start from, even if they pass the context."""
+        request = await self.planner.media.with_files_read(request, account)
         media, need = self._media_and_need(request)
         group = await self.offers.group(need)
         return await self.planner.tokenize(request, media, group, account)
@@ -161,6 +162,7 @@ class Pipeline:
                 f"n times the number of prompts must be at most {self.limits.max_n} (--max-n)",
                 "n" if options.n > 1 else "prompt",
             )
+        requests = [await self.planner.media.with_files_read(each, account) for each in requests]
         seed = self._rules.seed(options)
         for moves in itertools.count():
             held, tie = account.held, _Tie()

@@ -36,7 +36,18 @@ class Video:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
-Media = Image | Video
+@dataclass(frozen=True)
+class File:
+    """An attachment. The pipeline first reads it, and puts what it holds in its place."""
+
+    source: str  # a URL
+    detail: Detail
+    param: str
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    name: str = ""
+
+
+Media = Image | Video | File
 
 
 @dataclass(frozen=True)
@@ -193,7 +204,7 @@ class Tool(Lenient):
     }
 
 
-def _as_tool_choice(value: Any) -> Any:
+def as_tool_choice(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
@@ -233,7 +244,7 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 class ChatOptions(Lenient):
     tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Annotated[ToolChoice, BeforeValidator(_as_tool_choice)] = ToolChoice(type="auto")
+    tool_choice: Annotated[ToolChoice, BeforeValidator(as_tool_choice)] = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -1,24 +1,26 @@
 """The REST routes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from pydantic import BaseModel
-from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
 from epd_gateway.api import admin
 from epd_gateway.api.admin import Identity
+from epd_gateway.api.anthropic.routes import message_routes
+from epd_gateway.api.anthropic.schema import MessagesBody
 from epd_gateway.api.errors import routing_error_response
 from epd_gateway.api.generation import GenerationResponse
 from epd_gateway.api.middleware import AccessMiddleware, RecordingMiddleware
+from epd_gateway.api.openapi import document_bodies, takes
 from epd_gateway.api.origins import allowed_origins
 from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.api.replies import ChatReplies, CompletionReplies
+from epd_gateway.api.responses.routes import response_routes
+from epd_gateway.api.responses.schema import ResponsesBody
 from epd_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from epd_gateway.api.tokens import DetokenizeResponse, TokenizeResponse
 from epd_gateway.page.routes import page_router
@@ -26,8 +28,6 @@ from epd_gateway.pipeline import Pipeline
 from epd_gateway.settings import GatewaySettings
 
 Json = dict[str, Any]
-
-_SCHEMAS = "#/components/schemas/{model}"
 
 
 def create_app(
@@ -46,10 +46,14 @@ def create_app(
     )
     app.add_exception_handler(HTTPException, report)
     app.include_router(_generation_routes(pipeline, identity))
+    app.include_router(response_routes(pipeline, identity))
+    app.include_router(message_routes(pipeline, identity))
     app.include_router(_token_routes(pipeline, identity))
     app.include_router(_admin_routes(pipeline, identity))
     app.include_router(page_router(), include_in_schema=False)
-    _document_bodies(app, [ChatBody, CompletionBody, TokenizeBody, DetokenizeBody])
+    document_bodies(
+        app, [ChatBody, CompletionBody, ResponsesBody, MessagesBody, TokenizeBody, DetokenizeBody]
+    )
 
     # The last one added is the outermost.
     app.add_middleware(AccessMiddleware, policy=policy)
@@ -59,7 +63,7 @@ def create_app(
             allow_origins=allowed_origins(settings),
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["X-Request-ID", "Retry-After"],
+            expose_headers=["X-Request-ID", "Request-ID", "Retry-After"],
         )
     app.add_middleware(RecordingMiddleware, policy=policy)
     return app
@@ -78,12 +82,12 @@ def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
             "max_model_len": pipeline.max_model_len,
         }
 
-    @routes.post("/chat/completions", openapi_extra=_takes(ChatBody))
+    @routes.post("/chat/completions", openapi_extra=takes(ChatBody))
     async def chat_completions() -> Response:
         """Answer a chat, whole or as server-sent events."""
         return GenerationResponse(pipeline, identity, ChatBody, ChatReplies)
 
-    @routes.post("/completions", openapi_extra=_takes(CompletionBody))
+    @routes.post("/completions", openapi_extra=takes(CompletionBody))
     async def completions() -> Response:
         """Continue one or more prompts, whole or as server-sent events."""
         return GenerationResponse(pipeline, identity, CompletionBody, CompletionReplies)
@@ -103,12 +107,12 @@ def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
 def _token_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     routes = APIRouter(tags=["Tokens"])
 
-    @routes.post("/tokenize", openapi_extra=_takes(TokenizeBody))
+    @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize() -> Response:
         """The tokens of a prompt or a chat, its media included."""
         return TokenizeResponse(pipeline, identity)
 
-    @routes.post("/detokenize", openapi_extra=_takes(DetokenizeBody))
+    @routes.post("/detokenize", openapi_extra=takes(DetokenizeBody))
     async def detokenize() -> Response:
         return DetokenizeResponse(pipeline, identity)
 
@@ -162,21 +166,3 @@ def _admin_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
         return {"status": "ok"}
 
     return routes
-
-
-def _takes(body: type[BaseModel]) -> Json:
-    """Routes read their own bodies, within the limits, so FastAPI has to be told of them."""
-    schema = {"$ref": _SCHEMAS.format(model=body.__name__)}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _document_bodies(app: FastAPI, bodies: Sequence[type[BaseModel]]) -> None:
-    routes_only = app.openapi
-
-    def openapi() -> Json:
-        document = routes_only()
-        _, schemas = models_json_schema([(b, "validation") for b in bodies], ref_template=_SCHEMAS)
-        document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-        return document
-
-    app.openapi = openapi  # type: ignore[method-assign]

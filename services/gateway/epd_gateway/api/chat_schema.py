@@ -10,9 +10,11 @@ from pydantic_core import from_json
 
 from epd_gateway.api.spellings import MEDIA_ELSEWHERE
 from epd_gateway.lenient import EMPTY, FieldError, Lenient, Unsupported, renamed
-from epd_gateway.request import Image, Media, Message, ToolCall, Video
+from epd_gateway.request import File, Image, Media, Message, ToolCall, Video
 
 Detail = Literal["auto", "low", "high", "original"]
+
+INLINE_FILES = "the file itself or its URL, since this server stores none"
 
 _SIZING = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
@@ -31,9 +33,12 @@ _HOLDERS = {
     "image_url": ("image_url",),
     "input_image": ("image_url",),
     "video_url": ("video_url",),
+    "file": ("file",),
+    "input_file": ("file_data", "file_url"),
 }
 """The fields in which each type of part may have its content."""
-_CONTENTS = ("image_url", "video_url", "thinking", "refusal", "text")
+_FILES = ("file", "file_data", "file_url")
+_CONTENTS = ("image_url", "video_url", *_FILES, "thinking", "refusal", "text")
 _URL = re.compile(r"\s{0,64}[a-z]{1,8}:", re.IGNORECASE)
 
 
@@ -55,18 +60,41 @@ def _as_media_url(value: Any) -> Any:
     return {"url": value} if isinstance(value, str) else value
 
 
-class Part(_Sized):
+def _as_url(file: str) -> str:
+    return file if _URL.match(file) else f"data:;base64,{file}"
+
+
+class _FileFields(_Sized):
+    """The Responses API has them on the part, and a chat in the part's `file`."""
+
+    file_data: str | None = None
+    file_url: str | None = None
+    filename: str = Field("", max_length=1024)
+
+    unsupported: ClassVar = {"file_id": Unsupported(EMPTY, INLINE_FILES)}
+
+
+class AttachedFile(_FileFields):
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.file_data is None) == (self.file_url is None):
+            raise ValueError("give either file_data or file_url")
+        return self
+
+
+class Part(_FileFields):
     type: Literal[*_HOLDERS]  # type: ignore[valid-type]
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
     image_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
     video_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
+    file: AttachedFile | None = None
     detail: Detail = "auto"
 
     spellings: ClassVar = {"reasoning": renamed("thinking")}
-    unsupported: ClassVar = dict.fromkeys(
-        ("audio_url", "input_audio", "file", "image", "images", "image_embeds", "video"),
+    unsupported: ClassVar = _FileFields.unsupported | dict.fromkeys(
+        ("audio_url", "input_audio", "image", "images", "image_embeds", "video"),
         Unsupported(EMPTY),
     )
 
@@ -101,6 +129,8 @@ class Part(_Sized):
         return self.type in ("thinking", "reasoning")
 
     def content(self, param: str) -> str | Media:
+        if self._holder in _FILES:
+            return self._file(f"{param}.{self._holder}")
         value: str | MediaUrl = getattr(self, self._holder or "")
         if isinstance(value, str):
             return value
@@ -110,8 +140,13 @@ class Part(_Sized):
         detail = self.detail if value.detail == "auto" else value.detail
         return Image(value.url, "low" if detail == "low" else "high", f"{param}.image_url", kwargs)
 
+    def _file(self, param: str) -> File:
+        file = self.file or self
+        url, kwargs = file.file_url or _as_url(file.file_data or ""), self.sizing | file.sizing
+        return File(url, "low" if self.detail == "low" else "high", param, kwargs, file.filename)
 
-def _as_parts(value: Any) -> Any:
+
+def as_parts(value: Any) -> Any:
     parts = [value] if isinstance(value, str) else value
     if not isinstance(parts, list):
         return parts
@@ -121,7 +156,7 @@ def _as_parts(value: Any) -> Any:
 Parts = Annotated[
     list[Part],
     Field(fail_fast=True),
-    BeforeValidator(_as_parts, json_schema_input_type=str | list[Part]),
+    BeforeValidator(as_parts, json_schema_input_type=str | list[Part]),
 ]
 Images = Annotated[list[str], Field(fail_fast=True)]
 """Ollama's: each is a file in base64. A URL is taken too."""
@@ -132,7 +167,7 @@ def contents(parts: Sequence[Part], param: str) -> tuple[str | Media, ...]:
 
 
 def pictures(images: Images, param: str) -> tuple[Image, ...]:
-    urls = (image if _URL.match(image) else f"data:;base64,{image}" for image in images)
+    urls = map(_as_url, images)
     return tuple(Image(url, "high", f"{param}[{index}]") for index, url in enumerate(urls))
 
 

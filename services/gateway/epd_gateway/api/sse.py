@@ -24,14 +24,17 @@ class EventStream:
     async def write(self, data: bytes, *, last: bool = False) -> None:
         await self._write(b"data: %b\n\n" % data, last)
 
-    async def write_named(self, event: dict[str, Any], *, last: bool = False) -> None:
+    async def write_named(self, event: dict[str, Any]) -> None:
         """Under the name in its `type`. A `Large` one goes out a piece at a time."""
         fragments = json_fragments(event) if isinstance(event, Large) else [to_json(event)]
         head = b"event: %b\ndata: " % event["type"].encode()
         for piece, is_final in in_pieces(chain([head], fragments, [b"\n\n"])):
-            await self._write(piece, last and is_final)
+            await self._write(piece, last=False)
             if not is_final:
                 await asyncio.sleep(0)
+
+    async def close(self) -> None:
+        await self._write(b"", last=True)
 
     async def _write(self, body: bytes, last: bool) -> None:
         if not self.begun:

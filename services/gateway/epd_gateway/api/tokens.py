@@ -1,4 +1,4 @@
-"""/tokenize and /detokenize. Their replies may be large, so they are sent while still charged."""
+"""The routes that tokenise or count. A reply may be large, so it is sent while still charged."""
 
 from abc import ABC, abstractmethod
 from typing import Any, Generic, TypeVar
@@ -8,8 +8,9 @@ from starlette.types import Receive, Scope, Send
 
 from epd_gateway.api.admin import Identity
 from epd_gateway.api.body import admitted
+from epd_gateway.api.errors import renaming
 from epd_gateway.api.pieces import send_json
-from epd_gateway.api.schema import DetokenizeBody, TokenizeBody
+from epd_gateway.api.schema import DetokenizeBody, GenerationBody, TokenizeBody
 from epd_gateway.budget import Account
 from epd_gateway.lenient import validate
 from epd_gateway.pipeline import Pipeline
@@ -52,6 +53,28 @@ class TokenizeResponse(_JsonResponse[tuple[Prompt, bool]]):
             "tokens": tokens,
             "token_strs": pieces if wants_pieces else None,
         }
+
+
+class CountResponse(_JsonResponse[Prompt]):
+    """The length of the prompt that `body` would generate from. The reply also has `fields`."""
+
+    def __init__(
+        self, pipeline: Pipeline, identity: Identity, body: type[GenerationBody], **fields: str
+    ) -> None:
+        super().__init__(pipeline, identity)
+        self._body = body
+        self._fields = fields
+
+    def _convert(self, data: object) -> Prompt:
+        body = validate(self._body, data)
+        self._identity.check_model(body.model)
+        (prompt,) = body.requests()
+        return prompt
+
+    async def _answer(self, parsed: Prompt, account: Account) -> dict[str, Any]:
+        with renaming(self._body.own_names):
+            tokens = await self._pipeline.tokenize(parsed, account)
+        return {**self._fields, "input_tokens": len(tokens)}
 
 
 class DetokenizeResponse(_JsonResponse[list[int]]):

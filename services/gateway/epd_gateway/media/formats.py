@@ -2,6 +2,8 @@
 
 import re
 
+PDF = "a PDF document"
+
 _HEAD_BYTES = 2048
 
 _SIGNATURES = (
@@ -11,7 +13,7 @@ _SIGNATURES = (
     (rb"GIF8[79]a", "GIF"),
     (rb"II[*+]\0|MM\0[*+]", "TIFF"),
     (rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "BMP"),
-    (rb"\s*%PDF-", "a PDF document"),
+    (rb"\s*%PDF-", PDF),
     (rb"%!PS|\xc5\xd0\xd3\xc6", "a PostScript document"),
     (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL image"),
     (rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ", "a JPEG 2000 image"),

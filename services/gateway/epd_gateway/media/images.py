@@ -38,6 +38,7 @@ _PARSERS: dict[str, type[ImageFile]] = {
     "TIFF": TiffImageFile,
     "BMP": BmpImageFile,
 }
+IMAGE_FORMATS = _PARSERS.keys()
 _TURNED_BY_DECODER = ("HEIC", "TIFF")
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,

@@ -37,6 +37,7 @@ _DEMUXERS = {
     "an MPEG transport stream": "mpegts",
     "GIF": "gif",
 }
+VIDEO_FORMATS = _DEMUXERS.keys()
 _CODECS = (
     *("h264", "hevc", "vp8", "vp9", "av1", "libdav1d", "mpeg1video", "mpeg2video", "mpeg4"),
     *("msmpeg4", "msmpeg4v2", "h263", "mjpeg", "prores", "ffv1", "rawvideo", "gif"),

@@ -17,6 +17,7 @@ from epd_gateway.media.options import ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.sources import MediaSources
 from epd_gateway.media.units import Item, MediaFile, UnitCutter
+from epd_gateway.planning import files
 from epd_gateway.planning.group import Group
 from epd_gateway.request import Image, Media, Options, Request
 from epd_gateway.settings import LimitSettings
@@ -60,6 +61,9 @@ class MediaPlanner:
         self._frame_ceiling = media.max_video_frames
         self._max_media_bytes = limits.max_body_bytes
         self._cutter = UnitCutter(model.vision, media) if model.vision else None
+
+    async def with_files_read(self, request: Request, account: Account) -> Request:
+        return await files.with_files_read(request, self._sources, self._max_media_bytes, account)
 
     def parts_of(self, request: Request) -> list[Media]:
         messages = () if isinstance(request.prompt, str) else request.prompt
