@@ -21,6 +21,10 @@ services:
     extends: {file: topologies.yaml, service: decode in epd}
     environment:
       EPD_GPU_MEMORY_UTILIZATION: ${DECODE_GPU_SHARE:-0.9}
+  auto:
+    extends: {file: topologies.yaml, service: decode in auto}
+    environment:
+      EPD_GPU_MEMORY_UTILIZATION: ${DECODE_GPU_SHARE:-0.9}
   pd:
     extends: {file: topologies.yaml, service: decode in pd}
     environment:

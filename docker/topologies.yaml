@@ -1,5 +1,6 @@
 # What compose.yaml's workers do under each EPD_TOPOLOGY. Roles that share a process run in the
-# service of the last of them. p/d and pd are for models that read text only.
+# service of the last of them. p/d and pd are for models that read text only. Under auto, each
+# replica of decode chooses its own role.
 services:
   encoder in e/p/d: &encoder
     command: [encoder]
@@ -37,6 +38,12 @@ services:
   decode in epd:
     <<: *decode
     command: [worker, --roles, epd]
+
+  encoder in auto: *no-encoder
+  prefill in auto: *no-prefill
+  decode in auto:
+    <<: *decode
+    command: [worker, --roles, auto]
 
   encoder in p/d: *no-encoder
   prefill in p/d: *prefill

@@ -108,9 +108,11 @@ class Service(Process):
         self._log_start = 0
 
     def start(self):
-        command = [self.kind if self.kind == "gateway" else Roles.from_initials(self.kind).label]
-        if "+" in command[0]:
-            command = ["worker", "--roles", self.kind]
+        command = ["worker", "--roles", self.kind]
+        if self.kind == "gateway":
+            command = ["gateway"]
+        elif len(self.kind) == 1:
+            command = [Roles.from_initials(self.kind).label]
         command.append(str(self.model))
         environment = {**os.environ, **variables(self.flags), **(self._env or {})}
         self._log_path.touch()
@@ -166,7 +168,7 @@ class Fleet(Client):
         open_model(str(model))  # resolves the config once, where each process would otherwise
 
     def with_workers(self, topology, hooks=None, **flags):
-        """`topology` lists the workers, as in "e/e/p/d", and `hooks` their `prepare` by kind."""
+        """`topology` lists the workers, as in "e/p/auto", and `hooks` their `prepare` by kind."""
         self.flags |= flags
         try:
             kinds = [kind for kind in topology.split("/") if kind]

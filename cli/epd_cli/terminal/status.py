@@ -1,5 +1,6 @@
 """`epd status`."""
 
+import time
 from collections.abc import Iterator
 
 import httpx
@@ -11,6 +12,7 @@ from epd_cli.terminal.settings import Connection
 
 _TIMEOUT_S = 30
 _PIPE_COLUMNS = 200
+_MOVES = 10
 
 
 def show_status(connection: Connection) -> bool:
@@ -21,7 +23,7 @@ def show_status(connection: Connection) -> bool:
             raise CommandError(error_message(response))
         cluster, health = response.json(), http.get("/health").json()
 
-    table = Table("Worker", "Address", "State", "Device", box=None, pad_edge=False)
+    table = Table("Worker", "Address", "State", "Accepts", "Device", box=None, pad_edge=False)
     for heading in ("Running", "Waiting", "KV used"):
         table.add_column(heading, justify="right")
     for column in table.columns:
@@ -38,7 +40,7 @@ def show_status(connection: Connection) -> bool:
     )
     console.print(printable(summary))
     console.print(table)
-    console.print(printable("\n".join(["", *_offer_lines(cluster)])))
+    console.print(printable("\n".join(["", *_offer_lines(cluster), *_move_lines(cluster)])))
     return bool(health["status"] == "ok")
 
 
@@ -56,12 +58,23 @@ def _offer_lines(cluster: Json) -> Iterator[str]:
         yield f"{worker['address']} is unused: {worker['reason']}"
 
 
+def _move_lines(cluster: Json) -> Iterator[str]:
+    moves = [(w["id"], move) for w in cluster["workers"] for move in w.get("moves") or ()]
+    if moves:
+        yield "\nLatest changes of role:"
+    for worker, move in sorted(moves, key=lambda each: each[1]["time"])[-_MOVES:]:
+        when = time.strftime("%b %d %H:%M:%S", time.localtime(move["time"]))
+        before, after = "+".join(move["from"]), "+".join(move["to"])
+        yield f"{when}  {worker}  {before} to {after}: {move['reason']}"
+
+
 def _row(worker: Json) -> list[str]:
     load, device, kernels = worker["load"], worker["device"], worker["kernels"]
     return [
         worker["id"],
         worker["address"],
         worker["state"],
+        "+".join(worker.get("accepting", worker["roles"])) or "-",
         device if kernels == device else f"{device} ({kernels})",
         str(load["running"]),
         str(load["waiting"] + load["queued_units"]),

@@ -4,7 +4,8 @@
 model: HuggingFaceTB/SmolVLM-256M-Instruct
 
 # e/p/d, e/pd, ep/d or epd; p/d or pd for a model that reads text only. Roles that share a process
-# take the values of the last of them: `decode` for pd and epd, `prefill` for ep.
+# take the values of the last of them: `decode` for pd and epd, `prefill` for ep. Under auto, each of
+# `decode.replicas` holds the whole model and chooses its own role.
 topology: e/p/d
 
 image:

@@ -162,6 +162,18 @@ def test_load_is_live_and_stop_ends_the_work(chat, fleet):
     fleet.assert_drains()
 
 
+def test_a_worker_that_changes_its_role_is_shown_in_the_new_one(chat, fleet):
+    worker = fleet.add("auto")
+    try:
+        expect(chat.locator("#moves li")).to_contain_text("encoder+prefill+decode → ")
+        [role] = next(each["accepting"] for each in fleet.workers() if each["moves"])
+        expect(chat.locator(f"#workers li.{role}", has_text="auto-")).to_contain_text(role)
+        expect(chat.locator(f"#workers li.{role}")).to_have_count(2)
+    finally:
+        worker.kill()
+    expect(chat.locator("#moves li")).to_have_count(0)
+
+
 def test_an_answer_that_breaks_off_is_an_error(chat):
     chunk = json.dumps({"choices": [{"delta": {"content": "Half"}}]})
     endings = {"": "The connection broke", 'data: {"error": {"message": "<b>no"}}\n\n': "<b>no"}

@@ -23,7 +23,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 gateway: [gateway]
 {{- $names := dict "e" "encoder" "p" "prefill" "d" "decode" }}
 {{- range splitList "/" .Values.topology }}
-{{- $name := get $names (trunc -1 .) }}
+{{- $name := get $names (trunc -1 .) | default "decode" }}
 {{ $name }}: {{ eq (len .) 1 | ternary (list $name) (list "worker" "--roles" .) | toJson }}
 {{- end }}
 {{- end }}

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from typing import Any
 
+from epd import wire
 from epd.errors import Unavailable
 from epd.fleet.channels import attributed_to
 from epd.status import UnknownModel
@@ -61,11 +62,13 @@ def redis_state(cluster: Cluster) -> str:
 
 def as_json(answer: worker_pb2.DescribeResponse) -> dict[str, Any]:
     worker = answer.worker
-    member = Member(worker, worker.address)
+    member, switches = Member(worker, worker.address), worker.HasField("switching")
     return {
         "id": worker.id,
         "roles": member.roles.names,
         "accepting": member.accepting.names,
+        "demand": dict(sorted(worker.demand.items())),
+        "moves": list(map(_move, worker.switching.recent)) if switches else None,
         "address": worker.address,
         "pid": worker.pid,
         "state": worker_pb2.WorkerState.Name(worker.state).removeprefix("WORKER_STATE_").lower(),
@@ -80,6 +83,15 @@ def as_json(answer: worker_pb2.DescribeResponse) -> dict[str, Any]:
             for name, fingerprint in (("vision", worker.vision), ("language", worker.language))
             if fingerprint.fields
         },
+    }
+
+
+def _move(move: worker_pb2.Move) -> dict[str, Any]:
+    return {
+        "from": wire.roles_from_proto(move.before).names,
+        "to": wire.roles_from_proto(move.after).names,
+        "reason": move.reason,
+        "time": move.unix_s,
     }
 
 

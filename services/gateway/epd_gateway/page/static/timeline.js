@@ -15,7 +15,7 @@ export function showTimeline(result) {
   const waits = Object.entries(seconds).filter(([, s]) => s > 0);
   const unbroken = (text) => text.replaceAll(" ", "\u00a0");
   const waited = waits.map(([stage, s]) => unbroken(`${stage} ${duration(s)}`)).join(" · ");
-  const recovered = `Resumed ${plural(recoveries, "time")}, after a lost worker, pull or place.`;
+  const recovered = `Resumed ${plural(recoveries, "time")}, after a lost worker, role, pull or place.`;
   byId("timeline").replaceChildren(
     figures(result),
     chart(timeline),
