@@ -10,7 +10,8 @@ import psutil
 from epd import host
 from epd.device.names import named_cards
 from epd.errors import StartupError
-from epd.settings import DeviceSettings
+from epd.memory import gibibytes
+from epd.settings import DeviceSettings, EngineSettings
 from epd_cli.placement import DeviceMemory
 
 _GATEWAY_BYTES = 512 << 20
@@ -37,6 +38,15 @@ def devices(settings: DeviceSettings, gateways: int = 1) -> list[DeviceMemory]:
     if gpus and max(cards) < len(gpus):
         return [gpus[card] for card in cards]
     raise StartupError(f"--device {settings.device}: there is the cpu, and {len(gpus)} GPU(s)")
+
+
+def check_host_caches(settings: EngineSettings, pools: int) -> None:
+    """They take memory only as they fill, and a card's placement does not count the host's."""
+    if pools * settings.kv_host_cache_bytes > (total := host.memory_bytes()):
+        raise StartupError(
+            f"--kv-host-cache-bytes is for each worker with a KV pool: {pools} x "
+            f"{gibibytes(settings.kv_host_cache_bytes)} is more than the {gibibytes(total)} here"
+        )
 
 
 def _gpu_memory() -> list[tuple[int, int]]:

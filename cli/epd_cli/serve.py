@@ -101,7 +101,10 @@ def _place(
     length = model.context_length(max_model_len)
     ranks, may_shorten = compute.engine.tensor_parallel_size, max_model_len is None
     model.language.check_ranks(max(layout.ranks(role, ranks) for role in Roles.LANGUAGE))
+    machine.check_host_caches(compute.engine, pools=1)  # first, so that the error names the flag
     placement = place(layout, footprint, devices, length, may_shorten=may_shorten, ranks=ranks)
+    pools = sum(bool(worker.roles & Roles.LANGUAGE) for worker in placement.workers)
+    machine.check_host_caches(compute.engine, pools)
     for note in placement.notes:
         console.say(note)
     if placement.max_len < length and model.vision:

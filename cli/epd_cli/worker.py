@@ -52,6 +52,7 @@ from epd.transfer.nixl_transport import NixlTransport
 from epd.transfer.pool import PoolSource
 from epd.transfer.puller import Links, puller_for
 from epd.transfer.tails import tail_source
+from epd.transfer.tiers.build import build_tiers
 from epd.transfer.transport import GrpcTransport
 from epd.v1 import worker_pb2
 from epd_cli import process
@@ -108,6 +109,7 @@ class _RoleLoader:
         worker.offer(Roles.ENCODER, encode.SERVICE, servicer)
         worker.identity.vision.fields.update(fingerprint)
         worker.components.append(encoder)
+        worker.flushes.append(encoder.flush)
         worker.demand.gauges.append(encoder.demand)
         self.executors.append(encoder.executor)
         return encoder
@@ -126,7 +128,10 @@ class _RoleLoader:
                 on_evicted=self._held.remove,
                 ranks=ranks,
             )
-        puller = puller_for(engine, links)
+        if tiers := build_tiers(engine, settings, self.device.kernels):
+            worker.caches.append(tiers)
+            worker.flushes.append(tiers.flush)
+        puller = puller_for(engine, links, tiers)
         if Roles.PREFILL in worker.roles:
             prefilling = prefill.PrefillServicer(engine, puller, self._embeddings)
             worker.offer(Roles.PREFILL, prefill.SERVICE, prefilling)

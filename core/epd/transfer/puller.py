@@ -112,7 +112,7 @@ class TailPuller(Puller):
         return Sources(self._peer(address), tails)
 
 
-def puller_for(engine: Engine, links: Links, tiers: KvTiers | None = None) -> Puller:
+def puller_for(engine: Engine, links: Links, tiers: KvTiers | None) -> Puller:
     if engine.tail_store is None:
         return Puller(engine, links, tiers)
     return TailPuller(engine, links, tiers, engine.tail_store)

@@ -5,11 +5,8 @@ A file is `embeddings-v1/<first byte of the key>/<key>.safetensors`, in hex. It 
 """
 
 import asyncio
-import contextlib
 import logging
-import os
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import safetensors
@@ -18,57 +15,65 @@ import torch
 from torch import Tensor
 
 from epd import keys
-from epd.atomic import write_atomically
+from epd.disk.folder import BoundedFolder
+from epd.disk.threads import READ_TIMEOUT_S, WRITE_TIMEOUT_S, DiskThreads
+from epd.errors import Unavailable
 from epd.transfer.buffers import tensor_bytes
 
 log = logging.getLogger(__name__)
 
 FORMAT = "1"
 
-_READ_TIMEOUT_S = 5.0
 _MAX_BACKLOG_BYTES = 256 << 20
 
 
 class EmbeddingFolder:
     def __init__(self, path: Path, capacity_bytes: int) -> None:
         self._root = path / f"embeddings-v{FORMAT}"
+        self._files = BoundedFolder(self._root, capacity_bytes, names=".+")
         self._capacity_bytes = capacity_bytes
-        self._readers = ThreadPoolExecutor(4, "folder-read")
-        self._writer = ThreadPoolExecutor(1, "folder-write")
+        self._readers = DiskThreads(4, READ_TIMEOUT_S)
+        self._writer = DiskThreads(1, WRITE_TIMEOUT_S)
+        self._backlog: set[asyncio.Task[None]] = set()
         self._backlog_bytes = 0
-        self._unchecked_bytes = capacity_bytes  # so that the first write measures the folder
         self._warned = False
 
     async def load(self, key: bytes) -> Tensor | None:
-        reading = asyncio.get_running_loop().run_in_executor(self._readers, self._read, key)
         try:
-            async with asyncio.timeout(_READ_TIMEOUT_S):
-                return await reading
+            return await self._readers.call(self._read, key)
         except TimeoutError:
             return None
 
     def store(self, key: bytes, embedding: Tensor) -> None:
         """Write in the background, or not at all if the disk is far behind."""
-        size = embedding.nbytes
-        if self._backlog_bytes > _MAX_BACKLOG_BYTES:
-            return
+        if self._backlog_bytes <= _MAX_BACKLOG_BYTES:
+            self._backlog_bytes += embedding.nbytes
+            self._backlog.add(task := asyncio.create_task(self._store(key, embedding)))
+            task.add_done_callback(self._backlog.remove)
 
-        def written(_: object) -> None:
-            self._backlog_bytes -= size
-
-        self._backlog_bytes += size
-        loop = asyncio.get_running_loop()
-        loop.run_in_executor(self._writer, self._write, key, embedding).add_done_callback(written)
+    async def flush(self) -> None:
+        if self._backlog:
+            await asyncio.wait(self._backlog)
 
     async def clear(self) -> None:
-        loop = asyncio.get_running_loop()
-        await loop.run_in_executor(self._writer, shutil.rmtree, self._root, True)
+        await self.flush()
+        try:
+            await self._writer.call(shutil.rmtree, self._root, True)
+        except TimeoutError:
+            raise Unavailable("--cache-dir does not answer") from None
 
-    def _path(self, key: bytes) -> Path:
-        return self._root / key[:1].hex() / f"{key.hex()}.safetensors"
+    async def _store(self, key: bytes, embedding: Tensor) -> None:
+        try:
+            await self._writer.call(self._write, key, embedding)
+        except OSError as error:
+            if not self._warned:
+                log.warning("Cannot write to --cache-dir: %s", str(error) or "it does not answer")
+            self._warned = True
+        finally:
+            self._backlog_bytes -= embedding.nbytes
 
     def _read(self, key: bytes) -> Tensor | None:
-        path = self._path(key)
+        path = self._files.path(_name(key))
         try:
             # Read, not mapped: a mapped file that another process truncates kills the reader.
             tensors = safetensors.torch.load(path.read_bytes())
@@ -77,41 +82,19 @@ class EmbeddingFolder:
                 return None
         except (OSError, KeyError, ValueError, RuntimeError, safetensors.SafetensorError):
             return None
-        with contextlib.suppress(OSError):
-            os.utime(path)
+        self._files.touch(_name(key))
         return embedding
 
     def _write(self, key: bytes, embedding: Tensor) -> None:
         checksum = torch.frombuffer(bytearray(_checksum(key, embedding)), dtype=torch.uint8)
         tensors = {"embedding": embedding, "checksum": checksum}
         data = safetensors.torch.save(tensors, metadata={"format": FORMAT})
-        if len(data) > self._capacity_bytes:
-            return
-        try:
-            # Each writer adds a sixteenth of the limit at most between its looks at the folder.
-            self._unchecked_bytes += len(data)
-            if self._unchecked_bytes > self._capacity_bytes // 16:
-                self._unchecked_bytes = 0
-                self._prune(self._capacity_bytes * 3 // 4 - len(data))
-            write_atomically(self._path(key), data)
-        except OSError as error:
-            if not self._warned:
-                log.warning("Cannot write to --cache-dir: %s", error)
-            self._warned = True
+        if len(data) <= self._capacity_bytes:
+            self._files.write(_name(key), data)
 
-    def _prune(self, target_bytes: int) -> None:
-        files = []
-        for path in self._root.glob("*/*"):
-            with contextlib.suppress(OSError):
-                stat = path.stat()
-                files.append((stat.st_mtime_ns, stat.st_size, path))
-        total = sum(size for _, size, _ in files)
-        for _, size, path in sorted(files):
-            if total <= target_bytes:
-                return
-            with contextlib.suppress(OSError):
-                path.unlink()
-            total -= size
+
+def _name(key: bytes) -> str:
+    return f"{key.hex()}.safetensors"
 
 
 def _checksum(key: bytes, embedding: Tensor) -> bytes:

@@ -128,17 +128,20 @@ async def test_a_block_that_is_given_away_while_it_is_copied_is_dropped(side):
     assert getattr(side.counters, f"{side.name}_dropped_blocks") == 4
 
 
-async def test_text_is_read_only_if_that_is_quicker_and_media_always(side, monkeypatch):
+@pytest.mark.parametrize(("cost", "units"), [("per_byte", 64), ("per_search", 1)])
+async def test_text_is_read_only_if_that_is_quicker_and_media_always(
+    side, monkeypatch, cost, units
+):
     await side.write()
     await side.write(PROMPT[: BLOCK + 1], media=True)
-    side.tiers.readers[side.name].speed.add(side.store.block_bytes, 1e6)
+    getattr(side.tiers.readers[side.name], cost).add(units, 1e6)
     side.engine.seconds_per_token = 1
     assert await side.read() == 0
     assert await side.read(PROMPT[: BLOCK + 1], media=True) == BLOCK
     side.engine.seconds_per_token = 1e6
     assert await side.read() == LENGTH
     side.engine.seconds_per_token = 1e-12
-    monkeypatch.setattr(reader, "SPEED_LASTS_S", 0)
+    monkeypatch.setattr(reader, "COST_LASTS_S", 0)
     assert await side.read() == LENGTH, "a slow tier gets another try in the end"
 
 

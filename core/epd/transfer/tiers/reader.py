@@ -25,36 +25,36 @@ _MOST_TAIL_LOOKUPS = 32
 _PARTING_TOKENS = 64
 """A snapshot lies within this many tokens before where a chat's next turn parts from the last."""
 
-SPEED_LASTS_S = 60.0
+COST_LASTS_S = 60.0
 """A tier that was found slow is not read, and so would never be found quick again."""
 
 
-class Speed:
-    """Of a tier's latest reads, among which the larger count for more."""
+class Cost:
+    """Seconds for each unit of some work, as lately measured. Larger pieces count for more."""
 
     def __init__(self) -> None:
-        self._bytes = self._seconds = 0.0
+        self._units = self._seconds = 0.0
         self._measured_s = -math.inf
 
-    def add(self, size: int, seconds: float) -> None:
+    def add(self, units: int, seconds: float) -> None:
         kept = 0.8 if self._is_fresh() else 0.0
-        self._bytes, self._seconds = kept * self._bytes + size, kept * self._seconds + seconds
+        self._units, self._seconds = kept * self._units + units, kept * self._seconds + seconds
         self._measured_s = time.monotonic()
 
-    def read_s(self, size: int) -> float:
-        return size * self._seconds / self._bytes if self._is_fresh() else 0.0
+    def seconds_for(self, units: int) -> float:
+        return units * self._seconds / self._units if self._is_fresh() else 0.0
 
     def _is_fresh(self) -> bool:
-        return time.monotonic() - self._measured_s < SPEED_LASTS_S
+        return time.monotonic() - self._measured_s < COST_LASTS_S
 
 
 class _Metered:
     """A `BlockSource` that times a read, with the copy into the pool."""
 
-    def __init__(self, name: str, tier: Tier, speed: Speed, counters: Counters) -> None:
+    def __init__(self, name: str, tier: Tier, cost: Cost, counters: Counters) -> None:
         self._name = name
         self._tier = tier
-        self._speed = speed
+        self._cost = cost
         self._counters = counters
 
     async def runs(self, keys: abc.Sequence[bytes]) -> abc.AsyncGenerator[Tensor, None]:
@@ -66,14 +66,14 @@ class _Metered:
                     yield run
         finally:
             if size:
-                self._speed.add(size, time.perf_counter() - started_s)
+                self._cost.add(size, time.perf_counter() - started_s)
                 self._counters.add(f"{self._name}_read_bytes", size)
                 self._counters.add(f"{self._name}_read_us", microseconds_since(started_s))
 
 
 class TierReader:
     def __init__(self, name: str, engine: Engine, blocks: Tier, tails: Tier | None = None) -> None:
-        self.speed = Speed()
+        self.per_byte, self.per_search = Cost(), Cost()
         self._name = name
         self._engine = engine
         self._blocks = blocks
@@ -84,10 +84,11 @@ class TierReader:
         sequence, started_s = reservation.sequence, time.perf_counter()
         held = sequence.computed
         with contextlib.suppress(Miss):
-            if self._is_worth(sequence, sequence.reusable_len):
+            if self._is_worth(sequence, sequence.reusable_len, self.per_search.seconds_for(1)):
                 length = await self._longest_blocks(sequence)
                 if self._tails and self._is_worth(sequence, length):
                     length = await self._longest_tail(sequence, self._tails, length)
+                self.per_search.add(1, time.perf_counter() - started_s)
                 if self._is_worth(sequence, length):
                     await self._import(reservation, length)
         if not (tokens := sequence.computed - held):
@@ -95,9 +96,9 @@ class TierReader:
         self._engine.counters.add(f"{self._name}_cached_tokens", tokens)
         return [TierHit(tier=self._name, tokens=tokens, seconds=time.perf_counter() - started_s)]
 
-    def _is_worth(self, sequence: Sequence, length: int) -> bool:
+    def _is_worth(self, sequence: Sequence, length: int, search_s: float = 0.0) -> bool:
         tokens = length - sequence.computed
-        read_s = self.speed.read_s(prefix_bytes(self._engine, tokens))
+        read_s = search_s + self.per_byte.seconds_for(prefix_bytes(self._engine, tokens))
         return tokens > 0 and beats_computing(self._engine, sequence, length, read_s)
 
     async def _longest_blocks(self, sequence: Sequence) -> int:
@@ -130,9 +131,9 @@ class TierReader:
 
     async def _import(self, reservation: Reservation, length: int) -> None:
         engine = self._engine
-        blocks = _Metered(self._name, self._blocks, self.speed, engine.counters)
+        blocks = _Metered(self._name, self._blocks, self.per_byte, engine.counters)
         if self._tails and engine.tail_store:
-            tails = _Metered(self._name, self._tails, self.speed, engine.counters)
+            tails = _Metered(self._name, self._tails, self.per_byte, engine.counters)
             importer = TailImporter(engine.scheduler, engine.store, engine.tail_store)
             await importer.import_longest(reservation, Sources(blocks, tails), length)
         else:
