@@ -31,7 +31,7 @@ def load(folder_of, cpu):
         model = open_model(str(folder_of(family)))
         adapters = load_adapters(values, model, cpu.kernels)
         loader = Loader(Weights(model.checkpoint.weight_files), cpu.kernels, adapters=adapters)
-        model.load_decoder(loader, 16, samples=True)
+        model.load_decoder(loader, 16)
         adapters.check_all_used()
         return adapters.digests
 

@@ -63,7 +63,7 @@ def last_sample(model, kernels, cuts, mixed_graphs=()):
     device, language = CpuDevice(DeviceSettings(kernels=kernels, threads=1)), model.language
     load = Loader(Weights(model.checkpoint.weight_files), device.kernels)
     runner = Runner(
-        model.load_decoder(load, 128, samples=True),
+        model.load_decoder(load, 128),
         None,
         Sampler(2, language.vocab_size, device),
         Stores.of(language, 5, 8, 16, device),

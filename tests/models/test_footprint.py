@@ -44,7 +44,7 @@ def measure(folder, kernels, quantization="none"):
     model, on_gpu = open_model(str(folder)), kernels.dtype == torch.bfloat16
     compute = Compute(DeviceSettings(quantization=quantization))
     weights = Weights(model.checkpoint.weight_files)
-    decoder = model.load_decoder(Loader(weights, kernels, quantization), 2, samples=True)
+    decoder = model.load_decoder(Loader(weights, kernels, quantization), 2)
     tower = model.vision and model.vision.load_tower(Loader(weights, kernels))
     return Footprint.estimate(model, compute, on_gpu=on_gpu), held_bytes(decoder), held_bytes(tower)
 

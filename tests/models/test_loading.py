@@ -41,24 +41,21 @@ class Recording(Weights):
 
 
 def tensors_read(folder, kernels):
-    """By the encoder, by prefill and by decode."""
+    """By the encoder, and by prefill or decode."""
     model = open_model(str(folder))
-    encoder, prefill, decode = (Recording(model.checkpoint.weight_files) for _ in range(3))
+    encoder, decode = (Recording(model.checkpoint.weight_files) for _ in range(2))
     if model.vision:
         model.vision.load_tower(Loader(encoder, kernels))
-    model.load_decoder(Loader(prefill, kernels), 64, samples=False)
-    model.load_decoder(Loader(decode, kernels), 64, samples=True)
-    return encoder.read, prefill.read, decode.read
+    model.load_decoder(Loader(decode, kernels), 64)
+    return encoder.read, decode.read
 
 
 @pytest.mark.parametrize("name", WITH_PICTURES)
 def test_each_role_reads_only_its_own_tensors(name, folder_of, kernels):
     model = open_model(str(folder_of(name)))
-    encoder, prefill, decode = tensors_read(folder_of(name), kernels)
+    encoder, decode = tensors_read(folder_of(name), kernels)
     assert not any(map(model.is_language_tensor, encoder))
     assert all(map(model.is_language_tensor, decode))
-    assert prefill.keys() < decode.keys()
-    assert not any("lm_head" in tensor for tensor in prefill)
     stored = {t for path in model.checkpoint.weight_files for t in safe_open(path, "pt").keys()}  # noqa: SIM118
     unread = {
         tensor
@@ -100,7 +97,7 @@ def test_the_original_and_the_current_tensor_names_both_load(name, spellings, co
             return tensor
 
         families.rename_tensors(folder, rename)
-        encoder, _, decode = tensors_read(folder, kernels)
+        encoder, decode = tensors_read(folder, kernels)
         loads.append(encoder | decode)
     first, now = loads
     assert not first.keys() & now.keys() - {"lm_head.weight"}

@@ -37,7 +37,7 @@ class Bench:
         loaded = load_adapters(flags, model, device.kernels)
         weights, self._language = Weights(model.checkpoint.weight_files), model.language
         load = Loader(weights, device.kernels, quantization, adapters=loaded)
-        decoder = model.load_decoder(load, 64, samples=True)
+        decoder = model.load_decoder(load, 64)
         if loaded:
             loaded.check_all_used()
         self._numbers = [BASE, *adapters]

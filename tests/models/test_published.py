@@ -120,7 +120,7 @@ def test_loading_finds_every_tensor_and_leaves_none_that_matters(case):
     model = replace(model, language=replace(model.language, layers=layers))
     load = Loader(weights, ReferenceKernels(torch.device("meta"), torch.bfloat16))
     with ReadsZeros():
-        model.load_decoder(load, 2, samples=True)
+        model.load_decoder(load, 2)
         if model.vision:
             model.vision.load_tower(load)
 

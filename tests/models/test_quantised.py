@@ -244,5 +244,5 @@ def test_a_tied_model_uses_the_packed_head_that_it_has(tmp_path, kernels):
     load = Loader(Weights(model.checkpoint.weight_files), kernels)
     twin, x = load_file(folder / TWIN / "model.safetensors"), torch.randn(2, 256)
     normed = F.rms_norm(x, [256], twin["model.norm.weight"].float(), 1e-6)
-    logits = model.load_decoder(load, 64, samples=True).logits(x)
+    logits = model.load_decoder(load, 64).logits(x)
     torch.testing.assert_close(logits, normed @ twin["lm_head.weight"].T)

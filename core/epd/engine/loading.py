@@ -53,7 +53,7 @@ def load_runner(
     weights = Weights(model.checkpoint.weight_files)
     quantization = compute.device.quantization
     load = Loader(weights, device.kernels, quantization, group=group, adapters=adapters)
-    decoder = model.load_decoder(load, max_model_len, samples=True)  # prefill scores prompts
+    decoder = model.load_decoder(load, max_model_len)
     del load, weights  # which keep their last file mapped
     if adapters:
         adapters.check_all_used()

@@ -111,12 +111,12 @@ class Model:
     skipped: tuple[str, ...] = ()
     """How the names of the tensors that no role reads begin."""
 
-    def load_decoder(self, load: "Loader", max_model_len: int, *, samples: bool) -> "Decoder":
+    def load_decoder(self, load: "Loader", max_model_len: int) -> "Decoder":
         from epd.models.networks.decoder import Decoder
 
         landmark = f"{self.language.ends.modules[0]}.weight"
         prefix = load.weights.prefix(self.language_prefixes, landmark)
-        return Decoder(self.language, load, prefix, max_model_len, samples)
+        return Decoder(self.language, load, prefix, max_model_len)
 
     def is_language_tensor(self, name: str) -> bool:
         parts = ("layers", *self.language.ends.modules)

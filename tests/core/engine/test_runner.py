@@ -48,7 +48,7 @@ class RandomWeights:
 @pytest.fixture
 def new_runner(cpu):
     def make(config=CONFIG, weights=None):
-        decoder = Decoder(config, Loader(weights or RandomWeights(), cpu.kernels), "m", 64, True)
+        decoder = Decoder(config, Loader(weights or RandomWeights(), cpu.kernels), "m", 64)
         stores, sampler = Stores.of(config, 6, 0, 16, cpu), Sampler(2, config.vocab_size, cpu)
         return Runner(decoder, None, sampler, stores, Limits(64, 48, 2, 1), cpu)
 

@@ -30,7 +30,7 @@ def test_each_pass_plans_attention_once_for_each_shape_of_layer(make, shapes, tm
     model, recorder = open_model(str(make(tmp_path))), Recorder()
     kernels = TritonKernels(recorder.device, torch.float16, exact=True, launcher=recorder)
     load = Loader(Weights(model.checkpoint.weight_files), kernels)
-    decoder, config = model.load_decoder(load, 16, samples=True), model.language
+    decoder, config = model.load_decoder(load, 16), model.language
     zero, starts = torch.zeros(1, dtype=torch.int32), torch.arange(2, dtype=torch.int32)
     batch = PagedBatch(starts, zero + 1, zero[None], 1, 16)
     pools = [torch.empty(1, 2, c.kv_heads, 16, c.head_dim).half() for c in config.caches]

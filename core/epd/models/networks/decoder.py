@@ -35,7 +35,7 @@ _FEED_FORWARDS: dict[type, Callable[[Any, int, LayerContext], FeedForward]] = {
     layers.GemmaFeedForwardConfig: GemmaFeedForward,
     layers.OptMlpConfig: OptMlp,
 }
-_ENDS: dict[type, Callable[[Any, LayerContext, bool], Ends]] = {
+_ENDS: dict[type, Callable[[Any, LayerContext], Ends]] = {
     language.EndsConfig: Ends,
     language.GemmaEndsConfig: GemmaEnds,
     language.OptEndsConfig: OptEnds,
@@ -44,17 +44,11 @@ _ENDS: dict[type, Callable[[Any, LayerContext, bool], Ends]] = {
 
 class Decoder:
     def __init__(
-        self,
-        config: language.DecoderConfig,
-        load: Loader,
-        prefix: str,
-        max_model_len: int,
-        samples: bool,
+        self, config: language.DecoderConfig, load: Loader, prefix: str, max_model_len: int
     ) -> None:
-        """A worker that never `samples` leaves the output head unread."""
         self.config = config.of_rank(load.shard)  # which says what this rank stores
         context = LayerContext(config, load, prefix, max_model_len)
-        self._ends = _ENDS[type(config.ends)](config.ends, context, samples)
+        self._ends = _ENDS[type(config.ends)](config.ends, context)
         self._layers = [
             Layer(
                 _MIXERS[type(layer.mixer)](layer.mixer, index, context),

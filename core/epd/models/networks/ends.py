@@ -30,12 +30,10 @@ class Vocabulary:
 
 
 class Ends:
-    def __init__(self, config: EndsConfig, context: LayerContext, samples: bool) -> None:
-        """A worker that never `samples` leaves the head unread."""
+    def __init__(self, config: EndsConfig, context: LayerContext) -> None:
         self._vocabulary = Vocabulary(context, context.config.hidden_size)
-        if samples:
-            self._norm = context.norm(f"{context.prefix}.norm")
-            self._head = self._vocabulary.load_head()
+        self._norm = context.norm(f"{context.prefix}.norm")
+        self._head = self._vocabulary.load_head()
 
     def embed(self, step: DecoderInputs) -> Tensor:
         """A new [tokens, hidden] tensor."""

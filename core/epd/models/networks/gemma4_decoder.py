@@ -115,8 +115,8 @@ class GemmaFeedForward:
 
 
 class GemmaEnds(Ends):
-    def __init__(self, config: GemmaEndsConfig, context: LayerContext, samples: bool) -> None:
-        super().__init__(config, context, samples)
+    def __init__(self, config: GemmaEndsConfig, context: LayerContext) -> None:
+        super().__init__(config, context)
         load, prefix, decoder = context.load, context.prefix, context.config
         size, hidden = config.layer_embedding_size, decoder.hidden_size
         self._config = config

@@ -53,7 +53,7 @@ class OptMlp:
 
 
 class OptEnds(Ends):
-    def __init__(self, config: OptEndsConfig, context: LayerContext, samples: bool) -> None:
+    def __init__(self, config: OptEndsConfig, context: LayerContext) -> None:
         load, prefix, decoder = context.load, context.prefix, context.config
         hidden, size, first = decoder.hidden_size, config.embedding_size, config.first_position_row
         positions = f"{prefix}.embed_positions.weight"
@@ -66,9 +66,6 @@ class OptEnds(Ends):
         self._final_norm: Map = _unchanged
         if size != hidden:
             self._widen = load.linear(prefix, size, project_in=hidden)
-        if not samples:
-            return
-        if size != hidden:
             self._narrow = load.linear(prefix, hidden, project_out=size)
         if config.final_norm:
             self._final_norm = _norm(f"{prefix}.final_layer_norm", config.learned_norm, context)
