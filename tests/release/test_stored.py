@@ -46,3 +46,8 @@ def test_its_half_finished_batch_resumes(
     lines = (tmp_path / results).read_text().splitlines()
     assert lines[:2] == finished
     assert len({json.loads(line)["custom_id"] for line in lines}) == len(lines) == 4
+
+    run = CliRunner().invoke(
+        app, ["replay", arguments[0], results, *arguments[1:], "--url", fleet.url]
+    )
+    assert "4 same, 0 different" in run.stdout, run.output

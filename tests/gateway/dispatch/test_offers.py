@@ -1,7 +1,9 @@
 """Which group serves a request, under which `system_fingerprint`, and why a worker is unused."""
 
 import asyncio
+import copy
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -102,6 +104,17 @@ async def test_a_request_may_leave_only_a_group_that_lacks_a_role_for_one_that_h
     offers.leave_if_gone(TEXT, group)
     with pytest.raises(GroupGone):
         offers.leave_if_gone(MEDIA, group)
+
+
+async def test_a_heartbeat_from_before_a_drain_does_not_bring_a_group_back():
+    fleet, offers = await offering("epd1")
+    await join_new(fleet, "epd2")
+    listed = [copy.deepcopy(member.worker) for member in fleet.cluster.members.values()]
+    fleet.members = AsyncMock(return_value=listed)
+    await fleet.report("epd1", state=WORKER_STATE_DRAINING)
+    new = await served_by(offers)
+    await fleet.cluster._refresh()
+    assert await served_by(offers) == new
 
 
 async def test_an_adapters_digest_is_in_the_value_and_only_its_holders_are_routed_to():

@@ -184,7 +184,8 @@ class Cluster:
         self._has_listed = True
         for address in self._fixed | self._listed.keys() | self.members.keys():
             member, listed = self.members.get(address), self._listed.get(address)
-            if fresh and member and listed and listed.id == member.worker.id:
+            # One that drains is asked, since its listing may be from before the drain.
+            if fresh and member and member.accepting and listed and listed.id == member.worker.id:
                 self._update(Member(listed, address))
             elif address not in self._probes:
                 unsure.append(address)
