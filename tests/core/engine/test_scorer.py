@@ -60,13 +60,13 @@ def test_a_scored_token_has_the_bits_that_it_was_sampled_with(
 def test_logits_are_made_a_few_rows_at_a_time_and_a_tie_goes_to_the_lower_id(cpu):
     made = []
 
-    def logits(hidden):
-        made.append(len(hidden))
-        return torch.tensor([1.0, 3.0, 1.0, 3.0, 0.0]).repeat(len(hidden), 1)
+    def logits(rows):
+        made.append(len(rows))
+        return torch.tensor([1.0, 3.0, 1.0, 3.0, 0.0]).repeat(len(rows), 1)
 
     tokens = [0, 1, 2, 3, 4] * 200
     step = Step(chunks=(chunk(tokens, 0, 999, [0], range(5, 1000), top=5),))
-    (scores,) = Scorer(logits, 5, cpu)(step, torch.zeros(999, 2), [None])
+    (scores,) = Scorer(5, cpu)(step, logits, [None])
     assert (sum(made), max(made)) == (995, rows_at_a_time(5))
     assert scores.ranks[:5].tolist() == [3, 1, 4, 2, 5]
     assert scores.top_tokens[0].tolist() == [1, 3, 0, 2, 4]
