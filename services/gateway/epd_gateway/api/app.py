@@ -21,8 +21,10 @@ from epd_gateway.api.policy import RequestPolicy
 from epd_gateway.api.replies import ChatReplies, CompletionReplies
 from epd_gateway.api.responses.routes import response_routes
 from epd_gateway.api.responses.schema import ResponsesBody
+from epd_gateway.api.root_path import RootPathMiddleware
 from epd_gateway.api.schema import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from epd_gateway.api.tokens import DetokenizeResponse, TokenizeResponse
+from epd_gateway.page.docs import add_docs
 from epd_gateway.page.routes import page_router
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.settings import GatewaySettings
@@ -37,10 +39,13 @@ def create_app(
         assert isinstance(error, HTTPException)
         return routing_error_response(error, request.method, request.scope["path"])
 
+    prefix = settings.prefix()
     app = FastAPI(
         title="epd",
         version=identity.version,
+        docs_url=None,
         redoc_url=None,
+        servers=[{"url": prefix}] if prefix else None,
         # Its own would trace every health check, and record URLs and errors that may quote a user.
         telemetry={"tracing": False, "operation_spans": False, "metrics": False, "logs": False},
     )
@@ -51,6 +56,7 @@ def create_app(
     app.include_router(_token_routes(pipeline, identity))
     app.include_router(_admin_routes(pipeline, identity))
     app.include_router(page_router(), include_in_schema=False)
+    add_docs(app)
     document_bodies(
         app, [ChatBody, CompletionBody, ResponsesBody, MessagesBody, TokenizeBody, DetokenizeBody]
     )
@@ -66,6 +72,8 @@ def create_app(
             expose_headers=["X-Request-ID", "Request-ID", "Retry-After"],
         )
     app.add_middleware(RecordingMiddleware, policy=policy)
+    if prefix:
+        app.add_middleware(RootPathMiddleware, root=prefix)
     return app
 
 
