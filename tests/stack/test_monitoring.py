@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -144,3 +145,27 @@ def test_a_request_is_one_json_line_with_its_id(new_fleet):
     entry = json.loads(line)
     assert (entry["service"], entry["request_id"]) == ("gateway", request_id)
     assert entry["prompt_tokens"] == reply["usage"]["prompt_tokens"]
+
+
+def test_a_requests_line_has_its_stages_and_workers_even_if_its_client_left(fleet):
+    def logged(client_id):
+        mark = f'client_id="{client_id}"'
+        (line,) = eventually(lambda: [x for x in fleet.gateway.log().splitlines() if mark in x])
+        fields = re.findall(r" (\w+)=(\{.*?\})", line)
+        return line, {name: json.loads(value) for name, value in fields}
+
+    ids = {stage: [fleet.workers(stage)[0]["id"]] for stage in ("prefill", "decode")}
+    ids["encode"] = [fleet.workers("encoder")[0]["id"]]
+    route, body = "/v1/chat/completions", chat(picture(1), "What is this?")
+    stats = fleet.http.post(route, json=body, headers={"X-Request-ID": "whole"}).json()["stats"]
+    _, fields = logged("whole")
+    assert fields["workers"] == ids
+    assert fields["stage_seconds"] == pytest.approx(stats["seconds"], abs=0.001)
+
+    endless = chat(picture(2), "And this?", stream=True, max_tokens=1500, n=8)
+    with fleet.http.stream("POST", route, json=endless, headers={"X-Request-ID": "left"}) as reply:
+        next(reply.iter_lines())
+    line, fields = logged("left")
+    assert ": cancelled," in line
+    assert fields["workers"] == ids
+    assert fields["stage_seconds"]["encode"] > 0

@@ -33,6 +33,7 @@ from epd_gateway.settings import LimitSettings
 from epd_gateway.telemetry import events
 from epd_gateway.telemetry.metrics import Metrics
 from epd_gateway.telemetry.observer import Observer
+from epd_gateway.telemetry.request_log import RequestRecord
 
 Send = Callable[[Output], Awaitable[None]]
 
@@ -146,7 +147,7 @@ class Pipeline:
 
     async def generate(
         self,
-        id: str,
+        record: RequestRecord,
         requests: Sequence[Request],
         send: Send,
         account: Account,
@@ -156,6 +157,7 @@ class Pipeline:
         """Answers prompts that share their options. A slow `send` holds up this request alone."""
         options = requests[0].options
         step_s = self.limits.priority_step_s
+        id = record.id
         ticket = Ticket(id, options.priority, time.time_ns(), request=id, priority_step_s=step_s)
         if len(requests) * options.n > self.limits.max_n:
             raise InvalidRequest(
@@ -167,7 +169,7 @@ class Pipeline:
         for moves in itertools.count():
             held, tie = account.held, _Tie()
             prompts = [
-                await self._prepare(request, seed_of_prompt(seed, number), tie, account)
+                await self._prepare(request, seed_of_prompt(seed, number), tie, account, record)
                 for number, request in enumerate(requests)
             ]
             charged = account.held - held
@@ -216,12 +218,19 @@ class Pipeline:
         media = self.planner.media.parts_of(request)
         return media, Need(bool(media), pin=request.options.system_fingerprint)
 
-    async def _prepare(self, request: Request, seed: int, tie: _Tie, account: Account) -> _Prompt:
+    def _observer(self, record: RequestRecord) -> Observer:
+        observer = Observer(self.metrics)
+        record.timelines.append(observer.timeline)
+        return observer
+
+    async def _prepare(
+        self, request: Request, seed: int, tie: _Tie, account: Account, record: RequestRecord
+    ) -> _Prompt:
         def leave_if_gone() -> None:
             if not tie.is_final:
                 self.offers.leave_if_gone(need, group)
 
-        emit = Observer(self.metrics)
+        emit = self._observer(record)
         self.planner.reasoning.check(request.chat)
         grammar = await self._rules.grammar(request)
         account.take(sys.getsizeof(grammar), "the grammar")
@@ -239,7 +248,7 @@ class Pipeline:
         request = await self.planner.with_echo(request, account)
         account.take(request.options.n * _choice_bytes(request, planned, sampling), _CHOICES)
         emit(events.PlanBuilt(len(planned.plan.tokens)))
-        others = (Observer(self.metrics) for _ in range(request.options.n - 1))
+        others = (self._observer(record) for _ in range(request.options.n - 1))
         return _Prompt(request, planned, sampling, scoring, account, tie, [emit, *others])
 
     async def _score(self, prompt: _Prompt, number: int, ticket: Ticket) -> PromptScores:

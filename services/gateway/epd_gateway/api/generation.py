@@ -73,7 +73,7 @@ class GenerationResponse(Response, Generic[Body]):
             progress = body.stream and body.return_progress
             with renaming(body.own_names):
                 record.summary = await pipeline.generate(
-                    record.id, prompts, take, account, progress=progress
+                    record, prompts, take, account, progress=progress
                 )
             return record.summary
 

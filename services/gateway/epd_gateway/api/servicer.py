@@ -205,6 +205,6 @@ class GatewayServicer:
                         await context.write(response(prompt=pb.Prompt(tokens=tokens)))
 
         record.summary = await self._pipeline.generate(
-            record.id, generation.requests, send, account, progress=generation.return_progress
+            record, generation.requests, send, account, progress=generation.return_progress
         )
         await context.write(response(usage=messages.usage_message(record.summary)))

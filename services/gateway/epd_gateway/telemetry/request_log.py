@@ -8,11 +8,13 @@ import time
 
 from epd.errors import InvalidRequest, RequestError
 from epd_gateway.output import Summary
+from epd_gateway.telemetry.timeline import Timeline
 
 log = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(r"[\x20-\x7e]{1,256}")
 _COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "units_encoded", "recoveries")
+_WORKING_STAGES = ("encode", "prefill", "decode")
 
 
 class RequestRecord:
@@ -23,6 +25,8 @@ class RequestRecord:
         self.outcome: str | None = None
         """In the words of the API that carried it. None until the client has the whole answer."""
         self.summary: Summary | None = None
+        self.timelines: list[Timeline] = []
+        """One for each choice, as far as it has got."""
         self.error: Exception | None = None
         self._route = route[:200]
         self._started = time.monotonic()
@@ -40,6 +44,10 @@ class RequestRecord:
             fields["client_id"] = self.client_id
         if self.summary:
             fields |= {name: getattr(self.summary, name) for name in _COUNTS}
+        if self.timelines:
+            stages = (self.summary or self.timelines[0]).stage_seconds
+            fields["stage_seconds"] = {name: round(each, 3) for name, each in stages.items()}
+            fields["workers"] = self._workers()
         if isinstance(error, InvalidRequest):  # whose message may quote the request
             fields["invalid"] = (error.param or "request")[:100]
         elif isinstance(error, RequestError):
@@ -51,3 +59,11 @@ class RequestRecord:
         fields |= {"request_id": self.id, "route": self._route, "outcome": outcome}
         line = f"Request {self.id} {json.dumps(self._route)}: {outcome}, {details}"
         log.log(level, "%s", line, exc_info=crash, extra={"fields": fields})
+
+    def _workers(self) -> dict[str, list[str]]:
+        """Their ids by stage, each once. A choice that resumed has had several, in this order."""
+        workers: dict[str, dict[str, None]] = {stage: {} for stage in _WORKING_STAGES}
+        for timeline in self.timelines:
+            for entry in timeline.entries:
+                workers.get(entry.stage, {})[entry.worker] = None
+        return {stage: list(ids) for stage, ids in workers.items() if ids}
