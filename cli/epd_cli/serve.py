@@ -20,15 +20,17 @@ from epd.roles import Roles
 from epd.settings import Compute, FleetSettings, ModelSettings
 from epd.tasks import race, task_group
 from epd.telemetry.settings import TelemetrySettings
-from epd_cli import console, machine
+from epd_cli import console, machine, process
 from epd_cli.flags import ENV_PREFIX, environment
 from epd_cli.placement import Assignment, Placement, place
 from epd_cli.ports import reserve_port
+from epd_cli.quantization import as_published
 from epd_cli.settings import ListenSettings, ServeSettings, SwitchSettings
 from epd_cli.supervisor import Child, ProcessGroup, process_group, service_child
 from epd_gateway.api.tls import PublicTls
 from epd_gateway.media.options import ProcessorOptions
 from epd_gateway.media.settings import MediaSettings
+from epd_gateway.planning.defaults import GenerationDefaults
 from epd_gateway.settings import GatewaySettings, LimitSettings
 
 _LOOPBACK = "127.0.0.1"
@@ -50,11 +52,15 @@ def serve_all(
         gateway = replace(gateway, port=reserve_port(stack, gateway.host, gateway.port))
         layout.check()
         media.item_limits()
+        gateway.prefix()
         cluster_token(fleet)
         scheme = "https" if PublicTls.of(gateway).http else "http"
         console.say(f"Fetching {name}")
         model = open_model(name, naming.revision, download_dir=naming.download_dir)
-        ProcessorOptions(model.vision, media)  # refuses a bad flag before anything is loaded
+        # These refuse a bad flag before anything is loaded.
+        ProcessorOptions(model.vision, media)
+        GenerationDefaults.of(model.checkpoint, gateway)
+        compute = as_published(compute, model)
         compute = with_fetched_adapters(compute, model, naming.names(name), naming.download_dir)
         placement = _place(model, naming.max_model_len, layout, compute, gateway.api_server_count)
         naming = replace(naming, revision=None, served_model_name=naming.names(name))
@@ -164,7 +170,7 @@ async def _supervise(
                     running.create_task(child.keep_running(children.id, watchdog_timeout_s))
                 await console.show_loading(stage)
             await _until_healthy(url)
-            print(greeting, flush=True)
+            process.announce(greeting)
             await asyncio.Event().wait()
 
     async def stop() -> None:

@@ -56,6 +56,7 @@ from epd.transfer.tiers.build import build_tiers
 from epd.transfer.transport import GrpcTransport
 from epd.v1 import worker_pb2
 from epd_cli import process
+from epd_cli.quantization import as_published
 from epd_cli.ranks import Brief, Followers, rank_devices
 from epd_cli.room import Room
 from epd_cli.settings import ListenSettings, SwitchSettings
@@ -167,6 +168,7 @@ async def serve_worker(
     server = Server(cluster_token(fleet))
     port = server.bind(listen.host, listen.port, server_tls(fleet))
     model = open_model(name, naming.revision, download_dir=naming.download_dir)
+    compute = as_published(compute, model)
     compute = with_fetched_adapters(compute, model, naming.names(name), naming.download_dir)
     devices = rank_devices(model, roles, compute)
     device = open_device(devices[0])

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from epd_cli.line import vllm
 from epd_cli.line.variables import drop_service_links, unknown_variables
-from epd_cli.line.vllm_flags import NEEDLESS, REFUSED
+from epd_cli.line.vllm_flags import NEEDLESS, REFUSED, SHORT
 from epd_cli.main import app
 
 ROOT = Path(__file__).parents[2]
@@ -100,6 +100,16 @@ def refusal(line, command="serve"):
             {"mm_processor_kwargs": {"min_pixels": 784, "max_pixels": 2**20, "fps": 2}}
             | {"limit_mm_per_prompt": {"image": 2}},
             "",
+        ),
+        (
+            "o/m --enable-lora --max-lora-rank 64 --kv-offloading-size 0.5 --seed 0 "
+            """--lora-modules a=/a '{"name":"b", "path":"/b"}' """
+            "--default-chat-template-kwargs.enable_thinking False "
+            "--generation-config vllm --override-generation-config.top_k 5 --root-path /llm",
+            {"lora_modules": ["a=/a", '{"name":"b", "path":"/b"}'], "kv_host_cache_bytes": 2**29}
+            | {"default_chat_template_kwargs": {"enable_thinking": False}, "root_path": "/llm"}
+            | {"generation_config": "vllm", "override_generation_config": {"top_k": 5}, "seed": 0},
+            "--enable-lora --max-lora-rank",
         ),
         (
             "--served-model-name big 7k --api-key k1 k2 --download-dir /models --api-key k3 o/m",
@@ -256,3 +266,34 @@ def test_kubernetes_and_our_own_deployments_set_no_unknown_variable(variables):
 def test_the_version_is_the_packages():
     result = CliRunner().invoke(app, ["--version"])
     assert (result.exit_code, result.output) == (0, f"epd {metadata.version('epd-serve')}\n")
+
+
+PAGE = (ROOT / "docs/from-vllm.md").read_text()
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-z][\w-]*", text))
+
+
+def test_the_pages_tables_say_what_the_code_does():
+    def listed(title):
+        section = PAGE.split(f"### {title}\n")[1].split("\n#")[0]
+        return [row.split("|")[1:3] for row in section.splitlines() if row.startswith("| `")]
+
+    for title, rows in (("Accepted with a notice", NEEDLESS), ("Refused", REFUSED)):
+        plain = [(flags_in(f), why.replace("`", "").strip().lower()) for f, why in listed(title)]
+        assert plain == [(flags_in(row.flags), row.reason.replace("`", "").lower()) for row in rows]
+        assert flags_in(" ".join(row.reason for row in rows)) <= OWN
+    honoured = flags_in(" ".join(flags for flags, _ in listed("Honoured")))
+    assert honoured - OWN - SHORT.keys() == vllm.TRANSLATED.keys()
+    assert set(SHORT.values()) <= OWN | vllm.TAKES.keys()
+    assert all(f"`{short}`" in PAGE for short in SHORT)
+
+
+def test_the_pages_examples_work(tmp_path):
+    line, notices, config = re.findall(r"```\w+\n(.*?)```", PAGE, re.DOTALL)[:3]
+    settings, noticed = read(line.removeprefix("epd serve").replace("\\\n", ""))
+    assert settings["api_key"] == ["OLD", "NEW"]
+    assert noticed == [notice.split()[0] for notice in notices.splitlines()]
+    (tmp_path / "serve.yaml").write_text(config)
+    assert read(f"--config {tmp_path}/serve.yaml")[0]["max_model_len"] == 32_768

@@ -101,7 +101,8 @@ NEEDLESS = (
         "a request logs one line without its text, and --log-level warning drops those lines",
     ),
     Row(
-        "--enable-prompt-tokens-details --enable-request-id-headers --enable-offline-docs",
+        "--enable-prompt-tokens-details --enable-request-id-headers --enable-offline-docs "
+        "--enable-tokenizer-info-endpoint",
         "that is always on",
     ),
     Row("--disable-frontend-multiprocessing", "the gateway always has its own process"),
@@ -132,11 +133,15 @@ REFUSED = (
     ),
     Row("--num-gpu-blocks-override=X", "size the pool with --kv-cache-memory-bytes"),
     Row(
-        "--kv-cache-dtype=X --calculate-kv-scales --mamba-cache-dtype=X",
+        "--kv-cache-dtype=X --calculate-kv-scales",
         "the cache has the type of --dtype",
         ("auto",),
     ),
-    Row("--mamba-ssm-cache-dtype=X", "a recurrent state is always float32", ("auto", "float32")),
+    Row(
+        "--mamba-cache-dtype=X --mamba-ssm-cache-dtype=X",
+        "a recurrent state is always float32",
+        ("auto", "float32"),
+    ),
     Row(
         "--hf-overrides=X --hf-config-path=X --rope-scaling=X --rope-theta=X "
         "--disable-sliding-window",
