@@ -5,6 +5,8 @@
 # would take turns on the card, and hold the language model twice. A role gets a process of its own
 # when it is given a card, with ENCODER_GPU or PREFILL_GPU, and EPD_TOPOLOGY overrules all that.
 # Each worker's first log lines say which roles, card and context length it has.
+#
+# A worker of several ranks needs a card for each: EPD_TENSOR_PARALLEL_SIZE=2 DECODE_GPU=0,1.
 
 # For CUDA IPC, prefill and decode must see each other's card and share a PID namespace.
 x-peer: &peer
@@ -68,6 +70,7 @@ services:
     entrypoint: [tini, --, sleep]
     command: [infinity]
     ipc: shareable
+    shm_size: 2gb # for NCCL between ranks
     network_mode: none
     restart: unless-stopped
     cap_drop: [ALL]

@@ -39,7 +39,7 @@ x-service: &service
 
 x-worker: &worker
   <<: *service
-  environment:
+  environment: &worker-environment
     <<: *environment
     EPD_PORT: 50061
     EPD_LORA_MODULES: # NAME=PATH, or a JSON list of them
@@ -82,12 +82,18 @@ services:
     extends:
       file: docker/topologies.yaml
       service: prefill in ${EPD_TOPOLOGY:-e/p/d}
+    environment:
+      <<: *worker-environment
+      EPD_TENSOR_PARALLEL_SIZE: ${EPD_PREFILL_TENSOR_PARALLEL_SIZE:-${EPD_TENSOR_PARALLEL_SIZE:-1}}
 
   decode:
     <<: *worker
     extends:
       file: docker/topologies.yaml
       service: decode in ${EPD_TOPOLOGY:-e/p/d}
+    environment:
+      <<: *worker-environment
+      EPD_TENSOR_PARALLEL_SIZE: ${EPD_DECODE_TENSOR_PARALLEL_SIZE:-${EPD_TENSOR_PARALLEL_SIZE:-1}}
 
   # Holds only hints, which the workers announce again, so nothing is saved.
   redis:

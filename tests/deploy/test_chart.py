@@ -113,6 +113,18 @@ def test_several_adapters_reach_prefill_and_decode_whole():
         assert flags_of(objects, name)["lora_modules"] == adapters
 
 
+def test_a_worker_gets_a_card_for_each_rank_and_shared_memory_for_nccl():
+    size = "tensor-parallel-size"
+    objects = render({"flags": {size: 2}, "decode": {"flags": {size: 4}}})
+    for name, ranks in (("encoder", 1), ("prefill", 2), ("decode", 4)):
+        container, volumes = container_of(objects, name), pod_of(objects, name)["spec"]["volumes"]
+        assert flags_of(objects, name).get("tensor_parallel_size", 1) == ranks
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": ranks}
+        in_memory = [v["name"] for v in volumes if v.get("emptyDir", {}).get("medium") == "Memory"]
+        mounts = [m["mountPath"] for m in container["volumeMounts"] if m["name"] in in_memory]
+        assert mounts == ["/dev/shm"] * (ranks > 1)
+
+
 def test_ipc_is_for_prefill_and_decode_alone_and_only_if_asked_for():
     plain, shared = render(), render(IPC)
     for name in SERVICES:
@@ -156,6 +168,7 @@ def test_flags_of_every_type_arrive_and_a_role_overrides_them():
         ({"flags": {"api-key": "plain"}}, "the chart sets --api-key itself"),
         ({"redis": {"enabled": False}}, "set secrets.redisUrl"),
         ({"gpu": {"ipc": {"resourceClaim": "pair"}}}, "needs gpu.ipc.enabled"),
+        ({"flags": {"decode-tensor-parallel-size": 2}}, "put tensor-parallel-size in"),
     ],
 )
 def test_a_wrong_value_is_named(values, message):

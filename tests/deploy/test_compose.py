@@ -5,6 +5,7 @@ import tomllib
 
 import pytest
 
+from epd.device.names import named_cards
 from tests.deploy import flags
 from tests.deploy.compose import (
     WORKERS,
@@ -91,6 +92,25 @@ def test_prefill_and_decode_can_have_kv_tiers_with_the_folder_on_one_volume(file
         assert (on["kv_host_cache_bytes"], on["kv_cache_dir_bytes"]) == (4096, 8192)
         volumes = [v for v in tiered[name]["volumes"] if on["kv_cache_dir"].startswith(v["target"])]
         assert [volume["source"] for volume in volumes] == ["models"]
+
+
+@pytest.mark.parametrize("files", [(), GPU])
+def test_prefill_and_decode_can_have_ranks_together_or_apart(files):
+    def sizes(**variables):
+        services = resolve(*files, **variables)
+        return [flags_of(services[name])["tensor_parallel_size"] for name in ("prefill", "decode")]
+
+    assert sizes() == [1, 1]
+    assert sizes(dotenv="EPD_TENSOR_PARALLEL_SIZE=2") == [2, 2]
+    assert sizes(EPD_TENSOR_PARALLEL_SIZE="2", EPD_DECODE_TENSOR_PARALLEL_SIZE="4") == [2, 4]
+    assert sizes(EPD_PREFILL_TENSOR_PARALLEL_SIZE="3") == [3, 1]
+
+
+def test_a_worker_of_several_ranks_gets_its_cards_and_shared_memory_for_nccl():
+    services = resolve(*GPU, EPD_TENSOR_PARALLEL_SIZE="2", DECODE_GPU="2,3")
+    assert named_cards(flags_of(services["decode"])["device"]) == [2, 3]
+    assert services["decode"]["ipc"] == "service:namespaces"
+    assert int(services["namespaces"]["shm_size"]) >= 1 << 30
 
 
 @pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd"])

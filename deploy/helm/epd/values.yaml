@@ -15,7 +15,7 @@ image:
   pullSecrets: []
 
 gpu:
-  enabled: true # one card for each worker
+  enabled: true # one card for each worker, or as many as its tensor-parallel-size in `flags`
   resource: nvidia.com/gpu
   runtimeClassName: ""
   # CUDA IPC between the prefill and decode pods of one node. Without it KV goes through the host.

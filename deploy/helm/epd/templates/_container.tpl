@@ -114,6 +114,15 @@ livenessProbe:
 {{- if not (has .role (list "gateway" "encoder")) }}true{{ end }}
 {{- end }}
 
+{{/* The role's ranks, and so its cards. */}}
+{{- define "epd.ranks" -}}
+{{- $flags := mergeOverwrite (deepCopy (.Values.flags | default dict)) (.own.flags | default dict) }}
+{{- if or (get $flags "prefill-tensor-parallel-size") (get $flags "decode-tensor-parallel-size") }}
+{{- fail "only `epd serve` has a size for each role: put tensor-parallel-size in prefill.flags or decode.flags" }}
+{{- end }}
+{{- include "epd.holdsKv" . | empty | ternary 1 (get $flags "tensor-parallel-size" | default 1) }}
+{{- end }}
+
 {{/* Empty, unless the role is to move KV by CUDA IPC. */}}
 {{- define "epd.usesIpc" -}}
 {{- if and .Values.gpu.ipc.resourceClaim (not .Values.gpu.ipc.enabled) }}
@@ -127,7 +136,7 @@ livenessProbe:
 {{- if and (include "epd.usesIpc" .) .Values.gpu.ipc.resourceClaim }}
 {{- $_ := set $resources "claims" (list (dict "name" "cards")) }}
 {{- else if and .Values.gpu.enabled (ne .role "gateway") }}
-{{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource 1)) }}
+{{- $resources = merge $resources (dict "limits" (dict .Values.gpu.resource (include "epd.ranks" . | int))) }}
 {{- end }}
 {{- toJson $resources }}
 {{- end }}

@@ -3,6 +3,7 @@
 {{- $gateway := eq $role "gateway" }}
 {{- $scope := dict "Values" $.Values "Release" $.Release "Chart" $.Chart "role" $role "own" $own }}
 {{- $kvClaim := and (include "epd.holdsKv" $scope) $.Values.kvCache.existingClaim }}
+{{- $usesNccl := and $.Values.gpu.enabled (gt (include "epd.ranks" $scope | int) 1) }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -94,6 +95,9 @@ spec:
             {{- if $kvClaim }}
             - {name: kv, mountPath: /var/cache/epd-kv}
             {{- end }}
+            {{- if $usesNccl }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
             - {name: tmp, mountPath: /tmp}
             - {name: token, mountPath: /etc/epd/token, readOnly: true}
             {{- if $.Values.tls.existingSecret }}
@@ -115,6 +119,10 @@ spec:
         {{- with $kvClaim }}
         - name: kv
           persistentVolumeClaim: {claimName: {{ quote . }}}
+        {{- end }}
+        {{- if $usesNccl }}
+        - name: shm # a container's own 64 MiB is too little for NCCL
+          emptyDir: {medium: Memory, sizeLimit: 2Gi}
         {{- end }}
         - name: tmp
           emptyDir: {}
