@@ -1,7 +1,7 @@
 """Starts a worker's other ranks, and ends the worker when one of them dies or freezes."""
 
-import atexit
 import contextlib
+import logging
 import socket
 import subprocess
 import sys
@@ -24,6 +24,8 @@ from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
 from epd_cli.supervisor import exit_reason
 from epd_cli.watchdog import BEAT_S
+
+log = logging.getLogger(__name__)
 
 _LEAST_LOADING_TIMEOUT_S = 60.0
 """A rank's heartbeats need the GIL, which imports and loading can hold for seconds."""
@@ -72,11 +74,10 @@ class Followers:
         self._followers = [_Follower(rank) for rank in range(1, self._size)]
         self._running_timeout_s = brief.compute.device.watchdog_timeout_s
         self._timeout_s = max(self._running_timeout_s, _LEAST_LOADING_TIMEOUT_S)
-        self._closed = False
         for follower, device in zip(self._followers, devices[1:], strict=True):
             its_own = replace(brief, compute=replace(brief.compute, device=device))
             follower.steps.send((its_own, Shard(follower.rank, self._size), self._rendezvous.port))
-        atexit.register(self.close)
+            log.info("Rank %d is process %d", follower.rank, follower.process.pid)
         threading.Thread(target=self._watch, name="ranks", daemon=True).start()
 
     @contextlib.contextmanager
@@ -86,20 +87,12 @@ class Followers:
         group.exchange("loaded", True)
         self._timeout_s = self._running_timeout_s
 
-    def close(self) -> None:
-        self._closed = True
-        for follower in self._followers:
-            follower.process.kill()
-
     def _watch(self) -> None:
         """A wait counts for BEAT_S however long it took, so time spent suspended does not."""
         while True:
             for follower in self._followers:
-                ending = self._ending(follower)
-                if self._closed:
-                    return
-                if ending:
-                    self.close()
+                if ending := self._ending(follower):
+                    follower.process.kill()
                     end_worker(f"rank {follower.rank} {ending}")
             time.sleep(BEAT_S)
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from epd.device.cpu import CpuDevice
 from epd.device.executor import Executor
 from epd.engine.ranks import lockstep
 from epd.engine.step import NO_STATE, Chunk, Decodes, FirstToken, Scored, Step
@@ -126,6 +127,11 @@ def test_a_prefill_worker_scores_a_prompt_as_one_device_does(model):
         with ThreadedRanks(model, size, Roles.PREFILL) as worker:
             results += run(worker, chunk(model, 0, 40, scored=scored))
     assert pickle.dumps(results[0]) == pickle.dumps(results[1])
+
+
+def test_prompts_in_padded_graphs_give_the_same_bits(model):
+    with mock.patch.object(CpuDevice, "mixed_graph_sizes", lambda *_: [32, 48]):
+        assert_as_one_device(model, [2], enforce_eager=False)
 
 
 def picture(model, rows):

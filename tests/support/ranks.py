@@ -1,10 +1,11 @@
-"""A worker's ranks as threads of this process, joined by Gloo and by socket pairs as usual."""
+"""Finds a worker's ranks, or runs them as threads that Gloo and socket pairs join as usual."""
 
 import contextlib
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 from torch.distributed import HashStore
 
 from epd.device.collectives import Collectives
@@ -18,6 +19,13 @@ from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings, EngineSettings
 
 MAX_MODEL_LEN = 128
+
+
+def ranks_of(pid):
+    """The processes of the worker with this id, rank 0 first."""
+    leader = psutil.Process(pid)
+    followers = [child for child in leader.children() if "epd_cli.follower" in child.cmdline()]
+    return [leader, *sorted(followers, key=lambda child: (child.create_time(), child.pid))]
 
 
 class Ended(BaseException):

@@ -20,9 +20,10 @@ log = logging.getLogger(__name__)
 _LENGTH = struct.Struct("Q")
 
 
-def end_worker(reason: str) -> NoReturn:
+def end_worker(reason: str | None) -> NoReturn:
     """The other ranks end with this one, and the gateway takes its requests elsewhere."""
-    log.error("Exiting, since %s", reason)
+    if reason:
+        log.error("Exiting, since %s", reason)
     os._exit(1)  # a normal exit would wait for a thread that waits for another rank
 
 
@@ -33,7 +34,7 @@ class Link:
     """
 
     def __init__(
-        self, end: socket.socket, peer: int, fail: Callable[[str], NoReturn] = end_worker
+        self, end: socket.socket, peer: int, fail: Callable[[str | None], NoReturn] = end_worker
     ) -> None:
         self.peer = peer
         self.fail = fail
@@ -83,8 +84,8 @@ class Link:
     def _failing(self) -> Iterator[None]:
         try:
             yield
-        except OSError:
-            self.fail(f"rank {self.peer} is gone")
+        except OSError:  # the end of rank 0 is the worker's, and needs no further word
+            self.fail(f"rank {self.peer} is gone" if self.peer else None)
 
 
 @dataclass(frozen=True)
