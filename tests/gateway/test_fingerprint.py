@@ -18,6 +18,7 @@ from epd.telemetry.settings import TelemetrySettings
 from epd_gateway.budget import MemoryBudget
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.planning import fingerprint
+from epd_gateway.planning.defaults import GenerationDefaults
 from epd_gateway.planning.planner import Planner
 from epd_gateway.planning.sampling import SamplingRules
 from epd_gateway.settings import GatewaySettings, LimitSettings
@@ -32,6 +33,9 @@ COUNTING = {
     # The setting, another value for it, and the part that this changes.
     "max_model_len": (1000, "max_model_len"),
     "chat_template": (f"{DATED}.", "chat_template"),
+    "default_chat_template_kwargs": ('{"enable_thinking": false}', "chat_template"),
+    "generation_config": ("vllm", "sampling_defaults"),
+    "override_generation_config": ('{"max_new_tokens": 9}', "sampling_defaults"),
     "chat_template_date": ("2025-01-31", "date"),
     "reasoning_parser": ("think", "reasoning_parser"),
     "mm_processor_kwargs": ('{"do_image_splitting": false}', "mm_processor_kwargs"),
@@ -44,13 +48,14 @@ HARMLESS = {
     "It says who may reach whom, and how": """
         served_model_name model_root host port grpc_port api_server_count api_key allowed_origins
         ssl_certfile ssl_keyfile workers redis redis_password cluster_token_file tls_cert tls_key
-        tls_ca tls_server_name tls_mutual transport cuda_ipc""",
+        tls_ca tls_server_name tls_mutual transport cuda_ipc root_path""",
     "It refuses a request or ends it with an error, and never shapes one": """
         worker_wait_s max_concurrent_requests max_connections client_timeout_s
         keep_alive_timeout_s max_body_bytes request_memory_bytes max_json_values max_json_depth
         max_n max_grammar_bytes allowed_media_domains allowed_local_media_path max_media_bytes
         max_frame_pixels max_video_pixels media_fetch_timeout_s limit_mm_per_prompt
         drain_timeout_s""",
+    "A reply names its seed": "seed",
     "It changes only when things happen": "priority_step_s pixel_cache_bytes role_window_s",
     "It only watches": " ".join(["log_level", *(f.name for f in fields(TelemetrySettings))]),
 }
@@ -76,6 +81,7 @@ def folder(tiny_vlm, tmp_path_factory):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(["<think>", "</think>"])
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "generation_config.json").write_text('{"top_k": 20}')
     return folder
 
 
@@ -87,7 +93,8 @@ def parts_of(folder, **values):
     )
     model = open_model(str(folder))
     planner = Planner(model, model.context_length(naming.max_model_len), media, limits, settings)
-    rules = SamplingRules(model, planner, limits, MemoryBudget(1 << 30))
+    defaults = GenerationDefaults.of(model.checkpoint, settings)
+    rules = SamplingRules(defaults, planner, limits, MemoryBudget(1 << 30))
     return fingerprint.GatewayParts(model, planner, rules.defaults, settings, media).now()
 
 

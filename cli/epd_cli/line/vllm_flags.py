@@ -101,8 +101,7 @@ NEEDLESS = (
         "a request logs one line without its text, and --log-level warning drops those lines",
     ),
     Row(
-        "--enable-prompt-tokens-details --enable-request-id-headers --enable-offline-docs "
-        "--enable-tokenizer-info-endpoint",
+        "--enable-prompt-tokens-details --enable-request-id-headers --enable-offline-docs",
         "that is always on",
     ),
     Row("--disable-frontend-multiprocessing", "the gateway always has its own process"),

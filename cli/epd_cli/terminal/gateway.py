@@ -56,7 +56,7 @@ def printable(text: str) -> str:
 
 def client_options(connection: Connection) -> Json:
     """For httpx. There is no limit on waiting, since a picture may take minutes on a CPU."""
-    url, key = httpx.URL(connection.base_url), connection.api_key
+    url, key = httpx.URL(connection.base_url), next(reversed(connection.api_key), None)
     is_local = url.host in ("127.0.0.1", "::1", "localhost")
     return {
         "base_url": url,

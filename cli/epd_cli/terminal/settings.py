@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from epd.options import option
+from epd.options import Values, option
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class Connection:
     url: str | None = option(None, "The gateway's URL. Default: from --host and --port.")
     host: str = option("127.0.0.1", "The gateway's host.")
     port: int = option(8000, "The gateway's HTTP port.", min=0, max=65535)
-    api_key: str | None = option(None, "The gateway's key, if it has one.")
+    api_key: Values = option((), "The gateway's key, if it has one. Of several, the last is sent.")
     ssl_certfile: Path | None = option(
         None, "PEM certificate to trust: the gateway's, or its authority's. It implies https."
     )
