@@ -13,6 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from epd import wire
+from epd.demand import GPU_WINDOW_S, HOST_WINDOW_S
 from epd.device.base import Device
 from epd.device.choose import open_device
 from epd.device.cuda_ipc import CudaIpc, IpcError, open_ipc
@@ -190,7 +191,8 @@ async def serve_worker(
     brief = Brief(folder, roles, identity.max_model_len, compute, *logging_as)
     followers = Followers(brief, devices) if len(devices) > 1 else None
     held, counters = HeldKeys(announced=directory is not None), Counters()
-    worker = Worker(identity, server, counters, fleet.role_window_s)
+    window_s = HOST_WINDOW_S if device.tuning.computes_on_host else GPU_WINDOW_S
+    worker = Worker(identity, server, counters, fleet.role_window_s or window_s)
     nixl, channels = _open_nixl(identity.id, listen, fleet, counters), Channels(fleet)
     transport = NixlTransport(nixl, channels) if nixl else GrpcTransport(channels)
     loader = _RoleLoader(worker, model, compute, device, held, counters)

@@ -4,22 +4,29 @@ import asyncio
 import math
 import random
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from epd.roles import Roles
 
+GPU_WINDOW_S, HOST_WINDOW_S = 5.0, 30.0
+"""The defaults of --role-window-s: long enough that one large request does not look like a load."""
+
 _SAMPLE_S = 0.1
-_CATCH_UP_S = 2.0
+_CATCH_UP_WINDOWS = 0.4
 """A queue asks for as many more workers as would clear it in this time."""
 
 _MOST = 3.0
 """A queue stays with its worker, so a long one is no reason to send all the others to its role."""
 
-Gauge = Callable[[], Mapping[Roles, float]]
+
+class Work(NamedTuple):
+    """Of one role, at one moment."""
+
+    share: float  # of the worker that it takes
+    backlog_s: float = 0.0
 
 
-def demand_of_queue(backlog_s: float) -> float:
-    """Of a stage that is computing now. A mean of such samples is its busy share, and more."""
-    return 1 + backlog_s / _CATCH_UP_S
+Gauge = Callable[[], Mapping[Roles, Work]]
 
 
 class DemandMeter:
@@ -34,7 +41,8 @@ class DemandMeter:
         weight = -math.expm1(-_SAMPLE_S / self.window_s)
         while True:
             for gauge in self.gauges:
-                for role, sample in gauge().items():
+                for role, work in gauge().items():
+                    sample = work.share + work.backlog_s / (_CATCH_UP_WINDOWS * self.window_s)
                     mean = self.means.get(role, 0.0)
                     self.means[role] = mean + weight * (min(sample, _MOST) - mean)
             # At even times it could fall into step with requests that come at even times.

@@ -64,8 +64,11 @@ class FleetSettings:
     drain_timeout_s: float = option(
         20.0, "How long running requests may go on after SIGTERM, or a change of role.", min=0
     )
-    role_window_s: float = option(
-        5.0, "Load is averaged over this long before it moves workers between roles.", min=0.1
+    role_window_s: float | None = option(
+        None,
+        "Load is averaged over this long before it moves workers between roles. "
+        "Default: 30 on a CPU, 5 on a GPU.",
+        min=0.1,
     )
     log_level: Literal["debug", "info", "warning", "error"] = option("info", "Least level logged.")
 

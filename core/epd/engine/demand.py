@@ -4,12 +4,12 @@ A request holds its decode blocks while it waits for the encoder and for prefill
 fills the queues of those behind it. Only work that could run now counts here.
 """
 
-from epd.demand import demand_of_queue
+from epd.demand import Work
 from epd.engine.scheduler import Scheduler
 from epd.roles import Roles
 
 
-def engine_demand(scheduler: Scheduler, seconds_per_token: float | None) -> dict[Roles, float]:
+def engine_demand(scheduler: Scheduler, seconds_per_token: float | None) -> dict[Roles, Work]:
     prompt_tokens = streams = stream_blocks = reserved = 0
     for sequence in scheduler.admitted:
         reserved += sequence.sampling is not None
@@ -25,8 +25,7 @@ def engine_demand(scheduler: Scheduler, seconds_per_token: float | None) -> dict
     fullness = max(streams / scheduler.limits.max_num_seqs, pinned / pool.size)
     # Of those that wait, decode is to blame for the share that streams have of those inside.
     waiting = sum(sequence.sampling is not None for sequence in scheduler.waiting)
-    backlog_s = prompt_tokens * (seconds_per_token or 0.0)
     return {
-        Roles.PREFILL: demand_of_queue(backlog_s) if prompt_tokens else 0.0,
-        Roles.DECODE: fullness * (1 + waiting / max(reserved, 1)),
+        Roles.PREFILL: Work(prompt_tokens > 0, prompt_tokens * (seconds_per_token or 0.0)),
+        Roles.DECODE: Work(fullness * (1 + waiting / max(reserved, 1))),
     }

@@ -9,13 +9,12 @@ from typing import Any, Protocol
 from google.protobuf.descriptor import ServiceDescriptor
 
 from epd import wire
-from epd.demand import DemandMeter
+from epd.demand import GPU_WINDOW_S, DemandMeter
 from epd.fleet.announcer import HeldKeys, announce
 from epd.fleet.directory import Directory, DirectoryDown
 from epd.fleet.server import Server
 from epd.pace import PaceMeter
 from epd.roles import Roles
-from epd.settings import FleetSettings
 from epd.tasks import race
 from epd.telemetry.counters import Counters
 from epd.tracking import Tracker, track
@@ -50,7 +49,7 @@ class Worker:
         identity: worker_pb2.Worker,
         server: Server,
         counters: Counters,
-        demand_window_s: float = FleetSettings.role_window_s,
+        demand_window_s: float = GPU_WINDOW_S,
     ) -> None:
         self.identity = identity
         self.roles = wire.roles_from_proto(identity.roles)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from epd.budget import Budget
-from epd.demand import demand_of_queue
+from epd.demand import Work
 from epd.device.executor import Executor
 from epd.errors import InvalidRequest, Overloaded
 from epd.memory import EmbeddingBudget
@@ -134,10 +134,10 @@ class Encoder:
         load.queued_units = self._calls
         load.pinned_embedding_bytes += self.cache.pinned_bytes
 
-    def demand(self) -> dict[Roles, float]:
+    def demand(self) -> dict[Roles, Work]:
         """While it only waits for pixels, more encoders would not help."""
         backlog_s = self._pending_patches * self._seconds_per_patch
-        return {Roles.ENCODER: demand_of_queue(backlog_s) if self._computing else 0.0}
+        return {Roles.ENCODER: Work(1, backlog_s) if self._computing else Work(0)}
 
     async def reset(self) -> None:
         self.cache.clear()

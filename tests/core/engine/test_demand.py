@@ -1,23 +1,24 @@
+from epd.demand import Work
 from epd.engine.demand import engine_demand
 from epd.roles import Roles
 from tests.core.engine.bench import Bench
 
+IDLE = Work(0)
+
 
 def demand(bench):
     by_role = engine_demand(bench.scheduler, seconds_per_token=0.1)
-    return by_role[Roles.PREFILL], by_role[Roles.DECODE]
+    return by_role[Roles.PREFILL], by_role[Roles.DECODE].share
 
 
 def test_a_prompt_counts_for_prefill_only_as_far_as_its_inputs_are_at_hand():
     bench = Bench()
     prompt = bench.add(range(11))
-    assert demand(bench) == (0, 0)
+    assert demand(bench) == (IDLE, 0)
     prompt.allowed = 4
-    some, _ = demand(bench)
-    prompt.allowed = 10
-    assert 1 < some < demand(bench)[0]
+    assert demand(bench) == (Work(1, backlog_s=0.4), 0)
     bench.finish()
-    assert demand(bench) == (0, 0)
+    assert demand(bench) == (IDLE, 0)
 
 
 def test_decode_is_as_full_as_its_places_or_its_pool_and_more_if_streams_keep_others_out():
@@ -25,16 +26,16 @@ def test_decode_is_as_full_as_its_places_or_its_pool_and_more_if_streams_keep_ot
     for n in range(2):
         bench.add([n], max_tokens=20)
     bench.step()
-    assert demand(bench) == (0, 0.5)
+    assert demand(bench) == (IDLE, 0.5)
     for n in range(2, 6):
         bench.add([n], max_tokens=20)
     bench.step()
-    assert demand(bench) == (0, 1.5)
+    assert demand(bench) == (IDLE, 1.5)
 
     small = Bench(blocks=8, max_num_seqs=4)
     small.add(range(23), max_tokens=5)
     small.step()
-    assert demand(small) == (0, 0.75)
+    assert demand(small) == (IDLE, 0.75)
 
 
 def test_decode_is_not_blamed_for_a_queue_behind_prompts_that_wait_for_other_stages():
@@ -42,4 +43,4 @@ def test_decode_is_not_blamed_for_a_queue_behind_prompts_that_wait_for_other_sta
     for n in range(5):
         bench.add([n] * 12, max_tokens=5, media=True)
     assert bench.scheduler.waiting
-    assert demand(bench) == (0, 0)
+    assert demand(bench) == (IDLE, 0)
