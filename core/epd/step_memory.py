@@ -10,8 +10,8 @@ from epd.models.family import Model
 from epd.roles import Roles
 from epd.scoring import rows_at_a_time
 
-ADAPTED_OUTPUT_BYTES = 12
-"""A layer's sums, a LoRA adapter's product and their total, each in float32."""
+ADAPTED_OUTPUT_BYTES = 8
+"""A layer's sums in float32, and a LoRA adapter's product or the activation beside them."""
 
 _WASTE = 1.3
 _ROWS_PER_TOKEN = 4  # of the hidden size: the embedding, the residual, its norm and its successor

@@ -6,21 +6,14 @@ import numpy as np
 import pytest
 import torch
 
-from epd.device.cpu import CpuDevice
-from epd.engine.kv_store import Stores
-from epd.engine.runner import Runner
-from epd.engine.sampler import Sampler
-from epd.engine.scheduler import Limits
 from epd.engine.step import Chunk, Decodes, FirstToken, Step
 from epd.models.adapter_weights import load_adapters
-from epd.models.networks.loader import Loader
-from epd.models.networks.weights import Weights
 from epd.models.registry import open_model
 from epd.plan import Sampling, text_positions
-from epd.settings import DeviceSettings
 from tests.support import families, quantised
 from tests.support.adapters import edit_tensors, write_adapter
 from tests.support.oracle import Oracle
+from tests.support.ranks import ThreadedRanks
 
 TOKENS = tuple(range(20, 50))
 GREEDY = Sampling(max_tokens=2, logprobs=5)
@@ -28,24 +21,13 @@ BASE = ""
 
 
 class Bench:
-    """A runner with these adapters, by name."""
+    """A worker's runner with these adapters, by name."""
 
-    def __init__(self, folder, adapters, kernels="cpu", quantization="none", graphs=False):
-        model = open_model(str(folder))
-        device = CpuDevice(DeviceSettings(kernels=kernels, threads=1))
-        flags = [f"{name}={path}" for name, path in adapters.items()]
-        loaded = load_adapters(flags, model, device.kernels)
-        weights, self._language = Weights(model.checkpoint.weight_files), model.language
-        load = Loader(weights, device.kernels, quantization, adapters=loaded)
-        decoder = model.load_decoder(load, 64)
-        if loaded:
-            loaded.check_all_used()
-        self._numbers = [BASE, *adapters]
-        sampler = Sampler(4, self._language.vocab_size, device)
-        stores = Stores.of(self._language, 8, 8, 16, device)
-        self._runner = Runner(decoder, None, sampler, stores, Limits(64, 128, 4, 1), device, loaded)
-        if graphs:
-            self._runner.capture_graphs([4], [])
+    def __init__(self, folder, adapters, graphs=False, ranks=1, **device):
+        model, flags = open_model(str(folder)), tuple(f"{n}={f}" for n, f in adapters.items())
+        engine = {"lora_modules": flags, "max_num_seqs": 4, "enforce_eager": not graphs}
+        self.worker = ThreadedRanks(model, ranks, device=device, **engine)
+        self._language, self._numbers = model.language, [BASE, *adapters]
 
     def answers(self, *names):
         """For each name, two tokens after the prompt: from one step of chunks, one of decodes."""
@@ -58,11 +40,11 @@ class Bench:
             tail = {"next_states": ((len(TOKENS), seat),), "window_table": table}
             return prompt._replace(adapter=self._numbers.index(name), **tail)
 
-        firsts = list(self._runner.start(Step(chunks=tuple(map(chunk, seats.tolist(), names))))())
+        firsts = list(self.worker.start(Step(chunks=tuple(map(chunk, seats.tolist(), names))))())
         at, blocks = np.full_like(seats, len(TOKENS)), 2 * seats + 1
         tails = blocks, seats, seats + 4
         decodes = Decodes(seats, at, at, at * 0 + 1, blocks, [GREEDY] * len(seats), (), *tails)
-        return list(zip(firsts, self._runner.start(Step(decodes))(), strict=True))
+        return list(zip(firsts, self.worker.start(Step(decodes))(), strict=True))
 
 
 def assert_agrees(answer, merged):
@@ -123,7 +105,7 @@ def test_the_options_of_ordinary_adapters_are_honoured(
     name, kernels, folder_of, oracle_of, tmp_path
 ):
     merged = write_adapter(oracle_of("qwen2").model, tmp_path, **OPTIONS[name])
-    assert_agrees(*Bench(folder_of("qwen2"), {"a": tmp_path}, kernels).answers("a"), merged)
+    assert_agrees(*Bench(folder_of("qwen2"), {"a": tmp_path}, kernels=kernels).answers("a"), merged)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "fp8"])
@@ -174,3 +156,14 @@ def test_bits_depend_on_no_other_adapter_whether_loaded_or_in_the_step(
         together = Bench(folder_of(family), folders, graphs=graphs)
         for names in (["narrow", BASE, "wide", "all"], [BASE, BASE], ["all", "narrow"], ["wide"]):
             assert together.answers(*names) == [alone[name] for name in names]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "gemma4", "opt", "fp8_block"])
+def test_three_ranks_give_the_bits_of_one(family, folder_of, oracle_of, adapter_of, tmp_path):
+    head = "" if family == "fp8_block" else "|lm_head"
+    targets = r"(?!.*(vis|audio)).*\.layers\..*(k_proj|gate_proj|in_proj_b)" + head
+    write_adapter(oracle_of(family).model, tmp_path, r=7, target_modules=targets)
+    folders, names = {"all": adapter_of(family)[0], "some": tmp_path}, ("some", BASE, "all")
+    three = Bench(folder_of(family), folders, graphs=True, ranks=3)
+    with three.worker:
+        assert three.answers(*names) == Bench(folder_of(family), folders).answers(*names)

@@ -22,6 +22,7 @@ from epd_gateway.dispatch.members import Member
 from epd_gateway.dispatch.offers import GroupGone, Need, Offers
 from epd_gateway.dispatch.recovery import Choice, Dispatcher
 from epd_gateway.dispatch.scoring import score
+from epd_gateway.dispatch.served_models import ServedModels
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.output import Origin, Output, Progress, PromptScores, Started, Summary, Token
 from epd_gateway.planning.group import Group
@@ -92,7 +93,7 @@ class Pipeline:
         cluster: Cluster,
         offers: Offers,
         limits: LimitSettings,
-        name: str,
+        models: ServedModels,
         siblings: Siblings,
         budget: MemoryBudget,
     ) -> None:
@@ -101,7 +102,8 @@ class Pipeline:
         self.cluster = cluster
         self.offers = offers
         self.limits = limits
-        self.metrics = Metrics(name, siblings, siblings.folder)
+        self.models = models
+        self.metrics = Metrics(models.names[0], siblings, siblings.folder)
         self._siblings = siblings
         self._reset_ns = siblings.reset_ns
         self._rules = rules
@@ -156,6 +158,7 @@ class Pipeline:
     ) -> Summary:
         """Answers prompts that share their options. A slow `send` holds up this request alone."""
         options = requests[0].options
+        await self.models.check(options.model)
         step_s = self.limits.priority_step_s
         id = record.id
         ticket = Ticket(id, options.priority, time.time_ns(), request=id, priority_step_s=step_s)
@@ -216,7 +219,8 @@ class Pipeline:
     def _media_and_need(self, request: Request) -> tuple[list[Media], Need]:
         self._follow_resets()
         media = self.planner.media.parts_of(request)
-        return media, Need(bool(media), pin=request.options.system_fingerprint)
+        adapter = self.models.adapter_of(request.options.model)
+        return media, Need(bool(media), adapter, request.options.system_fingerprint)
 
     def _observer(self, record: RequestRecord) -> Observer:
         observer = Observer(self.metrics)

@@ -145,6 +145,7 @@ class StructuredOutputs(Lenient):
 class Options(Lenient):
     """A sampling field that is omitted comes from the model's generation config."""
 
+    model: str | None = None
     max_tokens: int | None = Field(None, ge=0)
     n: int = Field(1, ge=1)
     temperature: float | None = Field(None, ge=0, le=100)

@@ -25,6 +25,7 @@ from epd_gateway.api.tls import PublicTls
 from epd_gateway.budget import default_capacity
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.offers import Offers
+from epd_gateway.dispatch.served_models import ServedModels
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.pipeline import Pipeline
@@ -52,7 +53,7 @@ async def serve_gateway(
 ) -> None:
     """`on_listening` gets the HTTP address, and returns the event that asks for a drain."""
     host.return_large_buffers()
-    name, *aliases = names
+    name = names[0]
     tls, limits = PublicTls.of(settings), fit_connections(limits, host.open_files_limit())
     directory = Directory.of(fleet, name)
     channels = Channels(fleet)
@@ -70,7 +71,8 @@ async def serve_gateway(
     if settings.seed is not None:
         log.info("With --seed, equal requests get equal answers. Send seed -1 for a new one")
     offers = Offers(cluster, GatewayParts(model, planner, rules.defaults, settings, media))
-    pipeline = Pipeline(planner, rules, cluster, offers, limits, name, siblings, budget)
+    models = ServedModels(names, cluster)
+    pipeline = Pipeline(planner, rules, cluster, offers, limits, models, siblings, budget)
 
     # Only now, since a shared port gives this process its part of the connections at once.
     shares_ports = siblings.folder is not None
@@ -89,7 +91,7 @@ async def serve_gateway(
     if metrics_port is not None:
         serve_metrics(settings.host, metrics_port, pipeline.metrics.whole.collect)
     root = settings.model_root or name
-    identity = Identity(name, root, grpc_address, siblings.started_s, tuple(aliases))
+    identity = Identity(name, root, grpc_address, siblings.started_s)
     policy = RequestPolicy(settings.api_key, Origins(settings), pipeline.metrics)
     gateway = servicer.GatewayServicer(pipeline, identity, policy)
     rpc.add(servicer.SERVICE, gateway, accepting=lambda: True)

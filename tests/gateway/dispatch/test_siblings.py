@@ -5,6 +5,7 @@ from unittest.mock import AsyncMock, MagicMock
 
 import pytest
 
+from epd_gateway.dispatch.served_models import ServedModels
 from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.pipeline import Pipeline
 from epd_gateway.settings import LimitSettings
@@ -54,14 +55,23 @@ async def test_one_process_at_a_time_has_the_lock(family):
 
 async def test_a_reset_in_one_process_empties_anothers_media_cache_before_it_plans(family):
     cluster = (await fleet_of("pd")).cluster
+    models = ServedModels(["tiny"], cluster)
     planners = [MagicMock(tokenize=AsyncMock(return_value=[])) for _ in range(2)]
     asked, other = (
         Pipeline(
-            planner, MagicMock(), cluster, AsyncMock(), LimitSettings(), "", siblings, MagicMock()
+            planner,
+            MagicMock(),
+            cluster,
+            AsyncMock(),
+            LimitSettings(),
+            models,
+            siblings,
+            MagicMock(),
         )
         for planner, siblings in zip(planners, family[1:], strict=True)
     )
     planners[1].media.parts_of.return_value = []
+    planners[1].media.with_files_read = AsyncMock()
     await other.tokenize(MagicMock(), None)
     asked.reset_caches()
     assert [planner.media.reset.call_count for planner in planners] == [1, 0]

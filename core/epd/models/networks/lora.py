@@ -1,7 +1,8 @@
 """Adds each row's own LoRA adapter to the linear layers that it changes.
 
 An adapter is one group of two grouped products, as an expert is, so a row's bits depend on nothing
-but its own adapter. A row of the base model is copied and never added to.
+but its own adapter. Whatever must change no sum is -0.0, since adding 0.0 would change a -0.0: the
+product of a row without an adapter, and the padding up to another adapter's rank.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,9 +30,8 @@ class Factors(NamedTuple):
 class _Choice(NamedTuple):
     """What each row has of the adapters that change a layer."""
 
-    present: Tensor  # bool [rows, 1]
-    groups: Tensor  # int32 [rows, 1], and 0 where not present
-    ones: Tensor  # float32 [rows, 1]
+    absent: Tensor  # bool [rows, 1]
+    groups: Tensor  # int32 [rows, 1], and 0 where absent
 
 
 class _Rows:
@@ -47,8 +47,7 @@ class _Rows:
     def choice(self, table: Tensor) -> _Choice | None:
         if self.adapters is not None and table not in self.choices:
             groups = table.index_select(0, self.adapters)
-            ones = torch.ones_like(groups, dtype=torch.float32)
-            self.choices[table] = _Choice(groups >= 0, groups.clamp(min=0), ones)
+            self.choices[table] = _Choice(groups < 0, groups.clamp(min=0))
         return self.choices.get(table)
 
 
@@ -56,7 +55,6 @@ class _Rows:
 class LowRank:
     """What the adapters add to one layer."""
 
-    kernels: Kernels
     rows: _Rows
     table: Tensor  # int32 [adapters + 1, 1], each one's group, or -1 if it leaves this layer alone
     down: GroupedLinear
@@ -66,10 +64,8 @@ class LowRank:
         """Changes and returns `y`, the base layer's result for `x`."""
         if (choice := self.rows.choice(self.table)) is None:
             return y
-        product = self.up(self.down(x[:, None], choice.groups), choice.groups).to(y.dtype)
-        # This sum starts from +0, so it hides the one trace of a rank's padding: a zero's sign.
-        changed = self.kernels.combine(product, choice.ones, y)
-        return torch.where(choice.present, changed, y, out=y)
+        product = self.up(self.down(x[:, None], choice.groups), choice.groups)[:, 0]
+        return y.add_(product.masked_fill_(choice.absent, -0.0))
 
 
 class Adapters:
@@ -107,8 +103,8 @@ class Adapters:
         rank += -rank % _RANK_STEP
         pad, grouped = torch.nn.functional.pad, self._kernels.grouped_linear
         down = grouped([pad(a, (0, 0, 0, rank - len(a))) for a, _ in stacked.values()])
-        up = grouped([pad(b, (0, rank - len(a))) for a, b in stacked.values()])
-        return LowRank(self._kernels, self._rows, self._table(tuple(stacked)), down, up)
+        up = grouped([pad(b, (0, rank - len(a)), value=-0.0) for a, b in stacked.values()])
+        return LowRank(self._rows, self._table(tuple(stacked)), down, up)
 
     def check_all_used(self) -> None:
         """Call it once the decoder is loaded."""

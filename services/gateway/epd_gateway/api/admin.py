@@ -8,7 +8,6 @@ from typing import Any
 from epd import wire
 from epd.errors import Unavailable
 from epd.fleet.channels import attributed_to
-from epd.status import UnknownModel
 from epd.v1 import worker_pb2
 from epd_gateway.dispatch.cluster import Cluster
 from epd_gateway.dispatch.members import Member
@@ -25,18 +24,7 @@ class Identity:
     root: str
     grpc_address: str
     started: int
-    aliases: tuple[str, ...] = ()
     version: str = field(default_factory=lambda: metadata.version("epd-serve"))
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        """All that a request's `model` may be."""
-        return self.name, *self.aliases
-
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.names:
-            known = " or ".join(map(repr, self.names))
-            raise UnknownModel(f"the only model here is {known}", "model")
 
 
 async def ask_workers(cluster: Cluster) -> list[worker_pb2.DescribeResponse]:

@@ -51,9 +51,9 @@ def create_app(
     )
     app.add_exception_handler(HTTPException, report)
     app.include_router(_generation_routes(pipeline, identity))
-    app.include_router(response_routes(pipeline, identity))
-    app.include_router(message_routes(pipeline, identity))
-    app.include_router(_token_routes(pipeline, identity))
+    app.include_router(response_routes(pipeline))
+    app.include_router(message_routes(pipeline))
+    app.include_router(_token_routes(pipeline))
     app.include_router(_admin_routes(pipeline, identity))
     app.include_router(page_router(), include_in_schema=False)
     add_docs(app)
@@ -80,49 +80,54 @@ def create_app(
 def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["OpenAI"])
 
+    served = pipeline.models
+
     def card(name: str) -> Json:
+        adapter = served.adapter_of(name)
+        group = pipeline.cluster.group(media=False, adapter=adapter)
         return {
             "id": name,
             "object": "model",
             "created": identity.started,
             "owned_by": "epd",
             "root": identity.root,
-            "max_model_len": pipeline.max_model_len,
+            "parent": identity.name if adapter else None,
+            "max_model_len": (group or pipeline).max_model_len,
         }
 
     @routes.post("/chat/completions", openapi_extra=takes(ChatBody))
     async def chat_completions() -> Response:
         """Answer a chat, whole or as server-sent events."""
-        return GenerationResponse(pipeline, identity, ChatBody, ChatReplies)
+        return GenerationResponse(pipeline, ChatBody, ChatReplies)
 
     @routes.post("/completions", openapi_extra=takes(CompletionBody))
     async def completions() -> Response:
         """Continue one or more prompts, whole or as server-sent events."""
-        return GenerationResponse(pipeline, identity, CompletionBody, CompletionReplies)
+        return GenerationResponse(pipeline, CompletionBody, CompletionReplies)
 
     @routes.get("/models")
     async def models() -> Json:
-        return {"object": "list", "data": list(map(card, identity.names))}
+        return {"object": "list", "data": list(map(card, (*served.names, *served.adapters)))}
 
     @routes.get("/models/{name:path}")
     async def model(name: str) -> Json:
-        identity.check_model(name)
+        await served.check(name)
         return card(name or identity.name)
 
     return routes
 
 
-def _token_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
+def _token_routes(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(tags=["Tokens"])
 
     @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
     async def tokenize() -> Response:
         """The tokens of a prompt or a chat, its media included."""
-        return TokenizeResponse(pipeline, identity)
+        return TokenizeResponse(pipeline)
 
     @routes.post("/detokenize", openapi_extra=takes(DetokenizeBody))
     async def detokenize() -> Response:
-        return DetokenizeResponse(pipeline, identity)
+        return DetokenizeResponse(pipeline)
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info() -> Json:

@@ -8,7 +8,6 @@ from starlette.types import Receive, Scope, Send
 
 from epd.tasks import race
 from epd.telemetry import tracing
-from epd_gateway.api.admin import Identity
 from epd_gateway.api.answer import Answer
 from epd_gateway.api.body import admitted
 from epd_gateway.api.errors import renaming
@@ -38,13 +37,11 @@ class GenerationResponse(Response, Generic[Body]):
     def __init__(
         self,
         pipeline: Pipeline,
-        identity: Identity,
         body: type[Body],
         answer: Callable[[str, str, Tokenizer, Body], Answer],
     ) -> None:
         super().__init__()
         self._pipeline = pipeline
-        self._identity = identity
         self._body = body
         self._new_answer = answer
 
@@ -61,7 +58,6 @@ class GenerationResponse(Response, Generic[Body]):
 
     def _convert(self, data: object) -> tuple[Body, Sequence[Prompt]]:
         body = validate(self._body, data)
-        self._identity.check_model(body.model)
         return body, body.requests()
 
     async def _answer(
@@ -77,7 +73,8 @@ class GenerationResponse(Response, Generic[Body]):
                 )
             return record.summary
 
-        answer = self._new_answer(record.id, self._identity.name, pipeline.planner.tokenizer, body)
+        model = pipeline.models.in_replies(body.model)
+        answer = self._new_answer(record.id, model, pipeline.planner.tokenizer, body)
         transcripts = Transcripts(account, prompts[0].logprobs, streamed=body.stream)
         if not body.stream:
             return await send_json(await answer.collect(generate, transcripts), send)

@@ -92,6 +92,7 @@ class GatewayServicer:
             self._call("Tokenize", context),
             self._admitted(read, pb.TokenizeRequest, convert) as ((prompt, wants_pieces), account),
         ):
+            await self._pipeline.models.check(prompt.options.model)
             tokens = await self._pipeline.tokenize(prompt, account)
             pieces = map(self._pipeline.planner.tokenizer.piece, tokens if wants_pieces else ())
             respond = partial(pb.TokenizeResponse, tokens=tokens, token_strs=pieces)
@@ -118,6 +119,7 @@ class GatewayServicer:
                 root=self._identity.root,
                 max_model_len=self._pipeline.max_model_len,
                 server_version=self._identity.version,
+                adapters=self._pipeline.models.adapters,
             )
 
     @reads_its_request
@@ -207,4 +209,6 @@ class GatewayServicer:
         record.summary = await self._pipeline.generate(
             record, generation.requests, send, account, progress=generation.return_progress
         )
-        await context.write(response(usage=messages.usage_message(record.summary)))
+        usage = messages.usage_message(record.summary)
+        usage.model = self._pipeline.models.in_replies(generation.requests[0].options.model)
+        await context.write(response(usage=usage))

@@ -6,7 +6,6 @@ from typing import Any, Generic, TypeVar
 from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
-from epd_gateway.api.admin import Identity
 from epd_gateway.api.body import admitted
 from epd_gateway.api.errors import renaming
 from epd_gateway.api.pieces import send_json
@@ -20,28 +19,29 @@ T = TypeVar("T")
 
 
 class _JsonResponse(Response, ABC, Generic[T]):
-    def __init__(self, pipeline: Pipeline, identity: Identity) -> None:
+    def __init__(self, pipeline: Pipeline) -> None:
         super().__init__()
         self._pipeline = pipeline
-        self._identity = identity
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        async with admitted(request, self._pipeline, self._convert) as (parsed, account):
+        async with admitted(request, self._pipeline, self._convert) as (both, account):
+            model, parsed = both
+            await self._pipeline.models.check(model)
             await send_json(await self._answer(parsed, account), send)
 
     @abstractmethod
-    def _convert(self, data: object) -> T: ...
+    def _convert(self, data: object) -> tuple[str | None, T]:
+        """The model that the body names, and what it asks."""
 
     @abstractmethod
     async def _answer(self, parsed: T, account: Account) -> dict[str, Any]: ...
 
 
 class TokenizeResponse(_JsonResponse[tuple[Prompt, bool]]):
-    def _convert(self, data: object) -> tuple[Prompt, bool]:
+    def _convert(self, data: object) -> tuple[str | None, tuple[Prompt, bool]]:
         body = validate(TokenizeBody, data)
-        self._identity.check_model(body.model)
-        return body.request(), body.return_token_strs
+        return body.model, (body.request(), body.return_token_strs)
 
     async def _answer(self, parsed: tuple[Prompt, bool], account: Account) -> dict[str, Any]:
         prompt, wants_pieces = parsed
@@ -58,18 +58,15 @@ class TokenizeResponse(_JsonResponse[tuple[Prompt, bool]]):
 class CountResponse(_JsonResponse[Prompt]):
     """The length of the prompt that `body` would generate from. The reply also has `fields`."""
 
-    def __init__(
-        self, pipeline: Pipeline, identity: Identity, body: type[GenerationBody], **fields: str
-    ) -> None:
-        super().__init__(pipeline, identity)
+    def __init__(self, pipeline: Pipeline, body: type[GenerationBody], **fields: str) -> None:
+        super().__init__(pipeline)
         self._body = body
         self._fields = fields
 
-    def _convert(self, data: object) -> Prompt:
+    def _convert(self, data: object) -> tuple[str | None, Prompt]:
         body = validate(self._body, data)
-        self._identity.check_model(body.model)
         (prompt,) = body.requests()
-        return prompt
+        return body.model, prompt
 
     async def _answer(self, parsed: Prompt, account: Account) -> dict[str, Any]:
         with renaming(self._body.own_names):
@@ -78,10 +75,9 @@ class CountResponse(_JsonResponse[Prompt]):
 
 
 class DetokenizeResponse(_JsonResponse[list[int]]):
-    def _convert(self, data: object) -> list[int]:
+    def _convert(self, data: object) -> tuple[str | None, list[int]]:
         body = validate(DetokenizeBody, data)
-        self._identity.check_model(body.model)
-        return body.tokens
+        return body.model, body.tokens
 
     async def _answer(self, parsed: list[int], account: Account) -> dict[str, Any]:
         return {"prompt": await self._pipeline.planner.detokenize(parsed, account)}

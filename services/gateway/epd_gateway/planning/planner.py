@@ -8,6 +8,7 @@ from functools import cached_property, partial
 
 from epd import wire
 from epd.errors import InvalidRequest
+from epd.keys import adapted_fingerprint
 from epd.models.family import Model
 from epd.plan import Plan, check_tokens
 from epd.thinking import Thinking
@@ -91,7 +92,8 @@ class Planner:
         check_tokens(tokens, self.vocabulary, param)
         try:
             spans, positions = place_media(media.items, tokens, self._language)
-            plan = Plan(group.language, salt, tuple(tokens), positions, spans, history_len)
+            fingerprint = adapted_fingerprint(group.language, group.adapter)
+            plan = Plan(fingerprint, salt, tuple(tokens), positions, spans, history_len)
         except InvalidRequest as error:
             raise InvalidRequest(str(error), param) from None
         return Planned(plan, group, media.units, media.sizes)

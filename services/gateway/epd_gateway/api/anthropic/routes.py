@@ -2,7 +2,6 @@
 
 from fastapi import APIRouter, Response
 
-from epd_gateway.api.admin import Identity
 from epd_gateway.api.anthropic.answer import MessageAnswer
 from epd_gateway.api.anthropic.schema import MessagesBody
 from epd_gateway.api.generation import GenerationResponse
@@ -11,17 +10,17 @@ from epd_gateway.api.tokens import CountResponse
 from epd_gateway.pipeline import Pipeline
 
 
-def message_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
+def message_routes(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["Anthropic"])
 
     @routes.post("/messages", openapi_extra=takes(MessagesBody))
     async def messages() -> Response:
         """Answer a conversation, whole or as server-sent events."""
-        return GenerationResponse(pipeline, identity, MessagesBody, MessageAnswer)
+        return GenerationResponse(pipeline, MessagesBody, MessageAnswer)
 
     @routes.post("/messages/count_tokens", openapi_extra=takes(MessagesBody))
     async def count_tokens() -> Response:
         """How many tokens a conversation's prompt has, its media included."""
-        return CountResponse(pipeline, identity, MessagesBody)
+        return CountResponse(pipeline, MessagesBody)
 
     return routes

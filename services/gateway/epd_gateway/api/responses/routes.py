@@ -3,7 +3,6 @@
 from fastapi import APIRouter, Response
 
 from epd.errors import InvalidRequest
-from epd_gateway.api.admin import Identity
 from epd_gateway.api.generation import GenerationResponse
 from epd_gateway.api.openapi import takes
 from epd_gateway.api.responses.answer import ResponseAnswer
@@ -14,18 +13,18 @@ from epd_gateway.pipeline import Pipeline
 _STORED_PATHS = ("/responses/{rest:path}", "/conversations", "/conversations/{rest:path}")
 
 
-def response_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
+def response_routes(pipeline: Pipeline) -> APIRouter:
     routes = APIRouter(prefix="/v1", tags=["OpenAI"])
 
     @routes.post("/responses", openapi_extra=takes(ResponsesBody))
     async def responses() -> Response:
         """Answer a conversation that is sent whole, at once or as server-sent events."""
-        return GenerationResponse(pipeline, identity, ResponsesBody, ResponseAnswer)
+        return GenerationResponse(pipeline, ResponsesBody, ResponseAnswer)
 
     @routes.post("/responses/input_tokens", openapi_extra=takes(ResponsesBody))
     async def input_tokens() -> Response:
         """How many tokens a response's prompt has, its media included."""
-        return CountResponse(pipeline, identity, ResponsesBody, object="response.input_tokens")
+        return CountResponse(pipeline, ResponsesBody, object="response.input_tokens")
 
     async def stored() -> Response:
         raise InvalidRequest(
