@@ -158,7 +158,7 @@ def test_bits_depend_on_no_other_adapter_whether_loaded_or_in_the_step(
             assert together.answers(*names) == [alone[name] for name in names]
 
 
-@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "gemma4", "opt", "fp8_block"])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3_5_moe", "gemma4_moe", "opt", "fp8_block"])
 def test_three_ranks_give_the_bits_of_one(family, folder_of, oracle_of, adapter_of, tmp_path):
     head = "" if family == "fp8_block" else "|lm_head"
     targets = r"(?!.*(vis|audio)).*\.layers\..*(k_proj|gate_proj|in_proj_b)" + head
