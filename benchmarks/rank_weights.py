@@ -40,7 +40,7 @@ def held_bytes(model: Model, shard: Shard, quantization: Quantization) -> tuple[
     kernels, before = CpuDevice(DeviceSettings()).kernels, live_bytes()
     weights = Weights(model.checkpoint.weight_files)
     load = Loader(weights, kernels, quantization, group=Unconnected(shard))
-    decoder = model.load_decoder(load, max_model_len=2, samples=True)
+    decoder = model.load_decoder(load, max_model_len=2)
     del load, weights
     loaded = live_bytes()
     decoder._layers.clear()

@@ -41,6 +41,7 @@ SLOW = (
     *("core/fleet/test_directory.py", "gateway/listener", "gateway/page"),
     *("kernels/gpu", "real", "stack", "transport"),
     *("models/test_families.py", "models/test_media_requests.py", "models/test_verify.py"),
+    *("dry_run/test_ranks.py", "models/test_ranks.py"),
     *("release/test_bits.py", "release/test_stored.py", "test_gpu_check.py"),
     "gateway/media/test_memory.py",
 )

@@ -77,7 +77,9 @@ class FleetSettings:
 class DeviceSettings:
     """Device"""
 
-    device: str = option("auto", "cpu, cuda or cuda:N. Default: a GPU if there is one.")
+    device: str = option(
+        "auto", "cpu, cuda, cuda:N, or cuda:N,M for several ranks. Default: a GPU if there is one."
+    )
     kernels: Literal["auto", "cpu", "triton", "reference"] = option(
         "auto", "Kernel backend. Default: triton on a GPU, cpu otherwise."
     )
@@ -118,7 +120,7 @@ class EngineSettings:
     enable_prefix_caching: bool = option(True, "Reuse the KV of prompts seen before.")
     block_size: int = option(16, "Tokens per KV block: 16, 32, 64 or 128.")
     kv_cache_memory_bytes: int | None = option(
-        None, "Size of each worker's KV pool. Default: from the free memory.", min=1
+        None, "Size of each worker's KV pool, on each rank. Default: from the free memory.", min=1
     )
     kv_host_cache_bytes: int = option(
         0, "Host memory in which each worker keeps KV after its pool has evicted it.", min=0
