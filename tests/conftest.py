@@ -38,6 +38,7 @@ SLOW = (
     *("cli/test_json_logs.py", "cli/test_supervision.py"),
     *("dry_run/test_estimate.py", "dry_run/test_serving.py", "dry_run/test_transfer.py"),
     *("dry_run/test_adapters.py", "models/test_lora.py"),
+    "dry_run/test_card_tiers.py",
     *("core/fleet/test_directory.py", "gateway/listener", "gateway/page"),
     *("kernels/gpu", "real", "stack", "transport"),
     *("models/test_families.py", "models/test_media_requests.py", "models/test_verify.py"),
