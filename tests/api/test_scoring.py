@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import epd
-from tests.api.gateways import KEY
+from tests.api.gateways import KEY, second_gateway
 from tests.support.oracle import Oracle
 from tests.support.requests import chat, completion, file_of, letters, picture
 from tests.support.scoring import Answer, posted
@@ -100,8 +100,16 @@ def test_a_chats_stream_begins_with_its_prompts_logprobs(api):
     body = chat(letters(0, 100), prompt_logprobs=0, max_tokens=2)
     *scored, first, last, _ = api.events(body)
     entries = [entry for event in scored for entry in event["prompt_logprobs"]]
-    assert entries == posted(api, body)["prompt_logprobs"]
+    assert entries == api.ask(body).prompt_logprobs
     assert (len(first["choices"]), last["choices"][0]["finish_reason"]) == (1, "length")
+
+
+def test_the_most_prompts_at_once_are_each_scored_as_if_alone(api):
+    prompts = [[30 + number, 40, 50 + number % 7] for number in range(128)]
+    together = api.ask(completion(prompts, echo=True, max_tokens=1))
+    for index in (0, 77, 127):
+        alone = api.cold(completion(prompts[index], echo=True, max_tokens=1))
+        assert together.choices[index] == alone.choices[0]
 
 
 def test_an_echo_of_no_tokens_needs_no_worker(api):
@@ -137,7 +145,9 @@ def test_an_answer_that_ends_with_its_stop_token_is_scored_with_it(api):
 
 @torch.inference_mode()
 def test_what_lm_eval_sends_for_a_log_likelihood_task(api, oracle):
-    """As its `local-completions` model does, with the tokenizer that it finds on the server."""
+    """As its `local-completions` model does, which first looks for a tokenizer on the server."""
+    assert api.http.get("/tokenizer_info").status_code == 404
+    api = second_gateway(api, enable_tokenizer_info_endpoint=True)
     info = api.http.get("/tokenizer_info").json()
     assert ids_of(api, info["eos_token"]) == [oracle.tokenizer.eos_token_id]
     assert info["chat_template"]

@@ -1,5 +1,7 @@
 """An answer is scored with the logprobs that it was generated with, whatever has happened."""
 
+import signal
+
 import pytest
 
 from epd.models.registry import open_model
@@ -44,7 +46,6 @@ def fleets(request, tmp_path_factory):
         yield split, joined
         split.assert_drains()
         joined.assert_drains()
-        assert AsOnGpu.LOOKED_AHEAD in joined.one("epd").log()
 
 
 def test_in_any_batch_cache_state_and_topology(fleets, background):
@@ -61,6 +62,7 @@ def test_in_any_batch_cache_state_and_topology(fleets, background):
         ]
         for each in (others, *only_answers):
             each.result()
+    assert AsOnGpu.LOOKED_AHEAD in joined.one("epd").log()
 
 
 def test_from_any_token_of_a_prompt_that_is_cached_whole(fleets):
@@ -86,6 +88,18 @@ def test_scoring_only_an_answer_reuses_the_prompt_and_its_picture(fleets):
         assert reply["prompt_logprobs"][:prompt_len] == [None] * prompt_len
         assert (cached(reply), work["computed_tokens"]) == (prompt_len - 1, 30)
         assert reply["stats"]["units_encoded"] == 0
+
+
+def test_a_kv_folder_that_holds_the_answer_gives_only_the_prompt(fleets, new_fleet, tmp_path):
+    fleet = new_fleet("epd", fleets[0].model, kv_cache_dir=tmp_path, max_model_len=512)
+    body = chat(picture(2, 64, 64), letters(2, 50), seed=3, max_tokens=40, **SAMPLED)
+    answer, writer = Answer.generated(fleet, body), fleet.one("epd")
+    writer.signal(signal.SIGTERM)
+    fleet.add("epd")
+    eventually(lambda: not writer.is_alive())
+    reply = answer.assert_scores_alike(fleet)
+    prompt_len = reply["usage"]["prompt_tokens"] - 40
+    assert prompt_len - 16 <= fleet.counters()["folder_cached_tokens"] == cached(reply) < prompt_len
 
 
 def test_a_prompt_that_only_decode_holds_is_pulled_up_to_the_answer(fleet):

@@ -32,10 +32,12 @@ class Reply:
     choices: dict = field(default_factory=dict)
     usage: dict | None = None
     stats: dict | None = None
+    prompt_logprobs: list = field(default_factory=list)  # of a chat
 
     def add(self, message):
         assert "error" not in message, message
         self.usage, self.stats = message.get("usage"), message.get("stats")
+        self.prompt_logprobs += message.get("prompt_logprobs", [])
         for part in message["choices"]:
             choice = self.choices.setdefault(part["index"], {"text": "", "tokens": []})
             content = part.get("message") or part.get("delta") or {"content": part.get("text")}
@@ -54,7 +56,8 @@ class Reply:
     @property
     def bits(self):
         """All that must be equal between two runs of a request."""
-        return self.choices, self.usage["prompt_tokens"], self.usage["completion_tokens"]
+        counts = self.usage["prompt_tokens"], self.usage["completion_tokens"]
+        return self.choices, *counts, *self.prompt_logprobs
 
     @property
     def text(self):

@@ -78,6 +78,9 @@ class GatewaySettings:
         "How thinking is marked, so that it goes to `reasoning_content`: think (also called qwen3 "
         "and deepseek_r1), gemma4 or none. Default: by the model's family.",
     )
+    enable_tokenizer_info_endpoint: bool = option(
+        False, "Serve /tokenizer_info, by which lm-eval finds that it can tokenise here."
+    )
     model_root: str | None = option(
         None, "The `root` in /v1/models, where clients look for the tokenizer. Default: MODEL."
     )

@@ -53,7 +53,7 @@ def create_app(
     app.include_router(_generation_routes(pipeline, identity))
     app.include_router(response_routes(pipeline))
     app.include_router(message_routes(pipeline))
-    app.include_router(_token_routes(pipeline))
+    app.include_router(_token_routes(pipeline, settings))
     app.include_router(_admin_routes(pipeline, identity))
     app.include_router(page_router(), include_in_schema=False)
     add_docs(app)
@@ -117,7 +117,7 @@ def _generation_routes(pipeline: Pipeline, identity: Identity) -> APIRouter:
     return routes
 
 
-def _token_routes(pipeline: Pipeline) -> APIRouter:
+def _token_routes(pipeline: Pipeline, settings: GatewaySettings) -> APIRouter:
     routes = APIRouter(tags=["Tokens"])
 
     @routes.post("/tokenize", openapi_extra=takes(TokenizeBody))
@@ -129,7 +129,6 @@ def _token_routes(pipeline: Pipeline) -> APIRouter:
     async def detokenize() -> Response:
         return DetokenizeResponse(pipeline)
 
-    @routes.get("/tokenizer_info")
     async def tokenizer_info() -> Json:
         """The special tokens and the chat template, for a client that has no tokenizer."""
         planner = pipeline.planner
@@ -137,6 +136,9 @@ def _token_routes(pipeline: Pipeline) -> APIRouter:
         tokens = {name: getattr(planner.tokenizer.transformers, name) for name in names}
         return tokens | {"chat_template": planner.template.source}
 
+    # lm-eval prefers this route to its own tokenizer, and then cannot apply a chat template.
+    if settings.enable_tokenizer_info_endpoint:
+        routes.get("/tokenizer_info")(tokenizer_info)
     return routes
 
 

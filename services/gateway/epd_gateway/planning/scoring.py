@@ -24,8 +24,10 @@ def plan_scoring(
         message = f"prompt_logprobs_from is {asked.start}, and the prompt has {length} tokens"
         raise InvalidRequest(message, "prompt_logprobs_from")
     scoring = Scoring(max(asked.start + length if asked.start < 0 else asked.start, 1), asked.top)
+    scored = length - scoring.start
+    arriving = min(scored * costs.waiting_token(scoring.top), costs.BACKLOG)
     account.take(
-        costs.BACKLOG + (length - scoring.start) * costs.scored_token(scoring.top),
+        arriving + scored * costs.scored_token(scoring.top),
         "the prompt's logprobs, which take less with fewer alternatives",
     )
     # Other answers to this prompt part from it here, so a recurrent model should keep its state.
