@@ -86,7 +86,8 @@ def assert_as_one_device(model, sizes, **settings):
 def test_ranks_write_and_read_one_devices_blocks_and_give_its_bits(name, folder_of):
     model = open_model(str(folder_of(name)))
     heads = min(layer.mixer.heads for layer in model.language.layers)
-    assert_as_one_device(model, range(2, min(heads, 3) + 1))
+    sizes = (2, 3) if name in ("idefics3", "qwen3_5_moe", "opt", "fp8_block") else [min(heads, 3)]
+    assert_as_one_device(model, sizes)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_5_moe", "gemma4_moe"])

@@ -46,6 +46,7 @@ class MediaRows:
             row += len(chunk.tokens)
 
 
+@torch.inference_mode()
 def with_assembled_rows(step: Step, vision: Vision) -> Step:
     """The same step, to send: for whole embeddings it has only the rows that it reads.
 

@@ -54,13 +54,19 @@ class _Rank:
         try:
             yield
         except Exception as error:
-            self._device.synchronize()
-            failure = _Failure(type(error).__name__, self._group.gathers)
-            Link.broadcast(self._links, failure)
-            for link in self._links:
-                if not link.has_message(AGREEMENT_S) or link.receive() != failure:
-                    link.fail(f"a step failed here and not alike on rank {link.peer}: {error!r}")
+            self._agree_on(error)
             raise
+
+    def _agree_on(self, error: Exception) -> None:
+        try:
+            self._device.synchronize()  # which returns only if the gathers in a graph were met
+        except Exception as broken:
+            self._links[0].fail(f"its device is broken: {broken!r}")
+        failure = _Failure(type(error).__name__, self._group.gathers)
+        Link.broadcast(self._links, failure)
+        for link in self._links:
+            if not link.has_message(AGREEMENT_S) or link.receive() != failure:
+                link.fail(f"a step failed here and not alike on rank {link.peer}: {error!r}")
 
 
 class Leader(_Rank):
