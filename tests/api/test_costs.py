@@ -1,5 +1,6 @@
 """What a request can cost a real gateway: its peak memory against its charge, and refusals."""
 
+import base64
 import contextlib
 import functools
 import gc
@@ -151,7 +152,45 @@ def saying(text, count=1):
     return {"messages": [{"role": "user", "content": text}] * count}
 
 
+def text_file(text):
+    return {"type": "input_file", "file_data": base64.b64encode(text.encode()).decode()}
+
+
+def calls_and_texts(count):
+    call = {"type": "function_call", "call_id": "", "name": ""}
+    return {"input": [call, {"role": "assistant", "content": "a" * 300}] * count}
+
+
+def blocks(block, count=1):
+    return saying([block] * count)
+
+
+COUNT = "/v1/messages/count_tokens"
 LARGE = {
+    "many items": ("/v1/responses", lambda: calls_and_texts(7000), "context length"),
+    "a text file": (
+        "/tokenize",
+        lambda: blocks(text_file("a" * 12 * MIB + "😀")),
+        "context length",
+    ),
+    "many blocks": (COUNT, lambda: blocks("", 30_000), None),
+    "many results": (
+        COUNT,
+        lambda: blocks({"type": "tool_result", "tool_use_id": "", "content": "a"}, 10_000),
+        "context length",
+    ),
+    "a large block": (
+        "/v1/messages",
+        lambda: blocks({"type": "image", "source": {"type": "base64", "data": "A" * 30 * MIB}}),
+        "unknown format",
+    ),
+    "a long document": (
+        "/v1/messages",
+        lambda: blocks(
+            {"type": "document", "title": "😀", "source": {"type": "text", "data": "a" * 20 * MIB}}
+        ),
+        "context length",
+    ),
     "numbers for messages": ("/tokenize", lambda: {"messages": [1] * 500_000}, "messages[0]"),
     "bad biases": (
         "/v1/completions",

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import epd
 from epd_cli.main import app
 from epd_cli.terminal.gateway import printable
-from tests.api.gateways import prompt_of, sdk_for, second_gateway, token
+from tests.api.gateways import anthropic_for, prompt_of, sdk_for, second_gateway, token
 from tests.api.test_resumption import PLENTY, rationed
 from tests.api.test_structure import ASK, TOOLS, Click, calls_of, named
 from tests.support import thinkers
@@ -69,6 +69,45 @@ def test_thinking_is_apart_counted_and_sent_back_over_rest_and_grpc(qwen):
     assert (direct.reasoning_content, direct.text) == ("", "z" * 8)
     history = [*ASK, message.model_dump(), {"role": "user", "content": "?"}]
     assert "<think>\nzzzz\n</think>" in prompt == prompt_of(qwen, {"messages": history})
+
+
+@pytest.mark.parametrize("family", ["qwen", "gemma"])
+def test_thinking_and_a_call_that_are_sent_back_give_one_prompt_in_every_api(request, family):
+    client = request.getfixturevalue(family)
+    sdk, messages = sdk_for(client), anthropic_for(client).messages
+    fields = thinking(client, 3, seed=2, parallel_tool_calls=False, return_token_ids=True)
+    function = TOOLS[0]["function"]
+    flat = {"model": "tiny", "tools": [{"type": "function", **function}], "extra_body": fields}
+    custom = flat | {"tools": [dict(function)], "max_tokens": 200}
+
+    asked = flat | {"tools": TOOLS[:1]}
+    said = sdk.chat.completions.create(**asked, messages=ASK, tool_choice="required").choices[0]
+    result = {"role": "tool", "tool_call_id": said.message.tool_calls[0].id, "content": "Done."}
+    chat = sdk.chat.completions.create(**asked, messages=[*ASK, said.message, result], max_tokens=1)
+    prompt = client.http.post("/detokenize", json={"tokens": chat.prompt_token_ids}).json()[
+        "prompt"
+    ]
+    thoughts = ["zzz"] if family == "qwen" else []  # the other thinks only of its opening tag
+    assert "Done." in prompt and all(f"\n{thought}\n" in prompt for thought in thoughts)
+
+    with sdk.responses.stream(**flat, input=ASK, tool_choice="required") as stream:
+        first = stream.get_final_response()
+    *items, call = first.output
+    assert ([item.content[0].text for item in items], first.token_ids) == (thoughts, said.token_ids)
+    assert first.usage.output_tokens_details.reasoning_tokens == 3
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "Done."}
+    second = sdk.responses.create(**flat, input=[*ASK, *first.output, result], max_output_tokens=1)
+    assert second.prompt_token_ids == chat.prompt_token_ids
+
+    with messages.stream(**custom, messages=ASK, tool_choice={"type": "any"}) as stream:
+        first = stream.get_final_message()
+    *blocks, call = first.content
+    assert [block.thinking for block in blocks] == thoughts
+    assert first.usage.output_tokens_details.thinking_tokens == 3
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "Done."}
+    history = [*ASK, first.to_param(), {"role": "user", "content": [result]}]
+    second = messages.create(**custom | {"max_tokens": 1}, messages=history)
+    assert second.prompt_token_ids == chat.prompt_token_ids
 
 
 @pytest.mark.parametrize("family", ["qwen", "gemma"])

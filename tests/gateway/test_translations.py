@@ -259,6 +259,7 @@ REFUSED = [
     (ResponsesBody, items(says({"type": "input_audio"})), "input[0].content[0].type"),
     (ResponsesBody, items(says({"type": "input_file"})), "input[0].content[0]"),
     (ResponsesBody, items(), "input"),
+    (ResponsesBody, items(thought_item("a" * 2**21), thought_item("🙂")), "input"),
     (ResponsesBody, {"truncation": "auto"}, "truncation"),
     (ResponsesBody, {"text": {"verbosity": "low"}}, "text.verbosity"),
     (ResponsesBody, {"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),

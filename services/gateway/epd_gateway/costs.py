@@ -12,8 +12,8 @@ PARSED_TEXT_BYTE = 8
 PARSED_VALUE = 160
 """A string, an array or an object counts as eight."""
 
-DECODED_FILE_BYTE = 10
-"""A text file may become a string of four bytes a character, which is copied once."""
+DECODED_FILE_BYTE = 7
+"""A text file's string may be widened twice as it is decoded, to four bytes a character."""
 
 RENDERED_VALUE = 256
 RENDERED_CHARACTER = 64

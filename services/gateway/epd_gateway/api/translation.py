@@ -1,6 +1,6 @@
 """What the bodies of the APIs that are translated into a chat have in common."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from operator import or_
@@ -14,6 +14,8 @@ from epd_gateway.lenient import EMPTY, FieldError, Unsupported
 from epd_gateway.request import ChatOptions, Function, Message, Tool
 
 _CHAT = "/v1/chat/completions"
+_MOST_WIDENED = 1 << 20
+"""Characters of ASCII, which were charged as such but take four bytes once joined to an emoji."""
 
 
 class TranslatedBody(GenerationBody, ChatOptions):
@@ -88,10 +90,32 @@ def client_tool(kind: str) -> PlainValidator:
     return by_type({kind: FlatFunction, None: FlatFunction}, {}, lambda f: Tool(function=f))
 
 
-def joined(pieces: Sequence[Message]) -> Message:
-    """One message from its thoughts, texts and calls. Texts that a call cut apart are one again."""
-    if len(pieces) == 1:
-        return pieces[0]
+def joined(turns: Iterable[Sequence[Message]], param: str) -> list[Message]:
+    """Makes one message of each turn's pieces: its thoughts, texts and calls."""
+    widened = 0
+
+    def join(separator: str, texts: Sequence[str]) -> str:
+        nonlocal widened
+        if not all(map(str.isascii, texts)):
+            widened += sum(len(text) for text in texts if text.isascii())
+        if widened > _MOST_WIDENED:
+            message = f"{param}: too much text is split over several items; send each text whole"
+            raise InvalidRequest(message, param)
+        return separator.join(texts)
+
+    return [
+        replace(
+            next((piece for piece in pieces if piece.parts), pieces[0]),
+            parts=tuple(join("", run) if len(run) > 1 else run[0] for run in _runs(pieces)),
+            reasoning=join("\n", [each.reasoning for each in pieces if each.reasoning]) or None,
+            tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
+        )
+        for pieces in turns
+    ]
+
+
+def _runs(pieces: Sequence[Message]) -> list[list[Any]]:
+    """Each part alone, but for texts that a call cut apart, which a chat has as one."""
     runs: list[list[Any]] = []
     follows_call = False
     for piece in pieces:
@@ -102,9 +126,4 @@ def joined(pieces: Sequence[Message]) -> Message:
                 runs.append([part])
             follows_call = False
         follows_call |= bool(piece.tool_calls)
-    return replace(
-        next((piece for piece in pieces if piece.parts), pieces[0]),
-        parts=tuple("".join(run) if len(run) > 1 else run[0] for run in runs),
-        reasoning="\n".join(piece.reasoning for piece in pieces if piece.reasoning) or None,
-        tool_calls=tuple(call for piece in pieces for call in piece.tool_calls),
-    )
+    return runs

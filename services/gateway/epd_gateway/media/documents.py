@@ -6,15 +6,13 @@ from epd.errors import InvalidRequest
 from epd_gateway.media.formats import PDF, identify
 from epd_gateway.media.images import IMAGE_FORMATS
 from epd_gateway.media.videos import VIDEO_FORMATS
-from epd_gateway.request import File, Image, Video
-
-CLOSING = "\n</document>\n"
+from epd_gateway.request import File, Image, Media, Video
 
 
-def opening(title: str) -> str:
-    """It and `CLOSING` keep a document apart from the question, which a template would not."""
+def enclosed(title: str, *parts: str | Media) -> tuple[str | Media, ...]:
+    """Keeps a document apart from the question, which a template would not."""
     label = f" title={json.dumps(title, ensure_ascii=False)}" if title else ""
-    return f"<document{label}>\n"
+    return f"<document{label}>\n", *parts, "\n</document>\n"
 
 
 def as_media(file: File, data: bytes) -> Image | Video | None:
@@ -31,9 +29,9 @@ def as_media(file: File, data: bytes) -> Image | Video | None:
     raise _unreadable(kind)
 
 
-def as_text(file: File, data: bytes) -> str:
+def as_text(data: bytes) -> str:
     try:
-        return "".join((opening(file.name), data.decode("utf-8-sig"), CLOSING))
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError:
         raise _unreadable("not in UTF-8") from None
 

@@ -3,6 +3,7 @@
 import sys
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 from epd.errors import InvalidRequest
 from epd_gateway import costs
@@ -10,7 +11,9 @@ from epd_gateway.budget import Account
 from epd_gateway.media import documents
 from epd_gateway.media.limits import FILE
 from epd_gateway.media.sources import MediaSources
-from epd_gateway.request import File, Media, Request
+from epd_gateway.request import File, Media, Message, Request
+
+_Parts = tuple[str | Media, ...]
 
 _MAX_FILES = 256
 """They are read one by one, before any limit on pictures or on tokens can count them."""
@@ -27,7 +30,7 @@ async def with_files_read(
         return request
     if len(files) > _MAX_FILES:
         raise InvalidRequest(f"a request may have at most {_MAX_FILES} files", "messages")
-    read: list[str | Media] = []
+    read: list[_Parts] = []
     total_bytes = 0
     for file in files:
         try:
@@ -36,21 +39,24 @@ async def with_files_read(
                 raise InvalidRequest(
                     f"the request's files are more than {max_bytes} bytes in all (--max-body-bytes)"
                 )
-            read.append(documents.as_media(file, data) or await _text(file, data, account))
+            read.append(await _parts(file, data, account))
         except InvalidRequest as error:
             raise type(error)(f"{file.param}: {error}", file.param) from None
     in_order = iter(read)
-    changed = (
-        replace(m, parts=tuple(next(in_order) if isinstance(p, File) else p for p in m.parts))
-        for m in messages
-    )
-    return replace(request, prompt=tuple(changed))
+
+    def changed(message: Message) -> Message:
+        runs = (next(in_order) if isinstance(part, File) else (part,) for part in message.parts)
+        return replace(message, parts=tuple(chain.from_iterable(runs)))
+
+    return replace(request, prompt=tuple(map(changed, messages)))
 
 
-async def _text(file: File, data: bytes, account: Account) -> str:
-    """It is charged in place of `data`."""
-    decode = partial(documents.as_text, file, data)
+async def _parts(file: File, data: bytes, account: Account) -> _Parts:
+    """A text is charged in place of `data`."""
+    if media := documents.as_media(file, data):
+        return (media,)
+    decode = partial(documents.as_text, data)
     text = await account.budget.run(len(data) * costs.DECODED_FILE_BYTE, FILE, decode)
     account.give_back(len(data))
     account.take(sys.getsizeof(text), FILE)
-    return text
+    return documents.enclosed(file.name, text)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from epd_gateway.api.chat_schema import INLINE_FILES, ChatMessage, as_parts
-from epd_gateway.api.translation import by_type, joined
+from epd_gateway.api.translation import by_type
 from epd_gateway.lenient import EMPTY, FieldError, Lenient, Unsupported
-from epd_gateway.media import documents
+from epd_gateway.media.documents import enclosed
 from epd_gateway.request import File, Image, Media, Message, ToolCall
 
 SIGNATURE = "unsigned"
@@ -86,19 +86,17 @@ class DocumentBlock(Lenient):
         Base64Source | UrlSource | TextSource | ContentSource,
         by_type(_SOURCES | {"text": TextSource, "content": ContentSource}, _HINTS),
     ]
-    title: str = ""
+    title: str = Field("", max_length=1024)
     context: str = ""
     citations: Citations | None = None
 
     def parts(self, param: str) -> _Parts:
         source, param = self.source, f"{param}.source"
         context = (f"{self.context}\n",) if self.context else ()
-        opening = documents.opening(self.title)
         if isinstance(source, TextSource):
-            return *context, f"{opening}{source.data}{documents.CLOSING}"
+            return *context, *enclosed(self.title, source.data)
         if isinstance(source, ContentSource):
-            inner = parts_of(source.content, f"{param}.content")
-            return *context, opening, *inner, documents.CLOSING
+            return *context, *enclosed(self.title, *parts_of(source.content, f"{param}.content"))
         return *context, File(source.url, "high", param, name=self.title)
 
 
@@ -150,7 +148,11 @@ _KINDS = _SAID | {
     "tool_use": ToolUseBlock,
     "tool_result": ToolResultBlock,
 }
-_ROLES = {ThinkingBlock: "assistant", ToolUseBlock: "assistant", ToolResultBlock: "user"}
+_ROLES: dict[type, str] = {
+    ThinkingBlock: "assistant",
+    ToolUseBlock: "assistant",
+    ToolResultBlock: "user",
+}
 
 
 class Turn(Lenient):
@@ -172,16 +174,16 @@ class Turn(Lenient):
                 raise FieldError(f"content[{index}]", f" belongs in a message of the role {role}")
         return self
 
-    def messages(self, param: str) -> Iterator[Message]:
-        """Each result is a message of its own in a chat."""
+    def messages(self, param: str) -> Iterator[list[Message]]:
+        """A chat's, each in pieces. A result is a message of its own there."""
         placed = [(f"{param}.content[{i}]", block) for i, block in enumerate(self.content)]
         if not placed:
-            yield Message(self.role, ())
+            yield [Message(self.role, ())]
         for are_results, run in itertools.groupby(placed, lambda p: type(p[1]) is ToolResultBlock):
             if are_results:
-                yield from (block.message(at) for at, block in run)
+                yield from ([block.message(at)] for at, block in run)
             else:
-                yield joined([self._piece(block, at) for at, block in run])
+                yield [self._piece(block, at) for at, block in run]
 
     def _piece(self, block: Any, param: str) -> Message:
         if isinstance(block, ThinkingBlock):

@@ -1,11 +1,12 @@
 """The body of /v1/messages, and the chat that it asks for."""
 
+from itertools import chain
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
 from epd_gateway.api.anthropic.content import System, Turn, parts_of
-from epd_gateway.api.translation import TranslatedBody, client_tool
+from epd_gateway.api.translation import TranslatedBody, client_tool, joined
 from epd_gateway.lenient import EMPTY, Lenient, Unsupported
 from epd_gateway.request import (
     MAX_TOOLS,
@@ -59,7 +60,7 @@ class OutputConfig(Lenient):
 
 class MessagesBody(TranslatedBody):
     messages: list[Turn] = Field(min_length=1, fail_fast=True)
-    system: System = Field(default_factory=list)  # type: ignore[valid-type]
+    system: System = Field(default_factory=list)
     stop_sequences: list[StopString] = Field([], max_length=64, fail_fast=True)
     tools: list[Annotated[Tool, client_tool("custom")]] = Field(
         [], max_length=MAX_TOOLS, fail_fast=True
@@ -117,8 +118,8 @@ class MessagesBody(TranslatedBody):
         }
 
     def _chat(self) -> list[Message]:
-        turns = enumerate(self.messages)
-        chat = [message for i, turn in turns for message in turn.messages(f"messages[{i}]")]
+        turns = (turn.messages(f"messages[{i}]") for i, turn in enumerate(self.messages))
+        chat = joined(chain.from_iterable(turns), "messages")
         last = chat[-1]
         is_empty = not (any(last.parts) or last.reasoning or last.tool_calls)
         if last.role == "assistant" and is_empty and len(chat) > 1:

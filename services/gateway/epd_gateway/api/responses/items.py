@@ -98,7 +98,7 @@ def chat(items: Sequence[Item]) -> list[Message]:
             turns[-1].append(message)
         else:
             turns.append([message])
-    return list(map(joined, turns))
+    return joined(turns, "input")
 
 
 def _continues(before: Message, message: Message) -> bool:
