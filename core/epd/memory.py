@@ -15,7 +15,7 @@ from epd.models.shards import Shard
 from epd.models.weight_sizes import read_sizes, rounded_bytes_each
 from epd.roles import Roles
 from epd.settings import Compute, DeviceSettings
-from epd.step_memory import ADAPTED_OUTPUT_BYTES, CardSteps
+from epd.step_memory import CardSteps
 
 HOST_POOL_BYTES = 2 << 30
 """A host's memory is not ours alone, so a pool takes no more unless one sequence needs it."""
@@ -105,7 +105,7 @@ class Footprint:
         opened = open_adapters(compute.engine.lora_modules, model)
         adapters = AdapterSizes.of(opened, on_gpu=on_gpu)
         tables += adapters.values * value_bytes  # which overstates a rank's part of B
-        adapter_step_bytes = ADAPTED_OUTPUT_BYTES * adapters.widest * step_tokens
+        adapter_step_bytes = 2 * 4 * adapters.widest * step_tokens  # a layer's sums, and a product
         return Footprint(
             vision_bytes=math.ceil(max(vision_bytes, 1)) if model.vision else 0,
             language_bytes=math.ceil(linear_bytes + tables),

@@ -10,9 +10,6 @@ from epd.models.family import Model
 from epd.roles import Roles
 from epd.scoring import rows_at_a_time
 
-ADAPTED_OUTPUT_BYTES = 8
-"""A layer's sums in float32, and a LoRA adapter's product or the activation beside them."""
-
 _WASTE = 1.3
 _ROWS_PER_TOKEN = 4  # of the hidden size: the embedding, the residual, its norm and its successor
 _MEDIA_ROWS_PER_TOKEN = 3  # as uploaded, at a fixed address, and as added to the text's
@@ -62,7 +59,8 @@ class CardSteps:
         beyond_hidden = max(language.table_parameters // language.vocab_size - hidden, 0)
         per_token += _LAYER_EMBEDDING_COPIES * beyond_hidden
         per_token += _MEDIA_ROWS_PER_TOKEN * vision.width if vision else 0
-        per_token += ADAPTED_OUTPUT_BYTES * self.adapted_outputs // self.value_bytes
+        # Such a layer's sums stay in float32, beside the adapter's product.
+        per_token += (4 // self.value_bytes + 1) * self.adapted_outputs
         tokens = self.decode_tokens if decodes else self.prefill_tokens
         in_graphs = min(tokens, _LARGEST_GRAPH_TOKENS)
         values = _WASTE * per_token * (tokens + language.longest_two_way_span + in_graphs)

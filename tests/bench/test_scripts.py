@@ -26,6 +26,7 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
             marks=pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc"),
         ),
         ("rank_weights.py --model", r"rank 0 of 2: layers .* \(5\d\.\d%\), .*\nrank 1 of 2"),
+        ("lora.py --tiny --model", r"none loaded .* 1\.00\n(?s:.*)base and 3 adapters .* \d\.\d\d"),
         ("weights_read.py --model", r"int8, [\d.]+ MB"),
         ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
     ],

@@ -78,5 +78,4 @@ def test_the_estimate_grows_by_what_adapters_take_and_not_far_more(model_of, tmp
     taken = [measured(model, Roles.PREFILL, 32768, compute) for compute in both]
     estimates = [Footprint.estimate(model, compute, on_gpu=True) for compute in both]
     estimated = [estimate.total_bytes(Roles.PREFILL, 32768) for estimate in estimates]
-    print(taken, estimated, [e.language_bytes for e in estimates])
     assert taken[0] < taken[1] < estimated[1] < taken[1] + max(MOST_EXCESS_BYTES, estimated[1] / 4)

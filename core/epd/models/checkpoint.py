@@ -49,7 +49,10 @@ class Checkpoint:
             folder = _download(model, revision, weights, download_dir)
         if not (folder / "config.json").is_file():
             if (folder / "adapter_config.json").is_file():
-                raise StartupError(f"{model} is a LoRA adapter: merge it into its base model")
+                raise StartupError(
+                    f"{model} is a LoRA adapter: serve its base model with --lora-modules "
+                    f"NAME={model}, or merge it into that model"
+                )
             raise StartupError(f"{model} has no config.json: it is not a Hugging Face model")
         checkpoint = Checkpoint(folder.absolute())
         # ModelOpt's older checkpoints say nothing of their format in config.json.
