@@ -48,7 +48,8 @@ HARMLESS = {
     "It says who may reach whom, and how": """
         served_model_name model_root host port grpc_port api_server_count api_key allowed_origins
         ssl_certfile ssl_keyfile workers redis redis_password cluster_token_file tls_cert tls_key
-        tls_ca tls_server_name tls_mutual transport cuda_ipc root_path""",
+        tls_ca tls_server_name tls_mutual transport cuda_ipc
+        enable_tokenizer_info_endpoint root_path""",
     "It refuses a request or ends it with an error, and never shapes one": """
         worker_wait_s max_concurrent_requests max_connections client_timeout_s
         keep_alive_timeout_s max_body_bytes request_memory_bytes max_json_values max_json_depth

@@ -8,9 +8,11 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 from typer.testing import CliRunner
 
 from epd_cli.main import app
+from tests.stack.test_suspects import die_of_black
 from tests.support import checkpoints
 from tests.support.client import Reply, eventually
 from tests.support.requests import chat, letters, picture
@@ -145,6 +147,15 @@ def test_only_a_request_without_a_token_moves_to_the_other_group(
     assert (begun.bits, begun.stats["recoveries"] > 0) == (cold(text).bits, True)
     gates["e"].open()
     fleet.assert_drains()
+
+
+def test_a_request_that_kills_workers_does_not_go_from_group_to_group(new_fleet, newer, tmp_path):
+    fleet = new_fleet("", worker_wait_s=1)
+    models = (None, newer, checkpoints.idefics3(tmp_path, seed=2))
+    workers = [fleet.start("epd", model, prepare=die_of_black) for model in models]
+    fleet.admit(*workers)
+    fleet.refusal(chat(Image.new("RGB", (64, 64))), 503)
+    assert sum(worker.is_alive() for worker in workers) == 1
 
 
 def test_a_worker_with_another_tokenizer_is_refused_and_status_says_so(

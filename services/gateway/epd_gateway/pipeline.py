@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import sys
 import time
 from collections import defaultdict
@@ -169,8 +168,8 @@ class Pipeline:
             )
         requests = [await self.planner.media.with_files_read(each, account) for each in requests]
         seed = self._rules.seed(options)
-        for moves in itertools.count():
-            held, tie = account.held, _Tie()
+        for has_moved in (False, True):  # only once, or one that kills workers would go round
+            held, tie = account.held, _Tie(is_final=has_moved)
             prompts = [
                 await self._prepare(request, seed_of_prompt(seed, number), tie, account, record)
                 for number, request in enumerate(requests)
@@ -178,7 +177,7 @@ class Pipeline:
             charged = account.held - held
             origin = Origin(self.offers.fingerprint(prompts[0].planned.group), seed)
             await send(origin)
-            if not moves:
+            if not has_moved:
                 expected = options.n * sum(prompt.expected_tokens for prompt in prompts)
                 await send(Started(tuple(each.planned.plan.tokens for each in prompts), expected))
                 account.check(expected * costs.GENERATED_TOKEN, _CHOICES)
@@ -187,7 +186,7 @@ class Pipeline:
                 break
             prompts.clear()
             account.give_back(charged)
-            ticket = replace(ticket, id=f"{id}.m{moves + 1}")
+            ticket = replace(ticket, id=f"{id}.moved")
         summary = _summary(origin, prompts, requests[0].is_chat and self.planner.reasoning.splits)
         self.metrics.finished(prompts[0].observers[0].timeline, summary.recoveries)
         return summary

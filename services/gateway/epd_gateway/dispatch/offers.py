@@ -145,8 +145,7 @@ class Offers:
 
 
 def _lacking(member: Member) -> str:
-    roles = member.accepting & Roles.LANGUAGE
-    return (Roles.LANGUAGE & ~roles).label or "encoder"
+    return (Roles.LANGUAGE & ~member.accepting).label
 
 
 def _with_block_size(group: Group) -> dict[str, str]:
