@@ -47,7 +47,7 @@ def reporting(name: str, level: str, log_format: str = "text") -> Iterator[None]
             if logs.writes_json():
                 log.error("%s", error)
             else:
-                print(f"epd {name}: {error}", file=sys.stderr)
+                sys.stderr.write(f"epd {name}: {error}\n")  # in one piece: ranks may fail together
             raise SystemExit(1) from None
 
 

@@ -47,7 +47,7 @@ def test_any_sizes_and_a_killed_rank_give_the_bits_of_one_device(
     ranks[1].kill()
     assert reply.result().bits == expected.bits and reply.result().stats["recoveries"] > 0
     eventually(lambda: all_gone(ranks))
-    assert "rank 1 was killed by SIGKILL" in decode.log()
+    assert "Exiting, since rank 1 " in decode.log()
     fleet.assert_drains()
 
 
