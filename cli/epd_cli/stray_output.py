@@ -37,6 +37,7 @@ class StrayOutput:
 
     def catch_up(self) -> None:
         """Waits until all is written, since a container ends with its first process."""
+        assert self._relay.stdout
         with contextlib.suppress(OSError):
             sys.stdout.flush()
             sys.stderr.flush()

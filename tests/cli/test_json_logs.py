@@ -61,12 +61,14 @@ def test_a_stack_from_its_notices_to_a_death_and_its_end(tiny_vlm):
     [
         ("serve m --log_format=json --no-such-flag", {}, 2, "No such option"),
         ("serve m --port x", {"EPD_LOG_FORMAT": "json"}, 2, "--port"),
+        ("serve m --config {config}", {}, 2, "No such option: --prot"),
         ("serve /no/model --port 0 --log-format json", {}, 1, "does not exist"),
         ("gateway m --log-format json", {}, 1, "--redis or --workers"),
     ],
 )
-def test_a_start_that_fails(line, variables, code, words):
-    result = python("-m", "epd_cli", *line.split(), **variables)
+def test_a_start_that_fails(line, variables, code, words, tmp_path):
+    (config := tmp_path / "a.yaml").write_text("{log-format: json, prot: 1}")
+    result = python("-m", "epd_cli", *line.format(config=config).split(), **variables)
     last = records(result.stdout + result.stderr)[-1]
     assert (result.returncode, last["level"]) == (code, "error")
     assert words in last["message"]

@@ -142,6 +142,9 @@ def test_a_line_is_honoured_and_what_has_no_effect_is_named(line, settings, noti
         ),
         ("--model o/other", "more than one model"),
         ("--port", "--port needs a value"),
+        ("--api-key --port 80", "--api-key needs a value"),
+        ("--tool-call-parser --enforce_eager", "--tool-call-parser needs a value"),
+        ("--config", "--config needs a value"),
         ("--trust-remote-code=no", "takes no value"),
         ("--enforce-eager.a 1", "no dotted key"),
         ("--limit-mm-per-prompt 3", "must be a JSON object"),
@@ -278,7 +281,7 @@ def flags_in(text):
 def test_the_pages_tables_say_what_the_code_does():
     def listed(title):
         section = PAGE.split(f"### {title}\n")[1].split("\n#")[0]
-        return [row.split("|")[1:3] for row in section.splitlines() if row.startswith("| `")]
+        return [row.split("|")[1:3] for row in section.splitlines() if re.match(r"\| \[?`", row)]
 
     for title, rows in (("Accepted with a notice", NEEDLESS), ("Refused", REFUSED)):
         plain = [(flags_in(f), why.replace("`", "").strip().lower()) for f, why in listed(title)]

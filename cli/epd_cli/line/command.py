@@ -34,23 +34,22 @@ class ServerCommand(GroupedHelp):
     )
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = [each for each in self.get_params(ctx) if each.param_type_name == "option"]
+        options: list[Any] = [p for p in self.get_params(ctx) if p.param_type_name == "option"]
         commands = getattr(ctx.find_root().command, "commands", {}).values()
         servers = (each for each in commands if isinstance(each, ServerCommand))
         reader = Reader(_takes(options), _takes(p for each in servers for p in each.params))
         log_format = _log_format(args)
         try:
             try:
-                filed, typed = reader.gather(args)
-                log_format = _log_format([w for flag in (*filed, *typed) for w in flag.words()])
-                line = reader.translate(filed, typed)
+                given = reader.gather(args)
+                log_format = _log_format(_words([*given.filed, *given.typed]))
+                line = reader.translate(given)
             except StartupError as error:
                 ctx.fail(str(error))
             ctx.meta[_NOTICES] = line.notices
             numbers = {name for each in options if each.min is not None for name in each.opts}
             flags = (_sized(flag) if flag.name in numbers else flag for flag in line.flags)
-            words = [word for flag in flags for word in flag.words()]
-            return super().parse_args(ctx, [*words, "--", *line.model])
+            return super().parse_args(ctx, [*_words(flags), "--", *line.model])
         except typer.TyperException as error:
             if log_format != "json":
                 raise
@@ -77,6 +76,10 @@ def _takes(parameters: Iterable[Any]) -> dict[str, Takes]:
         if each.param_type_name == "option"
         for name in (*each.opts, *each.secondary_opts)
     }
+
+
+def _words(flags: Iterable[Flag]) -> list[str]:
+    return [word for flag in flags for word in flag.words()]
 
 
 def _sized(flag: Flag) -> Flag:

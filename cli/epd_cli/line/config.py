@@ -11,7 +11,7 @@ from epd.errors import StartupError
 from epd_cli.line.words import Flag, Takes, long_form
 
 
-def read_config(path: str, takes: Callable[[str], Takes]) -> Iterator[Flag]:
+def read_config(path: str, takes: Callable[[str], Takes | None]) -> Iterator[Flag]:
     typed, written = _load(path)
     for key, value in typed.items():
         name = long_form(f"--{key}")

@@ -16,6 +16,12 @@ _MODEL, _CONFIG = "--model", "--config"
 
 
 @dataclass(frozen=True)
+class Given:
+    filed: list[Flag]  # those of the file that the command line leaves standing
+    typed: list[Flag]
+
+
+@dataclass(frozen=True)
 class Line:
     model: tuple[str, ...]  # empty if it is left to EPD_MODEL or the default
     flags: list[Flag]
@@ -28,34 +34,28 @@ class Reader:
         self._own = {**own, _MODEL: Takes.ONE, _CONFIG: Takes.ONE}
         self._known = {**vllm.TAKES, **others, **self._own}
 
-    def gather(self, words: Sequence[str]) -> tuple[list[Flag], list[Flag]]:
-        """The file's flags that the command line leaves standing, and the command line's."""
+    def gather(self, words: Sequence[str]) -> Given:
         alone, typed = group(words, self._takes)
-        self._check(typed, "")
-        paths = [flag.values[0] for flag in typed if flag.name == _CONFIG]
+        paths = [path for flag in typed if flag.name == _CONFIG for path in flag.values]
         if len(paths) > 1:
             raise StartupError(f"{_CONFIG} is given twice")
         path = paths[0] if paths else os.environ.get(CONFIG_VARIABLE)
         filed = list(read_config(path, self._takes)) if path else []
-        self._check(filed, f" (in {path})")
-        if any(flag.name == _CONFIG for flag in filed):
-            raise StartupError(f"{_CONFIG} {path} cannot name another file")
         if not alone and not any(flag.name == _MODEL for flag in (*filed, *typed)):
             alone, typed = trailing_model(typed)
         typed += [Flag(_MODEL, (word,)) for word in alone]
-        if len({flag.values for flag in typed if flag.name == _MODEL}) > 1:
-            raise StartupError("more than one model is given, or a flag has a value too many")
-        overridden = {flag.switch for flag in typed}
-        return [flag for flag in filed if flag.switch not in overridden], typed
+        overridden = {flag.switch for flag in typed} - {_CONFIG}
+        return Given([flag for flag in filed if flag.switch not in overridden], typed)
 
-    def translate(self, filed: list[Flag], typed: list[Flag]) -> Line:
-        given = objects.assemble([*filed, *typed])
-        by_name = {flag.name: flag for flag in given}
-        last = {flag.switch: flag for flag in given}
-        typed_names = {flag.name.partition(".")[0] for flag in typed}
+    def translate(self, given: Given) -> Line:
+        self._check(given)
+        flags = objects.assemble([*given.filed, *given.typed])
+        by_name = {flag.name: flag for flag in flags}
+        last = {flag.switch: flag for flag in flags}
+        typed_names = {flag.name.partition(".")[0] for flag in given.typed}
         ours: list[Flag] = []
         notices: list[str] = []
-        for flag in given:
+        for flag in flags:
             if flag is not last[flag.switch] and self._takes(flag.name) is not Takes.SEVERAL:
                 continue
             for meant in vllm.translate(flag, by_name):
@@ -67,13 +67,22 @@ class Reader:
                     raise StartupError(f"{flag.name} is not a flag of this command")
         # Dotted ones last, so that they add to an object wherever it stands on the line.
         ours = objects.assemble(sorted(ours, key=lambda flag: "." in flag.name))
-        flags = [flag for flag in ours if flag.name not in (_MODEL, _CONFIG)]
-        return Line(by_name[_MODEL].values if _MODEL in by_name else (), flags, notices)
+        ours = [flag for flag in ours if flag.name not in (_MODEL, _CONFIG)]
+        return Line(by_name[_MODEL].values if _MODEL in by_name else (), ours, notices)
 
-    def _takes(self, name: str) -> Takes:
-        return Takes.ONE if "." in name else self._known.get(name, Takes.NOTHING)
+    def _takes(self, name: str) -> Takes | None:
+        head, dot, _ = name.partition(".")
+        return Takes.ONE if dot and head in self._known else self._known.get(head)
 
-    def _check(self, flags: Sequence[Flag], where: str) -> None:
+    def _check(self, given: Given) -> None:
+        self._check_each(given.typed, "")
+        self._check_each(given.filed, f" in the {_CONFIG} file")
+        if any(flag.name == _CONFIG for flag in given.filed):
+            raise StartupError(f"the {_CONFIG} file cannot name another file")
+        if len({flag.values for flag in given.typed if flag.name == _MODEL}) > 1:
+            raise StartupError("more than one model is given, or a flag has a value too many")
+
+    def _check_each(self, flags: Sequence[Flag], where: str) -> None:
         for before, flag in pairwise([Flag(""), *flags]):
             name = flag.name.partition(".")[0]
             if name not in self._known:

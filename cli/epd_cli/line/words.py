@@ -55,8 +55,13 @@ def sized(word: str) -> str:
     return str(int(Decimal(size[1]) * unit))
 
 
-def group(words: Sequence[str], takes: Callable[[str], Takes]) -> tuple[list[str], list[Flag]]:
-    """The words that stand alone, and the flags."""
+def group(
+    words: Sequence[str], takes: Callable[[str], Takes | None]
+) -> tuple[list[str], list[Flag]]:
+    """The words that stand alone, and the flags. `takes` gives None for a name that is no flag.
+
+    A flag is never another's value: `--api-key $UNSET --port 80` must not make two keys of them.
+    """
     alone: list[str] = []
     flags: list[Flag] = []
     rest = deque(words)
@@ -67,15 +72,20 @@ def group(words: Sequence[str], takes: Callable[[str], Takes]) -> tuple[list[str
         if not _FLAG.match(word):
             alone.append(word)
             continue
-        name, equals, attached = re.sub(r"^-O(?=\w)", "-O=", word).partition("=")
-        name, values = long_form(name), [attached] if equals else []
-        kind = takes(name)
-        if kind is not Takes.NOTHING and not values and rest:
+        name, values = _split(word)
+        kind = takes(name) or Takes.NOTHING
+        if kind is not Takes.NOTHING and not values and rest and not takes(_split(rest[0])[0]):
             values.append(rest.popleft())
         while kind is Takes.SEVERAL and rest and not _FLAG.match(rest[0]):
             values.append(rest.popleft())
         flags.append(Flag(name, tuple(values)))
     return alone, flags
+
+
+def _split(word: str) -> tuple[str, list[str]]:
+    """A flag's name, and the value that is attached to it, as in `--port=80` and `-O3`."""
+    name, equals, attached = re.sub(r"^-O(?=\w)", "-O=", word).partition("=")
+    return long_form(name), [attached] if equals else []
 
 
 def trailing_model(flags: Sequence[Flag]) -> tuple[list[str], list[Flag]]:
