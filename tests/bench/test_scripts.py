@@ -27,6 +27,10 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
         ),
         ("rank_weights.py --model", r"rank 0 of 2: layers .* \(5\d\.\d%\), .*\nrank 1 of 2"),
         ("lora.py --tiny --model", r"none loaded .* 1\.00\n(?s:.*)base and 3 adapters .* \d\.\d\d"),
+        (
+            "kv_restart.py --tiny --topology epd --model",
+            r"restart: .* 0 units encoded\n.* [1-9]\d* units encoded\nSame bits as cold",
+        ),
         ("weights_read.py --model", r"int8, [\d.]+ MB"),
         ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
     ],

@@ -4,8 +4,11 @@ from dataclasses import replace
 import pytest
 
 from epd.errors import StartupError
+from epd.host import memory_bytes
 from epd.memory import Footprint
 from epd.roles import Roles
+from epd.settings import EngineSettings
+from epd_cli.machine import check_host_caches
 from epd_cli.placement import DeviceMemory, fitting_length, place
 from epd_cli.settings import ServeSettings
 
@@ -117,3 +120,10 @@ def test_counts_follow_the_roles(topology, vision_bytes, workers):
     footprint = Footprint(vision_bytes, 1, 1, 1)
     placement = placed(cards(8), footprint, topology=topology, encoders=3, decodes=2)
     assert Counter(worker.roles.initials for worker in placement.workers) == workers
+
+
+def test_host_caches_that_together_exceed_the_memory_are_refused_by_their_flag():
+    settings = EngineSettings(kv_host_cache_bytes=memory_bytes() // 2)
+    check_host_caches(settings, pools=2)
+    with pytest.raises(StartupError, match=r"--kv-host-cache-bytes .* 3 x"):
+        check_host_caches(settings, pools=3)

@@ -1,5 +1,6 @@
-"""A small file system of our own, which really fills up and really becomes read-only."""
+"""Disks that really fill up, become read-only, hang or fall behind."""
 
+import asyncio
 import contextlib
 import shutil
 import subprocess
@@ -7,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+
+from epd.disk.folder import BoundedFolder
+from epd.transfer.tiers.writer import TierWriter
 
 _SCRIPT = """mount -t tmpfs -o size=$1 none "$0" && echo &&
 while read options; do mount -o remount,$options "$0" && echo || exit; done"""
@@ -41,3 +45,13 @@ def small_disk(folder, size_bytes):
         if not sh.stdout.readline():
             pytest.skip("this user may not mount in a namespace")
         yield Mount(Path(f"/proc/{sh.pid}/root{folder}"), sh)
+
+
+def hang_writes(fifo):
+    """A `prepare` hook. Every write to a cache folder opens `fifo`, and so never returns."""
+    BoundedFolder.write = lambda *_: fifo.read_bytes()
+
+
+def write_only_when_drained():
+    """A `prepare` hook. It stands for a folder that has fallen behind."""
+    TierWriter.run = lambda _: asyncio.Event().wait()
