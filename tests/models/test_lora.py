@@ -1,12 +1,15 @@
 """LoRA adapters in this process: PEFT's merged model is the oracle, and a mix keeps the bits."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
 import torch
 
 from epd.engine.step import Chunk, Decodes, FirstToken, Step
+from epd.errors import StartupError
+from epd.models import adapter_weights
 from epd.models.adapter_weights import load_adapters
 from epd.models.registry import open_model
 from epd.plan import Sampling, text_positions
@@ -167,3 +170,10 @@ def test_three_ranks_give_the_bits_of_one(family, folder_of, oracle_of, adapter_
     three = Bench(folder_of(family), folders, graphs=True, ranks=3)
     with three.worker:
         assert three.answers(*names) == Bench(folder_of(family), folders).answers(*names)
+
+
+def test_ranks_that_read_different_weights_do_not_start(folder_of, adapter_of, monkeypatch):
+    numbers = itertools.count()
+    monkeypatch.setattr(adapter_weights, "_digest", lambda factors: str(next(numbers)))
+    with pytest.raises(StartupError, match=r"'a' .* its files changed while the ranks read them"):
+        Bench(folder_of("qwen2"), {"a": adapter_of("qwen2")[0]}, ranks=2)

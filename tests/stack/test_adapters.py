@@ -5,11 +5,14 @@ import shutil
 from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 from epd.client import Client
 from epd.errors import InvalidRequest
 from epd.models.registry import open_model
 from epd.pool_size import PoolNeeds
+from epd_cli.main import app
+from epd_cli.terminal.gateway import printable
 from tests.support import families
 from tests.support.adapters import flag, write_adapter
 from tests.support.client import eventually
@@ -102,6 +105,13 @@ def test_grpc_serves_them_too(fleet):
     assert reply.usage.model == "charts"
     logprobs = [delta.logprob for delta in reply.choices[0].deltas]
     assert logprobs == [token["logprob"] for token in over_rest.tokens]
+
+
+def test_the_terminal_asks_an_adapter(fleet):
+    answers = [fleet.ask(chat("Hi", model=model, ignore_eos=False)).text for model in MODELS]
+    line = ["chat", "Hi", "--adapter", "sql", "--max-tokens", "8", "--url", fleet.url]
+    assert CliRunner().invoke(app, line).stdout.strip() == printable(answers[1]).strip()
+    assert answers[0] != answers[1]
 
 
 def test_scoring_an_adapters_answer_gives_the_logprobs_that_it_was_made_with(fleet):

@@ -49,8 +49,9 @@ def _pictures(folder: Path, prompt: str, asking: Asking) -> Iterator[Item]:
         return CHAT, chat_body([user_message([image_part(path, asking)], prompt)], asking)
 
     settings = dict(vars(asking))
-    if asking.reasoning_effort is None:  # so that results from before this flag keep their ids
-        del settings["reasoning_effort"]
+    for later in ("reasoning_effort", "adapter"):
+        if settings[later] is None:  # so that results from before that flag keep their ids
+            del settings[later]
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)
         is_hidden = any(part.startswith(".") for part in name.parts)

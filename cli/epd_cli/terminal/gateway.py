@@ -105,4 +105,5 @@ def chat_body(messages: list[Json], asking: Asking) -> Json:
     system = [{"role": "system", "content": asking.system}] if asking.system else []
     limits = {"max_tokens": asking.max_tokens, "temperature": asking.temperature}
     effort = {"reasoning_effort": asking.reasoning_effort} if asking.reasoning_effort else {}
-    return {"messages": [*system, *messages], **limits, **effort}
+    model = {"model": asking.adapter} if asking.adapter else {}
+    return {"messages": [*system, *messages], **limits, **effort, **model}

@@ -41,3 +41,4 @@ class Asking:
     reasoning_effort: str | None = option(
         None, "How much a model that thinks may do so: none, minimal, low, medium or high."
     )
+    adapter: str | None = option(None, "The LoRA adapter to ask. Default: the base model.")

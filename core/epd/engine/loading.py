@@ -50,6 +50,8 @@ def load_runner(
     limits = _limits(settings, max_model_len, device.tuning, decodes)
     device.reserve_peak_memory()  # of an encoder in this process
     adapters = load_adapters(settings.lora_modules, model, device.kernels)
+    if adapters and group:
+        adapters.check_same(group.exchange("adapters", adapters.digests))
     weights = Weights(model.checkpoint.weight_files)
     quantization = compute.device.quantization
     load = Loader(weights, device.kernels, quantization, group=group, adapters=adapters)

@@ -1,6 +1,7 @@
 """Reads LoRA adapters' values, checks them, and names each adapter by its digest."""
 
 import contextlib
+import logging
 import struct
 from collections.abc import Mapping, Sequence
 
@@ -15,6 +16,8 @@ from epd.models.networks.lora import Adapters, Factors
 from epd.models.networks.weights import Weights
 from epd_kernels.ops import Kernels
 
+log = logging.getLogger(__name__)
+
 _DIGEST_KIND = "adapter/1"
 """Raised by any change that moves an adapter's bits and not the base model's."""
 
@@ -23,6 +26,8 @@ def load_adapters(values: Sequence[str], model: Model, kernels: Kernels) -> Adap
     """Those of --lora-modules, for a `Loader` to build into the layers."""
     read = {each.name: _read(each, model, kernels.dtype) for each in open_adapters(values, model)}
     digests = {name: _digest(factors) for name, factors in read.items()}
+    for name, digest in digests.items():
+        log.info("Adapter %r: %d projections, digest %.16s", name, len(read[name]), digest)
     return Adapters(read, digests, model.within_language, kernels) if read else None
 
 
@@ -33,8 +38,9 @@ def _read(adapter: Adapter, model: Model, dtype: torch.dtype) -> dict[str, Facto
         with weights.kept_open():
             if adapter.saved_head:
                 _check_head(weights, adapter.saved_head, model)
-            read = ((each, _factors(weights, each, dtype)) for each in adapter.updates)
-            return {each.projection: factors for each, factors in read if each.projection}
+            read = [(each.projection, _factors(weights, each, dtype)) for each in adapter.updates]
+        _check_untrained(adapter.name, [each for inside, each in read if not inside], model)
+        return {projection: factors for projection, factors in read if projection}
     except StartupError as error:
         raise AdapterRefused(adapter.name, str(error)) from error
 
@@ -44,13 +50,19 @@ def _factors(weights: Weights, update: Update, dtype: torch.dtype) -> Factors:
     a, b = a.float() * update.scale, b.clone()
     if not all(factor.to(dtype).isfinite().all() for factor in (a, b)):
         raise StartupError(f"{update.module} holds NaN, or a value too large for {dtype}")
-    # A target such as "q_proj" matches in the tower too, where training on text leaves B at zero.
-    if update.projection is None and b.any():
-        raise StartupError(
-            f"it changes {update.module}, which is outside the language model. All adapters share "
-            "the base model's vision tower and connector: merge this one, or train it without those"
-        )
     return Factors(update.module, a, b)
+
+
+def _check_untrained(name: str, outside: Sequence[Factors], model: Model) -> None:
+    """A target such as "q_proj" matches in the tower too, where training on text leaves B at 0."""
+    if trained := next((each.module for each in outside if each.b.any()), None):
+        raise StartupError(
+            f"it changes {trained}, which is outside the language model "
+            f"({' or '.join(model.language_prefixes)}). Adapters share the base model's vision "
+            "tower and connector: merge this one, or train it without those"
+        )
+    if outside:
+        log.info("Adapter %r: %d modules outside the language model are zero", name, len(outside))
 
 
 def _check_head(weights: Weights, name: str, model: Model) -> None:

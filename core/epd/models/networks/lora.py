@@ -5,7 +5,7 @@ but its own adapter. Whatever must change no sum is -0.0, since adding 0.0 would
 product of a row without an adapter, and the padding up to another adapter's rank.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -106,13 +106,19 @@ class Adapters:
         up = grouped([pad(b, (0, rank - len(a)), value=-0.0) for a, b in stacked.values()])
         return LowRank(self._rows, self._table(tuple(stacked)), down, up)
 
+    def check_same(self, by_rank: Iterable[Mapping[str, str]]) -> None:
+        """Each rank reads the files itself, and the worker announces one digest for all."""
+        for digests in by_rank:
+            for name, digest in self.digests.items():
+                if digests[name] != digest:
+                    raise AdapterRefused(name, "its files changed while the ranks read them")
+
     def check_all_used(self) -> None:
         """Call it once the decoder is loaded."""
         for name, unused in self._unused.items():
             for module, *_ in unused.values():
-                routed = "is a routed expert" if ".experts." in module else None
-                cause = routed or "is not a linear layer of this model"
-                raise AdapterRefused(name, f"it changes {module}, which {cause}")
+                what = "a routed expert" if ".experts." in module else "not a linear layer here"
+                raise AdapterRefused(name, f"it changes {module}, which is {what}")
 
     def _stacked(
         self, name: str, modules: Mapping[str, Split], inputs: int

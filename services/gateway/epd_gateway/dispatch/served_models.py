@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from epd.errors import Unavailable
 from epd.status import UnknownModel
 from epd_gateway.dispatch.cluster import Cluster
 
@@ -27,7 +28,20 @@ class ServedModels:
         if not (adapter := self.adapter_of(name)):
             return
         cluster = self._cluster
-        await cluster.wait_for(lambda: adapter in self.adapters or cluster.group(media=False))
+
+        def is_settled() -> bool:
+            wanted = adapter if adapter in self.adapters else ""
+            return cluster.group(media=False, adapter=wanted) is not None
+
+        try:
+            await cluster.wait_for(is_settled)
+        except Unavailable:
+            if cluster.group(media=False) is None:
+                raise
+            raise Unavailable(
+                f"no prefill and decode worker hold the same weights for the adapter {adapter!r} "
+                f"(--lora-modules); waited {cluster.wait_s:g} s (--worker-wait-s)"
+            ) from None
         if adapter not in self.adapters:
             known = [repr(each) for each in (*self.names, *self.adapters)]
             subject = "the only model here is" if len(known) == 1 else "the models here are"
