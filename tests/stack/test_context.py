@@ -61,8 +61,9 @@ def test_epd_serve_shortens_only_its_workers_to_fit(tiny_vlm, monkeypatch):
     async def note(children, stages, *rest):
         lengths.update({c.name: c.environment.get("EPD_MAX_MODEL_LEN") for c in stages[-1]})
 
-    def short_of_memory(layout, footprint, devices, max_len, may_shorten):
-        return place(layout, footprint, devices, 512 if may_shorten else max_len, may_shorten=False)
+    def short_of_memory(layout, footprint, devices, max_len, may_shorten, ranks):
+        length = 512 if may_shorten else max_len
+        return place(layout, footprint, devices, length, may_shorten=False, ranks=ranks)
 
     monkeypatch.setattr(serve, "_supervise", note)
     monkeypatch.setattr(serve, "place", short_of_memory)
