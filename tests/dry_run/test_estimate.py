@@ -74,6 +74,4 @@ def test_a_worker_takes_no_more_than_its_estimate_and_not_far_less(
         model = with_one_layer_of_each_kind(model)
     estimate = Footprint.estimate(model, compute, on_gpu=True).total_bytes(roles, 32768)
     excess = estimate - measured(model, roles, 32768, compute)
-    # The estimate counts the output head, which a worker that only prefills does not load.
-    head = 2 * model.language.ends.linear_parameters(model.language) if initials == "p" else 0
-    assert head < excess < head + max(MOST_EXCESS_BYTES, estimate / 4)
+    assert 0 < excess < max(MOST_EXCESS_BYTES, estimate / 4)
