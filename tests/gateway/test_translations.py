@@ -166,6 +166,7 @@ SAME = [
         {"input": [says({"type": "input_file", "file_data": "AAAA", "filename": "a"})]},
         {"messages": [says({"type": "file", "file": {"file_data": URL, "filename": "a"}})]},
     ),
+    (ChatBody, {"messages": [says(IMAGE | {"file_id": "a"})]}, {"messages": [says(IMAGE)]}),
     (MessagesBody, OURS, OURS),
     (MessagesBody, {"metadata": {"user_id": "a"}, "context_management": KEEP}, {}),
     (MessagesBody, {"stop_sequences": ["a"], "max_tokens": 5}, {"stop": "a", "max_tokens": 5}),

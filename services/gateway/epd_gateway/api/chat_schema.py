@@ -71,14 +71,18 @@ class _FileFields(_Sized):
     file_url: str | None = None
     filename: str = Field("", max_length=1024)
 
-    unsupported: ClassVar = {"file_id": Unsupported(EMPTY, INLINE_FILES)}
+    def _lack(self, message: str) -> ValueError:
+        """For a part without content. Beside content, an id is only a client's own note."""
+        if "file_id" in (self.model_extra or ()):
+            return FieldError("file_id", f" is not supported; use {INLINE_FILES}")
+        return ValueError(message)
 
 
 class AttachedFile(_FileFields):
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
         if (self.file_data is None) == (self.file_url is None):
-            raise ValueError("give either file_data or file_url")
+            raise self._lack("give either file_data or file_url")
         return self
 
 
@@ -89,11 +93,11 @@ class Part(_FileFields):
     thinking: str | None = None
     image_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
     video_url: Annotated[MediaUrl | None, BeforeValidator(_as_media_url)] = None
-    file: AttachedFile | None = None
+    file: Annotated[AttachedFile | None, BeforeValidator(lambda file: file or None)] = None
     detail: Detail = "auto"
 
     spellings: ClassVar = {"reasoning": renamed("thinking")}
-    unsupported: ClassVar = _FileFields.unsupported | dict.fromkeys(
+    unsupported: ClassVar = dict.fromkeys(
         ("audio_url", "input_audio", "image", "images", "image_embeds", "video"),
         Unsupported(EMPTY),
     )
@@ -113,7 +117,7 @@ class Part(_FileFields):
     @model_validator(mode="after")
     def _has_only_its_content(self) -> Self:
         if (holder := self._holder) is None:
-            raise ValueError(f"a part of this type needs `{_HOLDERS[self.type][0]}`")
+            raise self._lack(f"a part of this type needs `{_HOLDERS[self.type][0]}`")
         for name in self.model_fields_set.intersection(_CONTENTS) - {holder}:
             other = getattr(self, name)
             if other.url if isinstance(other, MediaUrl) else other:

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import or_
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, PlainValidator
+from pydantic import BaseModel, Field, PlainValidator
 
 from epd.errors import InvalidRequest
 from epd_gateway.api.schema import ChatBody, GenerationBody
@@ -23,6 +23,8 @@ class TranslatedBody(GenerationBody, ChatOptions):
 
     What else a chat takes or refuses is refused, so no field that is added there is lost here.
     """
+
+    max_tokens: int | None = Field(None, ge=1)
 
     unsupported: ClassVar[Mapping[str, Unsupported]] = {}
 

@@ -67,7 +67,7 @@ class MessagesBody(TranslatedBody):
     )
     tool_choice: Annotated[
         _Choice, BeforeValidator(_as_choice, json_schema_input_type=AnthropicToolChoice)
-    ] = _Choice(type="auto")
+    ] = Field(default_factory=lambda: _Choice(type="auto"))
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # where `output_config.format` used to be

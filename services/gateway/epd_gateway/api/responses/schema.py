@@ -102,8 +102,8 @@ class ResponsesBody(TranslatedBody):
     tools: list[Annotated[Tool, client_tool("function")]] = Field(
         [], max_length=MAX_TOOLS, fail_fast=True
     )
-    tool_choice: Annotated[ResponsesToolChoice, BeforeValidator(as_tool_choice)] = (
-        ResponsesToolChoice(type="auto")
+    tool_choice: Annotated[ResponsesToolChoice, BeforeValidator(as_tool_choice)] = Field(
+        default_factory=lambda: ResponsesToolChoice(type="auto")
     )
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
