@@ -58,6 +58,7 @@ def _only_json(name: str, level: str) -> Iterator[None]:
     def copy(descriptor: int) -> TextIO:
         return os.fdopen(os.dup(descriptor), "w")
 
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # each redraw would be a record
     logs.configure(name, level, "json", copy(2))
     handler = logging.StreamHandler(copy(1))
     handler.setFormatter(logs.JsonLines(name))
