@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from epd.roles import Roles
 
-BUSY = 0.8
-"""From this load on, a role's requests begin to wait, and it asks for another worker."""
+BUSY = 0.5
+"""From this load on, most of a role's requests find it at work, and it asks for another worker."""
 
 SPARING = 0.9
 """A role gives up a worker only if that leaves its load below this."""

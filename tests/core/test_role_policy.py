@@ -56,7 +56,7 @@ def layout_of(peers):
         ("e/p/d/d/d/d/d/d", {"encoder": 2.3, "prefill": 2.6, "decode": 0.4}, "e/e/e/p/p/p/p/d"),
         ("e/e/e/p/p/p/p/d", {"prefill": 0.6, "decode": 4.5}, "e/p/d/d/d/d/d/d"),
         # Nobody waits, nobody can be spared, or little would be won.
-        ("e/p/p/p/d", {"encoder": 0.7}, "e/p/p/p/d"),
+        ("e/p/p/p/d", {"encoder": 0.4}, "e/p/p/p/d"),
         ("e/p/p/d", {"encoder": 3, "prefill": 1.0}, "e/p/p/d"),
         ("e/p/p/d", {"encoder": 0.9, "prefill": 0.7}, "e/p/p/d"),
         # Workers with fixed roles count, and stay.

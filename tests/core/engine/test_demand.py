@@ -16,7 +16,10 @@ def test_a_prompt_counts_for_prefill_only_as_far_as_its_inputs_are_at_hand():
     prompt = bench.add(range(11))
     assert demand(bench) == (IDLE, 0)
     prompt.allowed = 4
-    assert demand(bench) == (Work(1, backlog_s=0.4), 0)
+    assert demand(bench) == (Work(0, backlog_s=0.4), 0)
+    step = bench.scheduler.schedule()
+    assert demand(bench) == (Work(0.75), 0)  # a quarter of a step, in a third of its time
+    bench.compute(step)
     bench.finish()
     assert demand(bench) == (IDLE, 0)
 
@@ -26,7 +29,7 @@ def test_decode_is_as_full_as_its_places_or_its_pool_and_more_if_streams_keep_ot
     for n in range(2):
         bench.add([n], max_tokens=20)
     bench.step()
-    assert demand(bench) == (IDLE, 0.5)
+    assert demand(bench) == (IDLE, 0.75)  # half of the places, in steps that are two thirds as long
     for n in range(2, 6):
         bench.add([n], max_tokens=20)
     bench.step()
@@ -35,7 +38,7 @@ def test_decode_is_as_full_as_its_places_or_its_pool_and_more_if_streams_keep_ot
     small = Bench(blocks=8, max_num_seqs=4)
     small.add(range(23), max_tokens=5)
     small.step()
-    assert demand(small) == (IDLE, 0.75)
+    assert demand(small) == (IDLE, 0.9)  # three quarters of the pool
 
 
 def test_decode_is_not_blamed_for_a_queue_behind_prompts_that_wait_for_other_stages():
