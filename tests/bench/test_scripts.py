@@ -31,6 +31,10 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
             "kv_restart.py --tiny --topology epd --model",
             r"restart: .* 0 units encoded\n.* [1-9]\d* units encoded\nSame bits as cold",
         ),
+        (
+            "role_switching.py --jobs 1 --utilization 0.8 --splits 1 --tiny",
+            r"1/1/2 .*\nall in each .*\nautomatic +[1-9].*\nIts splits: .*\nAutomatic roles reach",
+        ),
         ("weights_read.py --model", r"int8, [\d.]+ MB"),
         ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
     ],

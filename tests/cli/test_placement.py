@@ -127,3 +127,22 @@ def test_host_caches_that_together_exceed_the_memory_are_refused_by_their_flag()
     check_host_caches(settings, pools=2)
     with pytest.raises(StartupError, match=r"--kv-host-cache-bytes .* 3 x"):
         check_host_caches(settings, pools=3)
+
+
+def test_each_automatic_worker_is_given_room_for_every_role():
+    workers = placed(cards(24, 24, 24), workers_auto=3).workers
+    assert {(w.roles, w.switches) for w in workers} == {(Roles.ALL, True)}
+    assert len({worker.device for worker in workers}) == 3
+    with pytest.raises(StartupError, match=r"--workers-auto 4 needs about 19\.\d+ GiB for each"):
+        placed(cards(24, 24, 24), workers_auto=4)
+
+
+@pytest.mark.parametrize(
+    "flag", [{"topology": "epd"}, {"encoders": 2}, {"decode_tensor_parallel_size": 2}], ids=str
+)
+def test_a_flag_that_fixes_roles_is_refused_beside_automatic_ones(flag):
+    ServeSettings(**flag).check()
+    with pytest.raises(
+        StartupError, match=f"cannot go with --{next(iter(flag)).replace('_', '.')}$"
+    ):
+        ServeSettings(workers_auto=4, **flag).check()

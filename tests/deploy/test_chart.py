@@ -78,7 +78,7 @@ def test_it_lints(values):
     assert "0 chart(s) failed" in helm("lint", "--strict", CHART, values=values)
 
 
-@pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd"])
+@pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd", "auto"])
 def test_each_topology_has_its_deployments_with_a_card_a_budget_and_an_autoscaler(topology):
     objects = render(EVERYTHING | {"topology": topology})
     workers = [name for name in SERVICES[1:] if ("Deployment", f"epd-{name}") in objects]

@@ -113,7 +113,7 @@ def test_a_worker_of_several_ranks_gets_its_cards_and_shared_memory_for_nccl():
     assert int(services["namespaces"]["shm_size"]) >= 1 << 30
 
 
-@pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd"])
+@pytest.mark.parametrize("topology", ["e/p/d", "e/pd", "ep/d", "epd", "p/d", "pd", "auto"])
 def test_each_topology_runs_its_workers_and_fits_them_on_one_card(topology):
     services = resolve(*GPU, EPD_TOPOLOGY=topology)
     workers, roles = running(services)

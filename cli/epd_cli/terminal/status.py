@@ -74,7 +74,7 @@ def _row(worker: Json) -> list[str]:
         worker["id"],
         worker["address"],
         worker["state"],
-        "+".join(worker.get("accepting", worker["roles"])) or "-",
+        "+".join(worker["accepting"] if "accepting" in worker else worker["roles"]) or "-",
         device if kernels == device else f"{device} ({kernels})",
         str(load["running"]),
         str(load["waiting"] + load["queued_units"]),

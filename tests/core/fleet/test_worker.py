@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from epd import wire
@@ -18,7 +20,9 @@ class Echo:
             await context.write(decode_pb2.DecodeResponse())
 
 
-async def test_a_role_that_is_no_longer_accepted_takes_no_new_call_and_finishes_its_own():
+@pytest.fixture
+async def served():
+    """A worker, and a function that calls it to decode."""
     server, channels = Server(None), Channels(FleetSettings())
     identity = worker_pb2.Worker(roles=wire.roles_to_proto(Roles.LANGUAGE))
     worker = Worker(identity, server, Counters())
@@ -30,8 +34,14 @@ async def test_a_role_that_is_no_longer_accepted_takes_no_new_call_and_finishes_
         method = DecodeServiceStub(channels.to(address)).Decode
         return StreamCall(address, method, channels, decode_pb2.DecodeRequest())
 
+    yield worker, call
+    await server.drain(0)
+
+
+async def test_a_role_that_is_no_longer_accepted_takes_no_new_call_and_finishes_its_own(served):
+    worker, call = served
     await (running := call()).receive()
-    worker.accepting = Roles.PREFILL
+    worker.accept(Roles.PREFILL, drain_timeout_s=600)
     assert list(worker.describe().accepting) == [worker_pb2.ROLE_PREFILL]
     assert len(worker.describe().roles) == 2
     with pytest.raises(Refused, match="does not accept"):
@@ -39,4 +49,17 @@ async def test_a_role_that_is_no_longer_accepted_takes_no_new_call_and_finishes_
     running.send(decode_pb2.DecodeRequest())
     await running.receive()
     running.close(), refused.close()
-    await server.drain(0)
+
+
+async def test_a_call_that_outlasts_the_drain_is_sent_elsewhere_unless_its_role_is_back(served):
+    worker, call = served
+    await (running := call()).receive()
+    worker.accept(Roles.PREFILL, drain_timeout_s=0.01)
+    worker.accept(Roles.DECODE, drain_timeout_s=0.01)
+    await asyncio.sleep(0.05)
+    running.send(decode_pb2.DecodeRequest())
+    await running.receive()
+    worker.accept(Roles.PREFILL, drain_timeout_s=0.01)
+    with pytest.raises(Refused, match="has left this role"):
+        await running.receive()
+    running.close()
