@@ -11,6 +11,7 @@ import heapq
 import os
 import re
 import secrets
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -34,7 +35,7 @@ class BoundedFolder:
     """Every method but `path` blocks and may raise `OSError`. Only one thread may write."""
 
     def __init__(self, root: Path, capacity_bytes: int, names: str) -> None:
-        """It touches no file unless its name matches the pattern `names`."""
+        """It counts and evicts only the files whose names match the pattern `names`."""
         self._root = root
         self._claims = root.with_name(f"{root.name}.claims")
         self._capacity_bytes = capacity_bytes
@@ -71,6 +72,11 @@ class BoundedFolder:
             for file in files:
                 if file.path.endswith(endings):
                     Path(file.path).unlink(missing_ok=True)
+
+    def remove_all(self) -> None:
+        """As far as we may. Each writer then finds its claim gone, and makes another."""
+        for folder in (self._root, self._claims):
+            shutil.rmtree(folder, ignore_errors=True)
 
     def _renew_claim(self) -> bool:
         try:

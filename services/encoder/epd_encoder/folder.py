@@ -6,7 +6,6 @@ A file is `embeddings-v1/<first byte of the key>/<key>.safetensors`, in hex. It 
 
 import asyncio
 import logging
-import shutil
 from pathlib import Path
 
 import safetensors
@@ -29,8 +28,7 @@ _MAX_BACKLOG_BYTES = 256 << 20
 
 class EmbeddingFolder:
     def __init__(self, path: Path, capacity_bytes: int) -> None:
-        self._root = path / f"embeddings-v{FORMAT}"
-        self._files = BoundedFolder(self._root, capacity_bytes, names=".+")
+        self._files = BoundedFolder(path / f"embeddings-v{FORMAT}", capacity_bytes, names=".+")
         self._capacity_bytes = capacity_bytes
         self._readers = DiskThreads(4, READ_TIMEOUT_S)
         self._writer = DiskThreads(1, WRITE_TIMEOUT_S)
@@ -58,7 +56,7 @@ class EmbeddingFolder:
     async def clear(self) -> None:
         await self.flush()
         try:
-            await self._writer.call(shutil.rmtree, self._root, True)
+            await self._writer.call(self._files.remove_all)
         except TimeoutError:
             raise Unavailable("--cache-dir does not answer") from None
 
