@@ -1,17 +1,23 @@
 from collections import Counter
 
+import pytest
+
 from tests import chaos
 
 
-def test_a_short_chaos_run_loses_nothing(tiny_vlm):
-    outcome = chaos.run(
-        tiny_vlm, 300, seed=1, distinct=60, faults={"kill": 3, "drain": 1, "pause": 1}
-    )
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(("fleet", "requests"), [("fixed", 300), ("auto", 150)])
+def test_a_short_chaos_run_loses_nothing(tiny_vlm, tmp_path, fleet, requests):
+    faults = {"kill": 3, "drain": 1, "pause": 1}
+    outcome = chaos.run(tiny_vlm, tmp_path, fleet, requests, seed=1, distinct=60, faults=faults)
     assert outcome.failures == []
-    assert outcome.counts["equal"] > 250
+    assert outcome.counts["equal"] > requests * 5 / 6
 
 
-def test_a_run_that_kills_no_worker_or_resumes_nothing_fails():
+def test_a_run_that_leaves_a_fault_or_a_feature_out_fails():
     harmless = chaos.Outcome(faults=Counter({"pause d": 3, "kill redis": 1}))
-    assert harmless.shortcomings() == ["no worker was killed", "no request resumed"]
-    assert chaos.Outcome(Counter(recoveries=1), Counter({"kill p": 1})).shortcomings() == []
+    assert len(harmless.shortcomings("auto")) == 7
+    counts = Counter({"recoveries": 1, "by an adapter": 1, "folder hits": 1})
+    thorough = chaos.Outcome(counts, Counter({"kill p": 1, "kill rank": 1, "damage folder": 1}))
+    assert thorough.shortcomings("fixed") == []
+    assert thorough.shortcomings("auto") == ["no worker changed its role"]
