@@ -28,7 +28,7 @@ from epd_gateway.api.responses.schema import ResponsesBody
 from epd_gateway.api.sse import EventStream
 from epd_gateway.api.transcript import Transcripts
 from epd_gateway.budget import Account, MemoryBudget
-from epd_gateway.output import Delta, Origin, Started, Summary
+from epd_gateway.output import CallDelta, Delta, Origin, Started, Summary
 from epd_gateway.request import Function
 from epd_gateway.text.calls.json_calls import TAGGED
 from epd_gateway.text.calls.parser import CallParser
@@ -166,6 +166,13 @@ def test_a_messages_events_add_up_to_it(deltas):
     for sent, arguments in zip(inputs, calls, strict=True):
         assert arguments != ARGUMENTS or sent == json.loads(ARGUMENTS)
     assert (whole.usage.input_tokens, whole.usage.cache_read_input_tokens) == (2, 1)
+
+
+@pytest.mark.parametrize("arguments", ["{oops}", '{"a": NaN}', "[1]"])
+def test_arguments_that_are_no_object_do_not_break_the_message(arguments):
+    deltas = [token(0, calls=(CallDelta(0, "id", "look", arguments),), finish="tool_calls")]
+    (call,) = Run(MessageAnswer, MessagesBody(messages=HI), deltas).whole()["content"]
+    assert call["input"] == {"arguments": arguments}
 
 
 def test_a_text_has_the_logprobs_of_its_silent_tokens_and_none_of_the_thinking():

@@ -157,6 +157,12 @@ async def test_a_request_that_stops_gets_a_408_wherever_it_stops(start):
         assert (status, "--client-timeout-s" in message, await rest(reader)) == (408, True, b"")
 
 
+async def test_a_408_has_the_shape_of_the_api_that_was_called(start):
+    reader, _ = await start(client_timeout_s=1).open(post(9, path=b"/v1/messages?beta=true"))
+    status, body = await reply(reader)
+    assert (status, json.loads(body)["error"]["type"]) == (408, "timeout_error")
+
+
 async def test_a_trickle_is_cut_off_and_a_slow_steady_upload_is_not(start):
     door = start(client_timeout_s=1)
     dripping, drip = await door.open(post(10**6))

@@ -88,12 +88,13 @@ def _content(block: Block) -> Json:
 
 def _input(block: Block) -> object:
     """It must be an object. Of a call that was cut off, it is what the SDK makes of the stream."""
-    if not block.is_cut:
-        return Verbatim(block.data)
     try:
-        return from_json(block.data, allow_partial=True)
-    except ValueError:
-        return {}
+        parsed = from_json(block.data or b"{}", allow_inf_nan=False, allow_partial=block.is_cut)
+    except ValueError:  # the model spelt the call's tag out, and so got around the grammar
+        parsed = None
+    if not isinstance(parsed, dict):
+        return {"arguments": block.text}
+    return parsed if block.is_cut or not block.data else Verbatim(block.data)
 
 
 def _counts(prompt: int, cached: int, output: int) -> Json:

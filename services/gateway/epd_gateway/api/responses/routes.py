@@ -10,7 +10,10 @@ from epd_gateway.api.responses.schema import ResponsesBody
 from epd_gateway.api.tokens import CountResponse
 from epd_gateway.pipeline import Pipeline
 
-_STORED_PATHS = ("/responses/{rest:path}", "/conversations", "/conversations/{rest:path}")
+_STORED_PATHS = (
+    *("/responses/{id}", "/responses/{id}/{rest:path}"),
+    *("/conversations", "/conversations/{rest:path}"),
+)
 
 
 def response_routes(pipeline: Pipeline) -> APIRouter:
