@@ -54,8 +54,8 @@ async def seconds(
     http: httpx.AsyncClient, models: Sequence[str], prompt: int, answer: int
 ) -> float:
     async def ask(model: str) -> None:
-        body = {"model": model, "prompt": [100] * prompt, "cache_salt": secrets.token_hex(8)}
-        body |= {"max_tokens": answer, "ignore_eos": True, "temperature": 0}
+        body: dict[str, object] = {"model": model, "prompt": [100] * prompt, "temperature": 0}
+        body |= {"max_tokens": answer, "ignore_eos": True, "cache_salt": secrets.token_hex(8)}
         (await http.post("/v1/completions", json=body)).raise_for_status()
 
     started = time.perf_counter()

@@ -11,7 +11,9 @@ from epd.engine.step import Chunk, Decodes, FirstToken, Step
 from epd.errors import StartupError
 from epd.models import adapter_weights
 from epd.models.adapter_weights import load_adapters
+from epd.models.networks.lora import Adapters, Factors
 from epd.models.registry import open_model
+from epd.models.shards import Shard
 from epd.plan import Sampling, text_positions
 from tests.support import families, quantised
 from tests.support.adapters import edit_tensors, write_adapter
@@ -177,3 +179,19 @@ def test_ranks_that_read_different_weights_do_not_start(folder_of, adapter_of, m
     monkeypatch.setattr(adapter_weights, "_digest", lambda factors: str(next(numbers)))
     with pytest.raises(StartupError, match=r"'a' .* its files changed while the ranks read them"):
         Bench(folder_of("qwen2"), {"a": adapter_of("qwen2")[0]}, ranks=2)
+
+
+def test_a_zero_keeps_its_sign_in_a_base_row_and_under_another_adapters_rank(cpu):
+    """The narrow adapter's product underflows to -0.0, and its rank needs no padding."""
+
+    def signs(**ranks):
+        read = {
+            name: {"m": Factors("m", torch.full((rank, 1), 1e-30), torch.full((1, rank), -1e-30))}
+            for name, rank in ranks.items()
+        }
+        adapters = Adapters(read, dict.fromkeys(ranks, ""), str, cpu.kernels)
+        update = adapters.low_rank({"m": Shard().whole(1)}, 1)
+        adapters.select(torch.tensor([0, 1], dtype=torch.int32))
+        return update(torch.ones(2, 1), torch.full((2, 1), -0.0)).signbit().flatten().tolist()
+
+    assert signs(narrow=8) == signs(narrow=8, wide=16) == [True, True]

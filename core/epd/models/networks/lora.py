@@ -138,7 +138,7 @@ class Adapters:
             ups.append(take(b, rows).float())
         if not any(map(len, downs)):
             return None
-        return torch.cat(downs), torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+        return torch.cat(downs), torch.block_diag(*ups)
 
     def _table(self, numbers: tuple[int, ...]) -> Tensor:
         if numbers not in self._tables:
