@@ -29,8 +29,9 @@ def on_offer(api):
 def test_every_chunk_names_the_causes_with_which_the_reply_comes_again(api, body):
     body |= WARM | {"return_progress": True, "stream_options": {"include_usage": True}}
     chunks = list(api.events(body))
-    ((fingerprint, seed),) = {(chunk["system_fingerprint"], chunk["seed"]) for chunk in chunks}
-    assert (fingerprint, 0 <= seed < 2**53) == (on_offer(api), True)
+    fingerprint, seed = on_offer(api), chunks[0]["seed"]
+    assert all((c["system_fingerprint"], c["seed"]) == (fingerprint, seed) for c in chunks)
+    assert all(0 <= each < 2**53 for each in (seed if "prompt" in body else [seed]))
 
     again = api.post(body | {"seed": seed, "system_fingerprint": fingerprint, "stream": False})
     assert (again.json()["system_fingerprint"], again.json()["seed"]) == (fingerprint, seed)
@@ -43,9 +44,21 @@ def test_every_chunk_names_the_causes_with_which_the_reply_comes_again(api, body
     assert api.post(body | {"stream": False}).json()["seed"] != seed
 
 
-def test_a_given_seed_comes_back_as_it_was_given_and_equal_prompts_then_agree(api):
-    reply = api.post({"prompt": ["Once", "Once"]} | WARM | {"seed": -7}).json()
-    assert (reply["seed"], len({choice["text"] for choice in reply["choices"]})) == (-7, 1)
+@pytest.mark.parametrize("seed", [-7, 2**53 - 2])
+def test_a_given_seed_comes_back_as_it_was_given_and_equal_prompts_then_agree(api, seed):
+    reply = api.post({"prompt": ["Once", "Once"]} | WARM | {"seed": seed}).json()
+    assert (reply["seed"], len({choice["text"] for choice in reply["choices"]})) == (seed, 1)
+
+
+def test_each_prompt_of_a_list_may_have_its_own_seed(api):
+    body = {"prompt": ["Once"] * 3} | WARM
+    reply = api.post(body | {"seed": [0, 5, -1]}).json()
+    assert reply["seed"][:2] == [0, 5]
+    for seed, choice in zip(reply["seed"], reply["choices"], strict=True):
+        alone = api.post(body | {"prompt": "Once", "seed": seed}).json()
+        assert alone["choices"][0]["text"] == choice["text"]
+    for seeds in ([1, 2], [1, 2, "x"], [1, 2, 2**64], [[1], 2, 3]):
+        assert api.refusal(body | {"seed": seeds})["param"] == "seed"
 
 
 def test_grpc_names_and_pins_them_too(api, grpc_address):

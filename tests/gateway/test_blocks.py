@@ -34,7 +34,7 @@ from epd_gateway.text.calls.json_calls import TAGGED
 from epd_gateway.text.calls.parser import CallParser
 
 TOKENIZER = SimpleNamespace(token_bytes=lambda token: b"%d" % token)
-ORIGIN = Origin("fp", 7)
+ORIGIN = Origin("fp", (7,))
 RESPONSE_EVENT = TypeAdapter(openai.types.responses.ResponseStreamEvent)
 MESSAGE_EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)
 ARGUMENTS = '{"a": [1, "é\u2028"], "b": {}}'

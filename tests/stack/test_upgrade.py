@@ -149,6 +149,24 @@ def test_only_a_request_without_a_token_moves_to_the_other_group(
     fleet.assert_drains()
 
 
+@pytest.mark.parametrize("more_calls", [{"n": 2}, {"prompt_logprobs": 0}], ids=["n", "scored"])
+def test_a_request_that_a_draining_group_could_not_finish_moves_before_its_first_output(
+    new_fleet, new_gate, background, newer, more_calls
+):
+    gate = new_gate().shut()
+    fleet = new_fleet("epd", hooks={"epd": gate}, worker_wait_s=3, drain_timeout_s=200)
+    fleet.add("epd", model=newer)
+    _, new = offers(fleet)
+    body = chat("Go on", stream=True, **more_calls)
+    unanswered = background(answer, fleet, body)
+    eventually(gate.is_holding)
+
+    fleet.one("epd").signal(signal.SIGTERM)
+    eventually(lambda: offers(fleet) == [new])
+    gate.open()
+    assert unanswered.result() == answer(fleet, body | {"system_fingerprint": new})
+
+
 def test_a_request_that_kills_workers_does_not_go_from_group_to_group(new_fleet, newer, tmp_path):
     fleet = new_fleet("", worker_wait_s=1)
     models = (None, newer, checkpoints.idefics3(tmp_path, seed=2))

@@ -5,7 +5,7 @@ The values that are made for each token are named tuples, the quickest frozen va
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -38,7 +38,12 @@ class Origin:
     """
 
     system_fingerprint: str
-    seed: int
+    seeds: tuple[int, ...]  # one for each prompt
+
+    def fields(self) -> dict[str, Any]:
+        """As a reply names them, and as a request can give them back."""
+        seed = self.seeds[0] if len(set(self.seeds)) == 1 else list(self.seeds)
+        return {"system_fingerprint": self.system_fingerprint, "seed": seed}
 
 
 @dataclass(frozen=True)

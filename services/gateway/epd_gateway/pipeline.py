@@ -26,7 +26,7 @@ from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.output import Origin, Output, Progress, PromptScores, Started, Summary, Token
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planned, Planner
-from epd_gateway.planning.sampling import SamplingRules, least_len, seed_of_prompt
+from epd_gateway.planning.sampling import SamplingRules, least_len
 from epd_gateway.planning.scoring import plan_scoring
 from epd_gateway.request import Media, Request
 from epd_gateway.settings import LimitSettings
@@ -78,6 +78,12 @@ class _Prompt:
         options = self.request.options
         usual = max(options.min_tokens, _PREPAID_TOKENS)
         return options.max_tokens or min(self.sampling.max_tokens, usual)
+
+    def settle(self, *, needs_new_calls: bool) -> None:
+        """Before its first output. A group that drains would finish this call, and no later one."""
+        if needs_new_calls:
+            self.planned.on_missing()
+        self.tie.is_final = True
 
     @property
     def units_encoded(self) -> int:
@@ -167,15 +173,15 @@ class Pipeline:
                 "n" if options.n > 1 else "prompt",
             )
         requests = [await self.planner.media.with_files_read(each, account) for each in requests]
-        seed = self._rules.seed(options)
+        seeds = tuple(map(self._rules.seed, requests))
         for has_moved in (False, True):  # only once, or one that kills workers would go round
             held, tie = account.held, _Tie(is_final=has_moved)
             prompts = [
-                await self._prepare(request, seed_of_prompt(seed, number), tie, account, record)
-                for number, request in enumerate(requests)
+                await self._prepare(request, seed, tie, account, record)
+                for request, seed in zip(requests, seeds, strict=True)
             ]
             charged = account.held - held
-            origin = Origin(self.offers.fingerprint(prompts[0].planned.group), seed)
+            origin = Origin(self.offers.fingerprint(prompts[0].planned.group), seeds)
             await send(origin)
             if not has_moved:
                 expected = options.n * sum(prompt.expected_tokens for prompt in prompts)
@@ -262,7 +268,7 @@ class Pipeline:
         scores = PromptScores(number, echoed, planned.plan.tokens, prompt.scoring)
         ticket = replace(ticket, id=f"{ticket.id}.s{number}")
         prompt.holder |= await score(self._dispatcher, planned, ticket, scores, emit)
-        prompt.tie.is_final = True
+        prompt.settle(needs_new_calls=request.generates)
         return scores
 
     async def _choose(
@@ -281,7 +287,7 @@ class Pipeline:
             prompt.generated += 1
             is_first = token.position == 0
             if is_first and not prompt.computed.is_set():
-                prompt.tie.is_final = True
+                prompt.settle(needs_new_calls=prompt.request.options.n > 1)
                 prompt.holder[member.worker.id] = len(prompt.planned.plan.tokens) - 1
                 prompt.computed.set()
             elif token.position and not token.position % _PREPAID_TOKENS:

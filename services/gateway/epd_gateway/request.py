@@ -93,6 +93,9 @@ def _unless_any(seed: int | None) -> int | None:
     return None if seed == -1 else seed
 
 
+Seed = Annotated[int | None, Field(ge=-(2**63), lt=2**64), AfterValidator(_unless_any)]
+
+
 def _parsed(value: Any) -> Any:
     return from_json(value, allow_inf_nan=False) if isinstance(value, str) else value
 
@@ -152,7 +155,7 @@ class Options(Lenient):
     top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     min_p: float | None = Field(None, ge=0, le=1)
-    seed: Annotated[int | None, Field(ge=-(2**63), lt=2**64), AfterValidator(_unless_any)] = None
+    seed: Seed = None
     system_fingerprint: str = Field("", max_length=128)
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
@@ -304,6 +307,7 @@ class Request:
     add_special_tokens: bool = True
     echo: bool = False
     scoring: ScoreRequest | None = None
+    own_seed: int | None = None  # where each prompt of a list was given one
 
     def __post_init__(self) -> None:
         if self.options.max_tokens != 0:

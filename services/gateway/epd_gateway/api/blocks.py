@@ -87,7 +87,7 @@ class BlockAnswer(ABC, Generic[Body]):
         return self._transcripts.by_choice[0]
 
     def _causes(self) -> Json:
-        return {"system_fingerprint": self._origin.system_fingerprint, "seed": self._origin.seed}
+        return self._origin.fields()
 
     def _details(self, summary: Summary) -> Json:
         """What the request's `return_*` fields add."""

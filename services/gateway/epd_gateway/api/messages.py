@@ -92,7 +92,7 @@ def delta_message(delta: Delta, origin: Origin) -> pb.Delta:
     reason, stop = delta.finish_reason or "unspecified", delta.stop_reason
     return pb.Delta(
         system_fingerprint=origin.system_fingerprint,
-        seed=origin.seed,
+        seed=origin.seeds[0],
         choice=delta.choice,
         text=delta.text,
         reasoning_content=delta.reasoning,
@@ -126,7 +126,7 @@ def score_messages(scores: PromptScores) -> Iterator[pb.PromptLogprobs]:
 def usage_message(summary: Summary) -> pb.Usage:
     return pb.Usage(
         system_fingerprint=summary.origin.system_fingerprint,
-        seed=summary.origin.seed,
+        seed=summary.origin.seeds[0],
         prompt_tokens=summary.prompt_tokens,
         completion_tokens=summary.completion_tokens,
         reasoning_tokens=summary.reasoning_tokens,

@@ -98,7 +98,7 @@ class Replies(ABC):
 
     def chunk(self, output: Output) -> Json | None:
         if isinstance(output, Origin):
-            self._head |= asdict(output)
+            self._head |= output.fields()
             return None
         if isinstance(output, Started):
             self._prompts = output.prompts
@@ -121,7 +121,7 @@ class Replies(ABC):
 
     def whole(self, transcripts: Transcripts, summary: Summary) -> Json:
         self._prompts, self._scores = transcripts.prompts, transcripts.scores
-        head = self._head | asdict(summary.origin) | self._preamble()
+        head = self._head | summary.origin.fields() | self._preamble()
         in_order = sorted(transcripts.by_choice.items())
         choices = (Large(self._choice(each.merged(), each)) for _, each in in_order)
         return {**head, "choices": choices, **self._totals(summary)}

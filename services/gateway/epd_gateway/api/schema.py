@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
 from epd.errors import InvalidRequest
 from epd.plan import MAX_LOGPROBS
@@ -20,6 +20,7 @@ from epd_gateway.request import (
     Message,
     Options,
     Request,
+    Seed,
     ToolChoice,
 )
 
@@ -129,6 +130,12 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
 
 
 _AnyPrompt = str | list[int] | list[str] | list[list[int]]
+_SEED: TypeAdapter[int | None] = TypeAdapter(Seed)
+
+
+def _as_seeds(value: Any) -> int | list[int | None] | None:
+    check = _SEED.validate_python
+    return list(map(check, value)) if isinstance(value, list) else check(value)
 
 
 class CompletionBody(GenerationBody, ScoreFields):
@@ -136,6 +143,7 @@ class CompletionBody(GenerationBody, ScoreFields):
         list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_AnyPrompt)
     ]
     logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    seed: Annotated[Any, PlainValidator(_as_seeds, json_schema_input_type=int | list[int])] = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -144,18 +152,24 @@ class CompletionBody(GenerationBody, ScoreFields):
 
     def requests(self) -> list[Request]:
         chat, scoring = ChatOptions(), self.scoring(self.logprobs if self.echo else None)
+        options, seeds = self, [None] * len(self.prompt)
+        if isinstance(self.seed, list):
+            options, seeds = self.model_copy(update={"seed": None}), self.seed
+        if len(seeds) != len(self.prompt):
+            raise InvalidRequest("a list of seeds must have one for each prompt", "seed")
         return [
             Request(
                 prompt if isinstance(prompt, str) else "",
-                self,
+                options,
                 self.logprobs,
                 chat,
                 token_ids=None if isinstance(prompt, str) else tuple(prompt),
                 add_special_tokens=self.add_special_tokens,
                 echo=self.echo,
                 scoring=scoring,
+                own_seed=seed,
             )
-            for prompt in self.prompt
+            for prompt, seed in zip(self.prompt, seeds, strict=True)
         ]
 
 

@@ -188,7 +188,7 @@ class GatewayServicer:
         context: Any,
     ) -> None:
         writing = asyncio.Lock()  # gRPC allows one write at a time, and choices run together
-        origin = Origin("", 0)
+        origin = Origin("", ())
 
         async def send(output: Output) -> None:
             nonlocal origin

@@ -13,7 +13,7 @@ from epd.plan import Sampling
 from epd_gateway.budget import MemoryBudget
 from epd_gateway.planning.defaults import GenerationDefaults
 from epd_gateway.planning.planner import Planned, Planner
-from epd_gateway.request import Options, Request
+from epd_gateway.request import Request
 from epd_gateway.settings import LimitSettings
 from epd_gateway.text.calls.grammar import call_source
 from epd_gateway.text.calls.rules import Rules
@@ -23,9 +23,8 @@ from epd_gateway.text.schemas import Schemas, check_size
 
 _COMPLETION_TOKENS = 16
 """OpenAI's default for /v1/completions."""
-_DRAWN_SEEDS = range(2**53 - 2**44, 2**53)
-"""JavaScript keeps these whole. A list's prompts count on from such a seed, so that two equal ones
-get different answers when no seed was given, and the reported seed repeats them all."""
+_DRAWN_SEED_BITS = 53
+"""JavaScript keeps such a number whole."""
 
 
 class SamplingRules:
@@ -49,10 +48,13 @@ class SamplingRules:
         lengths = {"max_tokens": self._defaults.chat_tokens, "limit": self._defaults.most_tokens}
         return {**self._defaults.sampling, **lengths, "ends": self._end_tokens}
 
-    def seed(self, options: Options) -> int:
+    def seed(self, request: Request) -> int:
         """The one that the reply reports. A request's -1 asks for a new one in spite of --seed."""
+        if request.own_seed is not None:
+            return request.own_seed
+        options = request.options
         given = options.seed if "seed" in options.model_fields_set else self._defaults.seed
-        return secrets.choice(_DRAWN_SEEDS) if given is None else given
+        return secrets.randbits(_DRAWN_SEED_BITS) if given is None else given
 
     async def grammar(self, request: Request) -> str:
         """Empty if the output is free."""
@@ -131,10 +133,6 @@ def _form_key(request: Request, param: str, max_bytes: int) -> bytes:
     check_size([tools, forms], param, max_bytes)
     how = (choice.type, choice.is_free, chat.parallel_tool_calls, options.response_format.type)
     return blake3(to_json([tools, forms, how])).digest()
-
-
-def seed_of_prompt(seed: int, number: int) -> int:
-    return seed + number if seed in _DRAWN_SEEDS else seed
 
 
 def least_len(request: Request, planned: Planned) -> int:

@@ -5,7 +5,6 @@ import logging
 import re
 import secrets
 import time
-from dataclasses import asdict
 
 from epd.errors import InvalidRequest, RequestError
 from epd_gateway.output import Summary
@@ -45,7 +44,7 @@ class RequestRecord:
             fields["client_id"] = self.client_id
         if self.summary:
             fields |= {name: getattr(self.summary, name) for name in _COUNTS}
-            fields |= asdict(self.summary.origin)
+            fields |= self.summary.origin.fields()
         if self.timelines:
             stages = (self.summary or self.timelines[0]).stage_seconds
             fields["stage_seconds"] = {name: round(each, 3) for name, each in stages.items()}
