@@ -186,11 +186,14 @@ def test_the_key_guards_every_route_but_health_and_the_page(api):
     paths = api.http.get("/openapi.json").json()["paths"]
     routes = [(method, path) for path in paths for method in paths[path] if path != "/health"]
     assert len(routes) >= 10
+    wrong = ({}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": KEY}, {"X-Api-Key": "x"})
     with httpx.Client(base_url=api.url, trust_env=False) as stranger:
         for method, path in [*routes, ("get", "/docs"), ("get", "/openapi.json")]:
-            for headers in ({}, {"Authorization": f"Bearer {KEY}x"}, {"Authorization": KEY}):
+            for headers in wrong:
                 response = stranger.request(method, path, headers=headers)
-                assert response.json()["error"]["code"] == "invalid_api_key"
+                error = response.json()["error"]
+                assert error["type"] == "authentication_error"
+                assert path.startswith("/v1/messages") or error["code"] == "invalid_api_key"
                 assert response.status_code == 401
         assert stranger.get("/health").status_code == stranger.get("/").status_code == 200
     with pytest.raises(openai.AuthenticationError):

@@ -93,6 +93,19 @@ def test_rest_lists_the_adapters_and_names_them_in_replies(fleet):
     assert fleet.http.get("/v1/models/sq1").status_code == 404
 
 
+def test_responses_and_messages_serve_them_too(fleet):
+    messages = [{"role": "user", "content": "Hi"}]
+    options = {"max_tokens": 16, "seed": 1, "ignore_eos": True, "return_token_ids": True}
+    base, tuned = (
+        fleet.post({"model": model, "messages": messages} | options).json() for model in MODELS[:2]
+    )
+    for route, field in (("/v1/responses", "input"), ("/v1/messages", "messages")):
+        reply = fleet.http.post(route, json={"model": "sql", field: messages} | options).json()
+        assert (reply["model"], reply["system_fingerprint"]) == ("sql", tuned["system_fingerprint"])
+        assert reply["token_ids"] == tuned["choices"][0]["token_ids"]
+        assert reply["token_ids"] != base["choices"][0]["token_ids"]
+
+
 def test_grpc_serves_them_too(fleet):
     over_rest = fleet.ask(chat("Hi", model="charts"))
     with Client(fleet.http.get("/cluster").json()["grpc_address"]) as client:
