@@ -41,7 +41,7 @@ def test_any_of_the_keys_and_names_will_do(moved):
         assert client.model().id == "tiny"
     assert [card["id"] for card in moved.http.get("/v1/models").json()["data"]] == ["tiny", "alias"]
     assert moved.post(chat("Hi", model="alias")).json()["model"] == "tiny"
-    assert "'tiny' or 'alias'" in moved.refusal(chat("Hi", model="other"), 404)["message"]
+    assert "'tiny', 'alias'" in moved.refusal(chat("Hi", model="other"), 404)["message"]
 
 
 def test_a_default_gives_the_bits_of_a_request_that_says_it(api, moved):
