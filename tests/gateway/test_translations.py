@@ -312,3 +312,29 @@ def test_what_cannot_be_honoured_is_refused_by_name(body, change, param):
         request_of(body, change)
     assert refusal.value.param == param and str(refusal.value).startswith(param)
     assert ("stores no" in str(refusal.value)) == ((body, change, param) in STORED)
+
+
+def split_thoughts(long, short):
+    """Each way in which a thought of two texts can be sent."""
+    parts = [{"type": "thinking", "thinking": words} for words in (long, short)]
+    in_parts = says(*parts, role="assistant")
+    return [
+        (ChatBody, "messages", in_parts),
+        (ChatBody, "messages", says(parts[1], role="assistant") | {"reasoning": long}),
+        (MessagesBody, "messages", in_parts),
+        (ResponsesBody, "input", in_parts),
+        (ResponsesBody, "input", {"type": "reasoning", "summary": [text(long), text(short)]}),
+    ]
+
+
+@pytest.mark.parametrize("way", range(5))
+def test_a_request_may_widen_only_a_little_ascii_by_joining_it_to_an_emoji(way):
+    def thoughts(short, count):
+        body, field, message = split_thoughts("a" * 2**19, short)[way]
+        prompt = request_of(body, {field: [message, HI] * count}).prompt
+        return [message.reasoning[-3:] for message in prompt if message.reasoning]
+
+    assert thoughts("🙂", 1) == ["a\n🙂"]
+    assert thoughts("b", 3) == ["a\nb"] * 3
+    with pytest.raises(InvalidRequest, match="too much text is split"):
+        thoughts("🙂", 3)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import from_json
 
+from epd_gateway.api.joining import Joiner
 from epd_gateway.api.spellings import MEDIA_ELSEWHERE
 from epd_gateway.lenient import EMPTY, FieldError, Lenient, Unsupported, renamed
 from epd_gateway.request import File, Image, Media, Message, ToolCall, Video
@@ -259,7 +260,7 @@ class ChatMessage(MessageHead):
             raise ValueError("a message of this role needs `content`")
         return self
 
-    def whole(self, param: str) -> Message:
+    def whole(self, param: str, join: Joiner) -> Message:
         said: list[str | Media] = [*pictures(self.images, f"{param}.images")]
         thoughts = []
         for part, content in zip(
@@ -270,10 +271,10 @@ class ChatMessage(MessageHead):
             else:
                 said.append(content)
         message = self.message((*said, self.refusal) if self.refusal else tuple(said))
-        thought = "\n".join(thoughts)
+        thought = join("\n", thoughts)
         if thought in ("", message.reasoning):
             return message
-        reasoning = f"{message.reasoning}\n{thought}" if message.reasoning else thought
+        reasoning = join("\n", [message.reasoning, thought]) if message.reasoning else thought
         return replace(message, reasoning=reasoning, reasoning_is_content=True)
 
 

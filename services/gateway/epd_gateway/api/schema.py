@@ -11,6 +11,7 @@ from epd.errors import InvalidRequest
 from epd.plan import MAX_LOGPROBS
 from epd_gateway.api import spellings as foreign
 from epd_gateway.api.chat_schema import ChatMessage, Images, Parts, contents, pictures
+from epd_gateway.api.joining import Joiner
 from epd_gateway.api.score_schema import ScoreFields
 from epd_gateway.lenient import Lenient, validate
 from epd_gateway.request import (
@@ -44,7 +45,8 @@ class Conversation(ChatOptions):
     images: Images = Field(default_factory=list)
 
     def chat(self, sent: list[ChatMessage]) -> tuple[Message, ...]:
-        messages = [message.whole(f"messages[{index}]") for index, message in enumerate(sent)]
+        join = Joiner("messages")
+        messages = [each.whole(f"messages[{index}]", join) for index, each in enumerate(sent)]
         if self.images:
             users = [index for index, message in enumerate(messages) if message.role == "user"]
             if not users:

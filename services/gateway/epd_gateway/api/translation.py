@@ -9,13 +9,12 @@ from typing import Any, ClassVar, Self
 from pydantic import BaseModel, Field, PlainValidator
 
 from epd.errors import InvalidRequest
+from epd_gateway.api.joining import Joiner
 from epd_gateway.api.schema import ChatBody, GenerationBody
 from epd_gateway.lenient import EMPTY, FieldError, Unsupported
 from epd_gateway.request import ChatOptions, Function, Message, Tool
 
 _CHAT = "/v1/chat/completions"
-_MOST_WIDENED = 1 << 20
-"""Characters of ASCII, which were charged as such but take four bytes once joined to an emoji."""
 
 
 class TranslatedBody(GenerationBody, ChatOptions):
@@ -92,19 +91,8 @@ def client_tool(kind: str) -> PlainValidator:
     return by_type({kind: FlatFunction, None: FlatFunction}, {}, lambda f: Tool(function=f))
 
 
-def joined(turns: Iterable[Sequence[Message]], param: str) -> list[Message]:
+def joined(turns: Iterable[Sequence[Message]], join: Joiner) -> list[Message]:
     """Makes one message of each turn's pieces: its thoughts, texts and calls."""
-    widened = 0
-
-    def join(separator: str, texts: Sequence[str]) -> str:
-        nonlocal widened
-        if not all(map(str.isascii, texts)):
-            widened += sum(len(text) for text in texts if text.isascii())
-        if widened > _MOST_WIDENED:
-            message = f"{param}: too much text is split over several items; send each text whole"
-            raise InvalidRequest(message, param)
-        return separator.join(texts)
-
     return [
         replace(
             next((piece for piece in pieces if piece.parts), pieces[0]),

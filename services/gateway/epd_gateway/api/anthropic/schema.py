@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from epd_gateway.api.anthropic.content import System, Turn, parts_of
+from epd_gateway.api.joining import Joiner
 from epd_gateway.api.translation import TranslatedBody, client_tool, joined
 from epd_gateway.lenient import EMPTY, Lenient, Unsupported
 from epd_gateway.request import (
@@ -119,7 +120,7 @@ class MessagesBody(TranslatedBody):
 
     def _chat(self) -> list[Message]:
         turns = (turn.messages(f"messages[{i}]") for i, turn in enumerate(self.messages))
-        chat = joined(chain.from_iterable(turns), "messages")
+        chat = joined(chain.from_iterable(turns), Joiner("messages"))
         last = chat[-1]
         is_empty = not (any(last.parts) or last.reasoning or last.tool_calls)
         if last.role == "assistant" and is_empty and len(chat) > 1:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from epd_gateway.api.chat_schema import CalledFunction, ChatMessage, Parts, contents
+from epd_gateway.api.joining import Joiner
 from epd_gateway.api.translation import by_type, joined
 from epd_gateway.lenient import EMPTY, FieldError, Lenient, Unsupported
 from epd_gateway.request import Message, ToolCall
@@ -30,8 +31,8 @@ class ReasoningItem(Lenient):
             raise FieldError("encrypted_content", " is another server's; send the text as content")
         return self
 
-    def whole(self, _: str) -> Message:
-        thought = "\n".join(part.text for part in self.content or self.summary)
+    def whole(self, _: str, join: Joiner) -> Message:
+        thought = join("\n", [part.text for part in self.content or self.summary])
         return Message("assistant", (), reasoning=thought or None)
 
 
@@ -40,7 +41,7 @@ class FunctionCallItem(CalledFunction):
 
     unsupported: ClassVar = _NO_NAMESPACE
 
-    def whole(self, _: str) -> Message:
+    def whole(self, _: str, __: Joiner) -> Message:
         call = ToolCall(self.call_id, self.name, self.arguments)
         return Message("assistant", (), tool_calls=(call,))
 
@@ -52,7 +53,7 @@ class FunctionOutputItem(Lenient):
 
     unsupported: ClassVar = _NO_NAMESPACE
 
-    def whole(self, param: str) -> Message:
+    def whole(self, param: str, _: Joiner) -> Message:
         parts = contents(self.output, f"{param}.output")
         return Message("tool", parts, self.name, tool_call_id=self.call_id)
 
@@ -92,13 +93,14 @@ Items = Annotated[
 def chat(items: Sequence[Item]) -> list[Message]:
     """The items of one reply become one message again."""
     turns: list[list[Message]] = []
+    join = Joiner("input")
     for index, item in enumerate(items):
-        message = item.whole(f"input[{index}]")
+        message = item.whole(f"input[{index}]", join)
         if turns and _continues(turns[-1][-1], message):
             turns[-1].append(message)
         else:
             turns.append([message])
-    return joined(turns, "input")
+    return joined(turns, join)
 
 
 def _continues(before: Message, message: Message) -> bool:
