@@ -44,6 +44,7 @@ async def test_chunks_of_only_a_role_or_a_finish_reason_are_not_tokens():
         ([chunk(content="a")], 200, "without usage"),
         ([USAGE], 200, "without a token"),
         ([chunk(content="a"), {"error": {"message": "it broke"}}], 200, "^it broke$"),
+        ([{"error": {"message": "no\x1b[2J\ntype\x9b"}}], 200, r"^no\[2J type$"),
         ([["a"]], 200, "not in OpenAI's shape"),
         ([], 503, "HTTP 503"),
     ],

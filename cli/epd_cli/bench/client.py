@@ -11,6 +11,7 @@ from typing import Any
 import httpx
 
 from epd_cli.bench.settings import TargetSettings
+from epd_cli.terminal.gateway import printable
 
 Part = dict[str, Any]
 Message = dict[str, Any]
@@ -178,4 +179,4 @@ def _has_token(choice: dict[str, Any], *, first: bool) -> bool:
 def _reason(body: str) -> str:
     with contextlib.suppress(ValueError, LookupError, TypeError):
         body = str(json.loads(body)["error"]["message"])
-    return " ".join(body.split())[:300]
+    return printable(" ".join(body.split()))[:300]  # it may quote a recorded request
