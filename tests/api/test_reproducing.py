@@ -148,6 +148,15 @@ def test_a_replay_names_the_part_that_changed(api, batch):
     assert "0 same, 0 different, 3 failed" in batch("--url", other.url, "--pin").stdout
 
 
+def test_a_replay_names_a_result_whose_request_is_broken(batch):
+    first, *others = Path("in.jsonl").read_text().splitlines()
+    Path("in.jsonl").write_text("\n".join([f"{first},", *others]))
+    assert batch().stdout.splitlines()[-2:] == [
+        "Not checked, for lack of a request: the result of 'picture'",
+        "2 same, 0 different, 0 failed, 2 without a result to compare",
+    ]
+
+
 def test_a_replay_refuses_results_that_are_not_these_requests(batch):
     rewrite(lambda lines: lines["text"].update(id="batch_req_0"))
     assert "answers another request than text" in batch().stderr

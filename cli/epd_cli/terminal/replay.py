@@ -41,6 +41,11 @@ class _Results:
             )
         return found
 
+    def not_asked_by(self, items: Sequence[Item]) -> list[str]:
+        """Their requests were left out, or their lines can no longer be read."""
+        asked = {item.custom_id for item in items}
+        return [name for name in self._lines if name not in asked]
+
     def of(self, item: Item) -> Json:
         with self._path.open("rb") as file:
             file.seek(self._lines[item.custom_id][1])
@@ -137,6 +142,9 @@ def run_replay(
     replay = asyncio.run(run(iter(answered)))
     for lines in replay.fingerprints:
         print(printable("\n".join(lines)))
+    if names := results.not_asked_by(items):
+        more = f" and {len(names) - 1} more" if names[1:] else ""
+        print(f"Not checked, for lack of a request: the result of {names[0]!r}{more}")
     counts = ", ".join(f"{replay.outcomes[n]} {n}" for n in ("same", "different", "failed"))
     print(f"{counts}, {len(items) - len(answered)} without a result to compare")
     return replay.outcomes["same"] == len(answered)
