@@ -230,6 +230,9 @@ def test_one_file_serves_a_gateway_and_its_workers(tmp_path, variables):
         (b"prot: 1", "Did you mean --port?"),
         (b"port: [1, 2]", "--port"),
         (b"enforce-eager: perhaps", "takes no value"),
+        (b"api-key: SECRET\napi-key: SECRET2", "twice"),
+        (b"api-key: #SECRET", "has no value"),
+        (b"api-key: &SECRET", "has no value"),
         (b"config: other.yaml", "cannot name another file"),
     ],
 )
