@@ -80,6 +80,7 @@ def test_a_proxy_may_keep_the_prefix_or_take_it_off(moved, prefix):
         paths = ("/health", "/", "/page/main.js", "/v1/models", "/docs")
         assert [stranger.get(path).status_code for path in paths] == [200, 200, 200, 401, 401]
     assert moved.http.get("/team/llm").headers["location"] == "/team/llm/"
+    assert moved.http.get(f"{prefix}/docs/?a=1").headers["location"] == "/team/llm/docs?a=1"
     assert moved.http.get("/team/llmx/health").status_code == 404
 
 

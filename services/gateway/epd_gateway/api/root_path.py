@@ -1,7 +1,10 @@
 """--root-path: the prefix under which a proxy shows the gateway."""
 
+from urllib.parse import urlsplit
+
+from starlette.datastructures import MutableHeaders
 from starlette.responses import RedirectResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 
 class RootPathMiddleware:
@@ -21,4 +24,16 @@ class RootPathMiddleware:
             return
         if path.startswith(f"{self._root}/"):
             scope["path"] = path.removeprefix(self._root)
-        await self._app(scope, receive, send)
+        await self._app(scope, receive, self._with_prefix(send) if path.endswith("/") else send)
+
+    def _with_prefix(self, send: Send) -> Send:
+        """The router redirects `/docs/` to `/docs`, which the proxy may not show."""
+
+        async def redirect(message: Message) -> None:
+            if message["type"] == "http.response.start" and message["status"] == 307:
+                headers = MutableHeaders(scope=message)
+                target = urlsplit(headers["location"])._replace(scheme="", netloc="")
+                headers["location"] = self._root + target.geturl()
+            await send(message)
+
+        return redirect
