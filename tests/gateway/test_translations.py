@@ -290,6 +290,11 @@ REFUSED = [
     ),
     (MessagesBody, {"messages": [HI | {"tool_calls": [call("1")]}]}, "messages[0].tool_calls"),
     (MessagesBody, {"input": "Hi"}, "input"),
+    (MessagesBody, blocks(result("1", output="a")), f"{BLOCK}.output"),
+    (MessagesBody, blocks(IMAGE_BLOCK | text("a")), f"{BLOCK}.source"),
+    (MessagesBody, blocks(text("a") | IMAGE_BLOCK), f"{BLOCK}.text"),
+    (MessagesBody, blocks(text("a") | DOCUMENT), f"{BLOCK}.text"),
+    (ResponsesBody, items({"type": "reasoning", "text": "a"}), "input[0].text"),
     *(
         (body, {name: value}, name)
         for body in (ResponsesBody, MessagesBody)

@@ -20,6 +20,8 @@ _HINTS = {
     "redacted_thinking": "only the server that wrote it can read it",
 }
 _NO_TOOLSET = {"toolset_name": Unsupported(EMPTY)}
+_NO_MEDIA = dict.fromkeys(("source", "image_url"), Unsupported(EMPTY, "a block of its own"))
+_NO_TEXT = {"text": Unsupported(EMPTY, "a block of its own")}
 
 _Parts = tuple[str | Media, ...]
 
@@ -37,6 +39,8 @@ def parts_of(blocks: Sequence[Any], param: str) -> _Parts:
 
 class TextBlock(Lenient):
     text: str
+
+    unsupported: ClassVar = _NO_MEDIA
 
     def parts(self, _: str) -> _Parts:
         return (self.text,)
@@ -65,6 +69,8 @@ class ImageBlock(Lenient):
     source: Annotated[Base64Source | UrlSource, by_type(_SOURCES, _HINTS)]
     transformations: Transformations | None = None
 
+    unsupported: ClassVar = _NO_TEXT
+
     def parts(self, param: str) -> _Parts:
         return (Image(self.source.url, "high", f"{param}.source"),)
 
@@ -89,6 +95,8 @@ class DocumentBlock(Lenient):
     title: str = Field("", max_length=1024)
     context: str = ""
     citations: Citations | None = None
+
+    unsupported: ClassVar = _NO_TEXT
 
     def parts(self, param: str) -> _Parts:
         source, param = self.source, f"{param}.source"
@@ -133,7 +141,9 @@ class ToolResultBlock(Lenient):
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
-    unsupported: ClassVar = _NO_TOOLSET
+    unsupported: ClassVar = _NO_TOOLSET | dict.fromkeys(
+        ("output", "result", "text"), Unsupported(EMPTY, "content")
+    )
 
     def message(self, param: str) -> Message:
         parts = parts_of(self.content, f"{param}.content")

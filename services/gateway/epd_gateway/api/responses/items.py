@@ -25,6 +25,8 @@ class ReasoningItem(Lenient):
     summary: list[_Text] = Field([], fail_fast=True)
     encrypted_content: str = ""
 
+    unsupported: ClassVar = {"text": Unsupported(EMPTY, "content")}
+
     @model_validator(mode="after")
     def _is_readable(self) -> Self:
         if self.encrypted_content and not self.content:
