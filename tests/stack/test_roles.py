@@ -10,7 +10,8 @@ from tests.support.client import eventually
 from tests.support.requests import chat, completion, letters, picture
 from tests.support.stack import Served, reserve_port
 
-QUICK = {"role_window_s": 0.25, "drain_timeout_s": 0.2, "max_num_seqs": 4}
+QUICK = {"role_window_s": 0.25, "drain_timeout_s": 0.2, "max_num_seqs": 8}
+"""Two streams leave room to spare in one decode worker, and ten do not."""
 
 
 def sampled(*parts, **options):
@@ -58,24 +59,21 @@ def test_workers_follow_the_load_and_refill_a_role_with_or_without_redis(gated, 
     replies = [background(fleet.ask, body) for body in pictures]
     await_layout(fleet, "e/e/p/d")
     eventually(lambda: "has left this role" in fleet.gateway.log())
-    for gate in gates.values():
-        gate.open()
-    for body, reply in [*streams, *zip(pictures, replies, strict=True)]:
+
+    # Now answers pile up, while no worker can reach Redis. Decode is held throughout, since
+    # between two loads a slow machine would move workers too.
+    fleet.redis.kill()
+    (decoder,) = accepting(fleet, "decode")
+    answers = [sampled(letters(seed, 100), max_tokens=20) for seed in range(8)]
+    replies += [background(fleet.ask, body) for body in answers]
+    for worker in gates.keys() - {decoder}:
+        gates[worker].open()
+    await_layout(fleet, "e/p/d/d")
+    gates[decoder].open()
+    for body, reply in [*streams, *zip(pictures + answers, replies, strict=True)]:
         assert reply.result().bits == cold(body).bits
     assert sum(reply.result().stats["recoveries"] for _, reply in streams) > 0
     fleet.assert_drains()
-
-    # Now answers pile up, while no worker can reach Redis.
-    fleet.redis.kill()
-    await_layout(fleet, "e/e/p/d")
-    gates[accepting(fleet, "decode")[0]].shut()
-    answers = [sampled(letters(seed, 100), max_tokens=20) for seed in range(8)]
-    replies = [background(fleet.ask, body) for body in answers]
-    await_layout(fleet, "e/p/d/d")
-    for gate in gates.values():
-        gate.open()
-    for body, reply in zip(answers, replies, strict=True):
-        assert reply.result().bits == cold(body).bits
 
     for seed, (role, left) in enumerate([("encoder", "e/p/d"), ("prefill", "ep/d")], start=10):
         accepting(fleet, role)[0].kill()
