@@ -129,14 +129,16 @@ class Footprint:
         if ranks == 1 or not roles & Roles.LANGUAGE:
             return self.total_bytes(roles, max_model_len)
         sizes = [self.of_rank(Shard(0, ranks)).total_bytes(roles, max_model_len)]
-        for rank in range(1, ranks):  # which hold no tower, no embeddings and no KV tier
-            own = self.of_rank(Shard(rank, ranks))
-            follower = replace(own, embedding_bytes_per_token=0, host_cache_bytes=0)
+        for rank in range(1, ranks):  # which hold no tower
+            follower = self.of_rank(Shard(rank, ranks))
             sizes.append(follower.total_bytes(roles & Roles.LANGUAGE, max_model_len))
         return max(sizes) if self.card_steps else sum(sizes)
 
     def of_rank(self, shard: Shard) -> "Footprint":
-        """Steps take as much as on one device, since their results are gathered whole."""
+        """Steps take as much as on one device, since their results are gathered whole.
+
+        Only rank 0 holds embeddings and the KV tier.
+        """
         if (whole := self.language) is None or shard.size == 1:
             return self
         own, hidden = whole.of_rank(shard), whole.hidden_size
@@ -152,6 +154,8 @@ class Footprint:
             window_bytes_per_token=own.window_values_per_token * value_bytes,
             state_bytes=own.state_values * 4,
             runtime_bytes=self.runtime_bytes + (NCCL_BYTES if self.card_steps else 0),
+            embedding_bytes_per_token=0 if shard.rank else self.embedding_bytes_per_token,
+            host_cache_bytes=0 if shard.rank else self.host_cache_bytes,
         )
 
     def total_bytes(self, roles: Roles, max_model_len: int) -> int:

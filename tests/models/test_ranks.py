@@ -16,6 +16,7 @@ from epd.engine.step import NO_STATE, Chunk, Decodes, FirstToken, Scored, Step
 from epd.errors import RequestError
 from epd.models.registry import open_model
 from epd.plan import Sampling, Span, text_positions
+from epd.pool_size import Memory, PoolNeeds
 from epd.roles import Roles
 from tests.support import families, quantised
 from tests.support.client import eventually
@@ -119,6 +120,19 @@ def model(folder_of):
 def pair(model):
     with ThreadedRanks(model, 2) as worker:
         yield worker
+
+
+def test_the_host_cache_takes_room_from_the_ranks_pools_once(model):
+    def counted_bytes(**engine):
+        with (
+            mock.patch.object(CpuDevice, "memory", return_value=Memory(64 << 30, 0, 64 << 30)),
+            mock.patch.object(PoolNeeds, "fit", autospec=True, side_effect=PoolNeeds.fit) as fit,
+            ThreadedRanks(model, 2, **engine),
+        ):
+            return sum(call.args[1].used for call in fit.call_args_list)
+
+    added = counted_bytes(kv_host_cache_bytes=1 << 30) - counted_bytes()
+    assert added == pytest.approx(1 << 30, abs=2)
 
 
 def test_a_prefill_worker_scores_a_prompt_as_one_device_does(model):

@@ -66,6 +66,7 @@ def load_runner(
     start(PoolSize(0, 0))
     device.reserve_peak_memory()
     footprint = Footprint.estimate(model, compute, on_gpu=not device.tuning.computes_on_host)
+    footprint = footprint.of_rank(group.shard) if group else footprint
     memory = device.memory()
     memory = replace(memory, used=memory.used + footprint.working_bytes(roles, max_model_len))
     needs = PoolNeeds.of(
