@@ -96,11 +96,13 @@ def _stands_in_for(other: worker_pb2.Worker, own: worker_pb2.Worker) -> bool:
     return (
         other.id != own.id
         and other.model == own.model
+        and other.tokenizer == own.tokenizer
         and bool(other.demand)  # which an older release does not report
         and (spare_len == 0 if other.HasField("switching") else spare_len >= 0)
         and (Roles.ENCODER not in roles or other.vision == own.vision)
         and (not roles & Roles.LANGUAGE or other.language == own.language)
         and (not roles & Roles.LANGUAGE or dict(other.adapters) == dict(own.adapters))
+        and (Roles.DECODE not in roles or other.llguidance == own.llguidance)
     )
 
 

@@ -154,6 +154,8 @@ async def test_a_worker_that_drains_hands_its_role_on_and_takes_no_other():
         {"vision": {"fields": {"kernels": "other"}}},
         {"adapters": {"sql": "digest"}},
         {"max_model_len": 50},
+        {"tokenizer": "other"},
+        {"llguidance": "0.1"},
     ],
     ids=lambda other: next(iter(other)),
 )
