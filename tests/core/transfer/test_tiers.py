@@ -254,6 +254,14 @@ async def test_a_read_only_folder_still_gives_hits_and_says_that_it_cannot_be_re
         assert ["Read-only" in warning for warning in warnings(caplog)] == [True]
 
 
+async def test_a_damaged_file_that_cannot_be_deleted_costs_no_block_before_it(cpu, tmp_path):
+    with small_disk(tmp_path, 1 << 20) as disk:
+        keys = await Side(cpu, disk.path).write()
+        file_of(disk.path, keys[3]).write_bytes(b"")
+        disk.remount("ro")
+        assert await Side(cpu, disk.path).read() == 3 * BLOCK
+
+
 async def test_a_folder_that_vanishes_is_a_miss_and_is_made_again(cpu, tmp_path, caplog):
     side = Side(cpu, tmp_path / "cache")
     await side.write()

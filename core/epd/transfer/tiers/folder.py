@@ -4,6 +4,7 @@ A block is the file `kv-v1/<first byte of the key>/<key>-<model>.<kind>`, in hex
 a checksum that ties it to its key and layout, and the block's bytes. See docs/kv-tiers.md.
 """
 
+import contextlib
 import logging
 import stat
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
@@ -123,7 +124,8 @@ class FolderTier:
                 return row
             if size < len(block) or header != self._header(key, block):
                 self._folder.note("damaged", f"{path} is damaged")
-                path.unlink(missing_ok=True)  # so that it is written again
+                with contextlib.suppress(OSError):  # the folder may be read-only
+                    path.unlink()  # so that it is written again
                 return row
         return len(keys)
 
