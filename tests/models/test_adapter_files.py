@@ -140,6 +140,11 @@ def test_missing_and_cut_files_are_refused(folder, refusal):
     assert "does not exist" in refusal()
 
 
+def test_a_path_to_the_weights_themselves_is_refused(folder, load):
+    with pytest.raises(StartupError, match="is a file: name the folder"):
+        load(f"sql={folder / WEIGHTS}")
+
+
 def test_weights_in_the_tower_that_were_never_trained_change_nothing(oracle_of, tmp_path, load):
     def untrained(tensors):
         return {n: t * 0 if "vision" in n and "lora_B" in n else t for n, t in tensors.items()}

@@ -144,6 +144,8 @@ def _open(flag: _Flag, model: Model, download_dir: Path | None) -> Adapter:
 def _find(path: str, download_dir: Path | None) -> Path:
     if (folder := Path(path).expanduser()).is_dir():
         return folder.absolute()
+    if folder.is_file():
+        raise StartupError(f"{path} is a file: name the folder that holds {_CONFIG_FILE}")
     if path.startswith(("/", ".", "~")):
         raise StartupError(f"the folder {path} does not exist")
     from huggingface_hub import hf_hub_download
