@@ -88,7 +88,9 @@ def test_saved_results_combine_into_ratios_and_a_chart(measured, tmp_path):
         assert (0x1A, 0x66, 0xCC, 255) in {colour for _, colour in chart.getcolors(1 << 16)}
 
 
-def test_a_topology_is_started_measured_and_stopped(tiny_llama, tmp_path):
+def test_a_topology_is_started_measured_and_stopped(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("EPD_API_KEY", '["old", "new"]')
+    monkeypatch.setenv("EPD_SERVED_MODEL_NAME", '["tiny", "alias"]')
     flags = ["--workload", "text,photo", "--repeats", 3, "--idle-s", 0.2, *SMALL]
     result = bench("epd", "--model", tiny_llama, *flags, "--json", tmp_path / "epd.json")
     assert result.returncode == 0, result.stdout + result.stderr

@@ -128,17 +128,17 @@ def _greedy(messages: list[Message], tokens: int) -> dict[str, Any]:
 async def connect(url: str, settings: TargetSettings) -> AsyncIterator[Client]:
     async with httpx.AsyncClient(
         base_url=url.rstrip("/").removesuffix("/v1") + "/v1/",
-        headers={"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else None,
+        headers={"Authorization": f"Bearer {settings.api_key[-1]}"} if settings.api_key else None,
         timeout=httpx.Timeout(settings.reply_timeout_s, connect=10),
         # A server may close an idle connection just as a request goes out on it.
         limits=httpx.Limits(max_connections=None, keepalive_expiry=1),
         trust_env=False,  # a proxy would be measured too
     ) as http:
-        model = settings.served_model_name
+        model = next(reversed(settings.served_model_name), None)
         if model is None:
             async with _exchange(http, http.build_request("GET", "models")) as response:
                 model = json.loads(await response.aread())["data"][0]["id"]
-        yield Client(http, model, renames=settings.served_model_name is not None)
+        yield Client(http, model, renames=bool(settings.served_model_name))
 
 
 @contextlib.asynccontextmanager

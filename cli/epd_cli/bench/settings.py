@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from epd.options import option
+from epd.options import Values, option
 from epd.settings import DEFAULT_MODEL
 
 
@@ -12,10 +12,11 @@ class TargetSettings:
     """Servers"""
 
     model: str = option(DEFAULT_MODEL, "The model that a topology is started with.")
-    served_model_name: str | None = option(
-        None, "The model to ask for. Default: the first that the server lists."
+    served_model_name: Values = option(
+        (),
+        "The model to ask for, or the last of several. Default: the first that the server lists.",
     )
-    api_key: str | None = option(None, "Bearer key, sent to every server.")
+    api_key: Values = option((), "Bearer key for every server. Of several, the last is sent.")
     alternate: bool = option(
         False,
         "Keep all servers up and give them one round each in turn, so that a machine whose speed "
