@@ -157,7 +157,10 @@ def test_a_refusal_names_our_way(line, words):
 
 @pytest.mark.parametrize(
     "line",
-    ["--hf-token SECRET", "--api-key a -SECRET", "--api-keys SECRET", "--redis-password a SECRET"],
+    [
+        *("--hf-token SECRET", "--api-key a -SECRET", "--api-keys SECRET", "'--api-key SECRET'"),
+        "--redis-password a SECRET",
+    ],
 )
 def test_a_refusal_shows_no_secret(line):
     assert "SECRET" not in refusal(f"o/m {line}")
@@ -233,6 +236,7 @@ def test_one_file_serves_a_gateway_and_its_workers(tmp_path, variables):
         (b"api-key: SECRET\napi-key: SECRET2", "twice"),
         (b"api-key: #SECRET", "has no value"),
         (b"api-key: &SECRET", "has no value"),
+        (b"{api-key:SECRET}", "--api-key in the --config file and its value"),
         (b"config: other.yaml", "cannot name another file"),
     ],
 )

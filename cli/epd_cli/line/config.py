@@ -23,6 +23,8 @@ def read_config(path: str, takes: Callable[[str], Takes | None]) -> Iterator[Fla
             raise StartupError(f"{name} is in {path} twice. Give its values as a list: [a, b]")
         if name == "--api-key" and value is None and not text:  # which would open the server
             raise StartupError(f"{name} in {path} has no value. Quote one that starts with # or &")
+        if value is None and not text and takes(name) is None:  # as in {api-key:KEY}
+            yield Flag(name)  # to be refused
         if value is None or (value == [] and takes(name) is Takes.SEVERAL):
             continue
         if isinstance(value, bool) and takes(name) is Takes.NOTHING:

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -92,6 +93,9 @@ class Reader:
                         "what follows --api-key is no flag. Give a key that starts with a dash "
                         "as --api-key=KEY"
                     )
+                head, *rest = re.split(r"[\s:]", name, maxsplit=1)
+                if rest:  # which may be a key, as in a container's args: ["--api-key KEY"]
+                    raise StartupError(f"{head}{where} and its value are written as one word")
                 hint = f". Did you mean {near[0]}?" if near else ""
                 raise StartupError(f"No such option: {name}{where}{hint}")
             if name != flag.name and self._known[name] is not Takes.ONE:
