@@ -55,4 +55,5 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any], list[str]]:
         return {}, {}, []
     if not isinstance(typed, dict):
         raise StartupError(f"--config {path} must map flags to values, as in `port: 8000`")
-    return typed, written, [key.value for key, _ in yaml.compose(content, yaml.BaseLoader).value]
+    root: Any = yaml.compose(content, yaml.BaseLoader)
+    return typed, written, [key.value for key, _ in root.value]
