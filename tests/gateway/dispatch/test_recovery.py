@@ -54,6 +54,25 @@ async def test_a_preemption_a_miss_or_a_refusal_is_no_death(kind):
     assert (await reply, call.start.ticket.alone) == ([(1, STOP)], False)
 
 
+async def test_a_stream_pulls_its_kv_from_the_worker_that_left_it_for_another_role():
+    fleet = await fleet_of("p")
+    await fleet.join("auto", roles="epd", accepting="d")
+    reply = fleet.ask()
+    await (first := await fleet.next_call()).run(3)
+    await fleet.join("d")
+    await fleet.join("auto", roles="epd", accepting="e")
+
+    async def holders(keys):
+        return {key: ["auto"] for key in keys}
+
+    fleet.holders = holders
+    await first.answer(Refused("the server has left this role"))
+    second = await fleet.next_call()
+    assert (second.address, second.start.source.address) == ("d", "auto")
+    await second.run(5, finish_reason=STOP)
+    assert await reply == [(3, 0), (5, STOP)]
+
+
 @pytest.mark.parametrize("kind", [InvalidRequest, Overloaded, RequestError])
 async def test_an_error_that_would_come_again_is_the_clients_at_once(kind):
     fleet = await fleet_of("p", *DECODERS)

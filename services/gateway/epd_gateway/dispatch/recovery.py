@@ -138,7 +138,10 @@ class Attempts(ABC):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_DEAD_AFTER_S):
                 answer = await self._cluster.check(address)
-        member = contacts.reached.get(address) if isinstance(error, Unavailable) else None
+        reached = contacts.reached.get(address)
+        if reached and answer and _has_changed_role(reached, Member(answer.worker, address)):
+            self._avoid.discard(address)  # it is sound, and may hold this sequence's KV
+        member = reached if isinstance(error, Unavailable) else None
         died = member and (answer is None or answer.worker.id != member.worker.id)
         # A first death counts for all who were there. It turns tracking on, until the next token.
         if member and died and not (self._deaths and contacts.only_waited_in(address)):
@@ -158,6 +161,11 @@ class Attempts(ABC):
         if overdue and self._retries >= _RETRIES_BEFORE_GIVING_UP:
             raise Unavailable(f"the workers keep failing to serve the request: {error}")
         await asyncio.sleep(min(0.02 * (self._retries - 1) ** 2, 1.0))
+
+
+def _has_changed_role(before: Member, now: Member) -> bool:
+    is_same = now.worker.id == before.worker.id
+    return is_same and now.accepting not in (before.accepting, Roles.NONE)
 
 
 class _ChoiceAttempts(Attempts):
