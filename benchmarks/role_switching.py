@@ -234,7 +234,8 @@ def main() -> None:
             sweep(load_at, splits, pool)
         else:
             load = load_at(flags.utilization)
-            compare(load, sorted(splits, key=load.ceiling, reverse=True)[: flags.splits], pool)
+            splits.sort(key=lambda s: (-load.ceiling(s), -min(capacity(s, p) for p in phases)))
+            compare(load, splits[: flags.splits], pool)
 
 
 if __name__ == "__main__":

@@ -85,7 +85,9 @@ def test_workers_follow_the_load_and_refill_a_role_with_or_without_redis(gated, 
 
 
 def test_what_a_worker_computed_in_one_role_is_pulled_from_it_in_the_next(new_fleet, cold):
-    fleet = new_fleet("auto", link_bytes_per_second=1e15, **QUICK)
+    fleet = new_fleet("", link_bytes_per_second=1e15, **QUICK)
+    port, _holder = reserve_port()
+    fleet.add("auto", metrics_port=port)
     body = completion(letters(0, 200))
     assert fleet.ask(body).bits == cold(body).bits
     fleet.add("p"), fleet.add("d")
@@ -96,20 +98,21 @@ def test_what_a_worker_computed_in_one_role_is_pulled_from_it_in_the_next(new_fl
     assert reply.bits == cold(body).bits
     assert reply.cached > 150 and counted["served_blocks"] > 0
 
+    text = httpx.get(f"http://127.0.0.1:{port}/metrics", trust_env=False).text
+    samples = [sample for each in text_string_to_metric_families(text) for sample in each.samples]
+    by_role = {(s.name, s.labels.get("for_role")): s.value for s in samples}
+    roles = ("encoder", "prefill", "decode")
+    assert [by_role["epd:role_accepting", role] for role in roles] == [1, 0, 0]
+    assert by_role["epd:role_moves_total", "encoder"] >= 1
+    assert by_role["epd:role_moves_total", "decode"] == 0
 
-def test_serve_starts_them_without_redis_and_shows_each_move(tiny_llama, tmp_path):
-    port, _holder = reserve_port()
-    arguments = (tiny_llama, "--workers-auto", 2, "--device", "cpu", "--metrics-port", port)
+
+def test_serve_starts_them_without_redis_and_status_shows_each_move(tiny_llama, tmp_path):
+    arguments = (tiny_llama, "--workers-auto", 2, "--device", "cpu")
     with Served(*arguments, env={"PATH": str(tmp_path)}) as served:
         await_layout(served, "p/d")
-        assert len(served.ask(completion(letters(0, 100))).tokens) == 8
+        workers = served.workers()
         status = CliRunner().invoke(app, ["status", "--url", served.url]).stdout
-        moves = 0
-        for number in (1, 2):
-            text = httpx.get(f"http://127.0.0.1:{port + number}/metrics", trust_env=False).text
-            samples = [s for f in text_string_to_metric_families(text) for s in f.samples]
-            assert sum(s.value for s in samples if s.name == "epd:role_accepting") == 1
-            moves += sum(s.value for s in samples if s.name == "epd:role_moves_total")
-        assert moves == 2
-        for worker in served.workers():
-            assert f"{worker['id']}  prefill+decode to {worker['accepting'][0]}" in status
+        for worker in workers:
+            assert f"{worker['id']}  prefill+decode to {worker['moves'][-1]['to'][0]}" in status
+        assert len(served.ask(completion(letters(0, 100))).tokens) == 8
