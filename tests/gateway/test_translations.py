@@ -290,6 +290,14 @@ REFUSED = [
     ),
     (MessagesBody, {"messages": [HI | {"tool_calls": [call("1")]}]}, "messages[0].tool_calls"),
     (MessagesBody, {"input": "Hi"}, "input"),
+    (
+        MessagesBody,
+        {
+            "output_config": {"format": {"type": "json_schema", "schema": SCHEMA}},
+            "output_format": {"type": "json_schema", "schema": {"type": "string"}},
+        },
+        "output_format",
+    ),
     (MessagesBody, blocks(result("1", output="a")), f"{BLOCK}.output"),
     (MessagesBody, blocks(IMAGE_BLOCK | text("a")), f"{BLOCK}.source"),
     (MessagesBody, blocks(text("a") | IMAGE_BLOCK), f"{BLOCK}.text"),

@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
+from epd.errors import InvalidRequest
 from epd_gateway.api.anthropic.content import System, Turn, parts_of
 from epd_gateway.api.joining import Joiner
 from epd_gateway.api.translation import TranslatedBody, client_tool, joined
@@ -93,6 +94,9 @@ class MessagesBody(TranslatedBody):
 
     def requests(self) -> list[Request]:
         form = self.output_config.format or self.output_format
+        if self.output_format not in (None, form):
+            message = "give either output_format or output_config.format"
+            raise InvalidRequest(message, "output_format")
         options = self.meaning(
             stop=self.stop_sequences or None,
             response_format=form and ResponseFormat(type="json_schema", json_schema=form),
