@@ -95,7 +95,7 @@ class MessagesBody(TranslatedBody):
     def requests(self) -> list[Request]:
         form = self.output_config.format or self.output_format
         if self.output_format not in (None, form):
-            message = "give either output_format or output_config.format"
+            message = "output_format differs from output_config.format: give only one"
             raise InvalidRequest(message, "output_format")
         options = self.meaning(
             stop=self.stop_sequences or None,
