@@ -1,16 +1,22 @@
 """What only NIXL can get wrong: reads that outlive their pull, and links that do not work."""
 
+import asyncio
+import contextlib
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from tests.support import stubs
+from epd.telemetry.counters import Counters
+from epd.transfer.nixl_agent import Agent, Declined, ReadFailed
+from epd.v1.transfer_pb2 import BorrowResponse
+from tests.support import launch, stubs
 from tests.support.client import eventually
 from tests.support.requests import chat, picture
 from tests.support.stack import Fleet
-from tests.transport.rig import Rig, counters_of, needs_nixl
+from tests.transport.rig import TCP, Rig, counters_of, needs_nixl
 
 BODY = chat(picture(1), "Describe the image.")
 
@@ -139,6 +145,33 @@ def test_a_worker_with_several_roles_reads_from_itself(new_rig, reference):
     fleet = new_rig("epd")
     assert fleet.cold(BODY).bits == reference
     assert fleet.counters()["nixl_bytes"] == fleet.counters()["pulled_unit_bytes"] > 0
+
+
+def retire_buffers_under_own_reads():
+    async def race():
+        agent = Agent("own", Counters(), loopback_only=True)
+        for turns in [*range(12)] * 20:
+            buffer = agent.outbound.take()
+            loan = BorrowResponse.Loan(agent="own", address=buffer.address, size=4096)
+            read = asyncio.create_task(agent.read(loan))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            agent.outbound.retire(buffer)
+            with contextlib.suppress(Declined, ReadFailed):
+                await read
+            agent._peers.clear()  # or one failed read would end the trying
+
+    os.environ.update(TCP)
+    asyncio.run(race())
+    os._exit(0)
+
+
+@needs_nixl
+def test_a_worker_survives_giving_up_a_pull_from_itself_at_any_moment():
+    process = launch.CONTEXT.Process(target=retire_buffers_under_own_reads, daemon=True)
+    process.start()
+    process.join(200)
+    assert process.exitcode == 0
 
 
 @needs_nixl

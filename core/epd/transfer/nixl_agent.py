@@ -131,15 +131,15 @@ class Buffers:
         self.taken = 0
         self._library = library
         self._counters = counters
-        self._free = [Buffer(library)]
-        self._retired: list[mmap.mmap] = []
+        self.memories: dict[int, mmap.mmap] = {}  # by address, with those of retired buffers
+        self._free = [self._make()]
         self._limit = BUFFERS
 
     def take(self) -> Buffer | None:
         if self.taken >= self._limit:
             return None
         try:
-            buffer = self._free.pop() if self._free else Buffer(self._library)
+            buffer = self._free.pop() if self._free else self._make()
         except Exception as error:  # NIXL's errors share no base
             self._limit = max(self.taken, 1)
             log.warning("NIXL stays at %d buffer(s): %s. Check `ulimit -l`", self._limit, error)
@@ -158,10 +158,14 @@ class Buffers:
         or shared memory goes by address, registered or not.
         """
         self.taken -= 1
-        self._retired.append(buffer.memory)
         self._counters.nixl_retired_buffers += 1
         self._library.deregister(buffer.address)
         buffer.memory.madvise(mmap.MADV_DONTNEED)
+
+    def _make(self) -> Buffer:
+        buffer = Buffer(self._library)
+        self.memories[buffer.address] = buffer.memory
+        return buffer
 
 
 @dataclass
@@ -203,6 +207,8 @@ class Agent:
 
     async def read(self, offer: BorrowResponse.Loan) -> memoryview:
         """A caller that is cancelled or gives up leaves the read to run on, with its buffer."""
+        if offer.agent == self.name:
+            return await self._read_own(offer)
         peer = self._peer(offer.agent)
         if peer.failed_at is not None or len(peer.reads) >= READS_PER_PEER:
             raise Declined
@@ -218,12 +224,17 @@ class Agent:
             return data
         raise ReadFailed
 
+    async def _read_own(self, offer: BorrowResponse.Loan) -> memoryview:
+        """For a worker with several roles. NIXL would crash if the buffer were retired mid-read."""
+        if (memory := self.outbound.memories.get(offer.address)) is None:
+            raise Declined
+        return await _copy_of(memory, offer.size)
+
     async def _read(
         self, peer: _Peer, offer: BorrowResponse.Loan, buffer: Buffer
     ) -> memoryview | None:
         try:
-            # A worker with several roles pulls from itself, and NIXL knows its own buffers.
-            if offer.agent != self.name and offer.address not in peer.loaded:
+            if offer.address not in peer.loaded:
                 await self._library.load(offer.metadata)
                 peer.loaded.add(offer.address)
             await self._library.read(offer.agent, offer.address, buffer.address, offer.size)
@@ -231,8 +242,7 @@ class Agent:
             self.inbound.retire(buffer)
             _fail(peer, offer.agent, str(error))
             return None
-        data = np.empty(offer.size, np.uint8).data
-        await copy_into(data, memoryview(buffer.memory)[: offer.size])
+        data = await _copy_of(buffer.memory, offer.size)
         self.inbound.give_back(buffer)
         return data
 
@@ -252,6 +262,12 @@ class Agent:
     def _forget(self, name: str) -> None:
         if not self._peers[name].reads and self._peers.pop(name).loaded:
             self._library.forget(name)
+
+
+async def _copy_of(memory: mmap.mmap, size: int) -> memoryview:
+    source = memoryview(memory)[:size]
+    await copy_into(data := np.empty(len(source), np.uint8).data, source)
+    return data
 
 
 def _fail(peer: _Peer, name: str, reason: str) -> None:
