@@ -149,6 +149,8 @@ def test_a_line_is_honoured_and_what_has_no_effect_is_named(line, settings, noti
         ("--enforce-eager.a 1", "no dotted key"),
         ("--limit-mm-per-prompt 3", "must be a JSON object"),
         ("--max-num-seqs 0k", "--max-num-seqs"),
+        ("--kv-offloading-size 1e308", "must be a number of GiB"),
+        pytest.param("--limit-mm-per-prompt " + "[" * 3000, "must be a JSON object", id="deep"),
     ],
 )
 def test_a_refusal_names_our_way(line, words):
@@ -238,6 +240,8 @@ def test_one_file_serves_a_gateway_and_its_workers(tmp_path, variables):
         (b"api-key: &SECRET", "has no value"),
         (b"{api-key:SECRET}", "--api-key in the --config file and its value"),
         (b"config: other.yaml", "cannot name another file"),
+        (b"limit-mm-per-prompt: {2026-01-01: 1}", "put it in quotes"),
+        pytest.param(b"port: " + b"[" * 3000, "not valid YAML", id="deep"),
     ],
 )
 def test_a_bad_file_is_refused_without_its_secrets(tmp_path, content, words):

@@ -37,7 +37,10 @@ def read_config(path: str, takes: Callable[[str], Takes | None]) -> Iterator[Fla
 
 
 def _word(value: Any, written: Any) -> str:
-    return json.dumps(value, default=str) if isinstance(value, dict | list) else str(written)
+    try:
+        return json.dumps(value, default=str) if isinstance(value, dict | list) else str(written)
+    except TypeError:
+        raise StartupError("a key in the --config file is not text: put it in quotes") from None
 
 
 def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any], list[str]]:
@@ -47,7 +50,8 @@ def _load(path: str) -> tuple[dict[Any, Any], dict[Any, Any], list[str]]:
         typed, written = yaml.safe_load(content), yaml.load(content, yaml.BaseLoader)
     except OSError as error:
         raise StartupError(f"cannot read --config {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError) as error:  # whose message quotes the file, keys and all
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # Its own message quotes the file, keys and all.
         mark = getattr(error, "problem_mark", None)
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         raise StartupError(f"--config {path} is not valid YAML{place}") from None

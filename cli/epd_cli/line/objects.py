@@ -36,6 +36,6 @@ def _put(target: dict[str, Any], keys: list[str], text: str) -> None:
         return
     try:
         target[key] = json.loads(sized(text))
-    except ValueError:
+    except (ValueError, RecursionError):
         # To a template, the string "False" would be true.
         target[key] = {"True": True, "False": False}.get(text, text)

@@ -32,8 +32,8 @@ def _replicas(value: str) -> Meaning:
 
 def _host_cache(gibibytes: str) -> Meaning:
     with contextlib.suppress(ValueError):
-        if 0 <= (size := float(gibibytes)) < math.inf:
-            yield Flag("--kv-host-cache-bytes", (str(int(size * 2**30)),))
+        if 0 <= (size := float(gibibytes) * 2**30) < math.inf:
+            yield Flag("--kv-host-cache-bytes", (str(int(size)),))
             return
     raise StartupError("--kv-offloading-size must be a number of GiB")
 

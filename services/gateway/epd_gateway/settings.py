@@ -14,7 +14,7 @@ DEFAULT_GRPC_PORT = 50051
 
 
 def json_object(text: str, flag: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
+    with contextlib.suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
     raise StartupError(f"{flag} must be a JSON object")
