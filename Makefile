@@ -13,7 +13,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt hatch_build.py $(shell find kerne
 OLD_TRITON := $(shell sed -n 's/^ *"triton>=\([0-9.]*\).*/\1/p' pyproject.toml)
 OLD_TRITON_DIR := $(VENV)/triton-$(OLD_TRITON)
 
-.PHONY: serve quick test test-old-triton lint protos chaos gpu-check tools
+.PHONY: serve quick test test-old-triton lint protos docs chaos gpu-check tools
 
 serve: $(VENV)/.installed
 	@$(BIN)/epd serve $(MODEL)
@@ -41,10 +41,14 @@ lint: $(VENV)/.installed-dev tools
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/generate_protos.py --check
+	$(BIN)/python scripts/generate_flags.py --check
 	@if command -v buf >/dev/null; then buf lint protos; else echo "No buf: protos not linted"; fi
 
 protos: $(VENV)/.installed-dev
 	$(BIN)/python scripts/generate_protos.py
+
+docs: $(VENV)/.installed
+	$(BIN)/python scripts/generate_flags.py
 
 chaos: $(VENV)/.installed-dev tools
 	$(BIN)/python -m tests.chaos $(ARGS)
