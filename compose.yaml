@@ -42,6 +42,7 @@ x-worker: &worker
   environment: &worker-environment
     <<: *environment
     EPD_PORT: 50061
+    EPD_CORES_LOCK_FILE: /run/epd/cores # so that streams make way for another container's picture
     EPD_LORA_MODULES: # NAME=PATH, or a JSON list of them
     EPD_KV_HOST_CACHE_BYTES:
     EPD_KV_CACHE_DIR: # /var/cache/epd/kv is on a volume that all workers share

@@ -93,6 +93,11 @@ class DeviceSettings:
     )
     exact: bool = option(True, "Keep results bit-exact. Off, a GPU uses the vendor's matmul.")
     threads: int | None = option(None, "Compute threads on a CPU. Default: one per core.", min=1)
+    cores_lock_file: Path | None = option(
+        None,
+        "Local file through which the workers on the same CPU cores learn that one of them has a "
+        "picture, for --reading-pace. Default: epd-cores-UID in the temporary folder.",
+    )
     gpu_memory_utilization: float = option(
         0.9,
         "Share of a card's memory to use, or on a CPU of the machine's or container's. "
@@ -140,6 +145,12 @@ class EngineSettings:
         min=1,
     )
     max_queued_requests: int = option(1024, "Sequences that may wait in one worker.", min=1)
+    reading_pace: float = option(
+        12.0,
+        "Tokens a second that streams slow to while a picture needs the same CPU cores. "
+        "0 never slows them.",
+        min=0,
+    )
     mask_timeout_s: float = option(
         2.0, "Processor time that a grammar may take to say which tokens can come next.", min=0
     )

@@ -75,6 +75,18 @@ class Gate:
 
         Matcher.allowed = held
 
+    def in_tower(self):
+        """The same for the end of an encoder's step, while it still has the cores."""
+        from epd.device.base import Device
+
+        original = Device.download
+
+        def held(*arguments):
+            self._pass(None)
+            return original(*arguments)
+
+        Device.download = held
+
     def _pass(self, step):
         while (self.folder / "shut").exists():
             if permit := next(self.folder.glob("step-*"), None):

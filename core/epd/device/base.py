@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -117,6 +117,13 @@ class Device(ABC):
     def call_out(self, collective: Callable[[], None]) -> None:
         """Make the call, so that a graph that is being recorded repeats it."""
         collective()
+
+    def computing_picture(self) -> AbstractContextManager[None]:
+        """Within it, the workers that compete with this one for cores can see that it does."""
+        return nullcontext()
+
+    def shares_cores_with_picture(self) -> bool:
+        return False
 
     @abstractmethod
     def forget_peak_memory(self) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor, distributed
 
 from epd import host
 from epd.device.base import Computation, Device, Graph, Tuning
+from epd.device.shared_cores import SharedCores
 from epd.memory import HOST_POOL_BYTES, HOST_STEP_TOKENS
 from epd.models.shards import Shard
 from epd.pool_size import Memory
@@ -35,6 +36,7 @@ class CpuDevice(Device):
 
     def __init__(self, settings: DeviceSettings) -> None:
         super().__init__(torch.device("cpu"), settings, "float32")
+        self._cores = SharedCores.of(settings.cores_lock_file, settings.threads or host.cores())
 
     def bind_thread(self) -> None:
         """Any thread may call the kernels."""
@@ -82,6 +84,12 @@ class CpuDevice(Device):
             cast("CpuKernels", self.kernels).call_out(collective)
         else:
             collective()
+
+    def computing_picture(self) -> contextlib.AbstractContextManager[None]:
+        return self._cores.computing_picture() if self._cores else contextlib.nullcontext()
+
+    def shares_cores_with_picture(self) -> bool:
+        return self._cores is not None and self._cores.has_picture()
 
     def forget_peak_memory(self) -> None:
         host.return_freed_memory()

@@ -9,6 +9,7 @@ from epd.device.fingerprint import language_fingerprint
 from epd.engine import warm_up
 from epd.engine.loading import load_runner
 from epd.engine.loop import Engine
+from epd.engine.pacing import Pacer, announcing_pictures
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.ranks.links import Ranks
@@ -44,10 +45,10 @@ def build_engine(
     if ranks:
         stores = spread(stores, model.language, ranks, device)
         leader = Leader(runner, ranks, device, stores, model.vision)
-        executor = Executor("engine", device, leader.start, leader.probe)
+        start, probe = leader.start, leader.probe
     else:
-        probe = partial(warm_up.run_smallest_step, runner)
-        executor = Executor("engine", device, runner.start, probe)
+        start, probe = runner.start, partial(warm_up.run_smallest_step, runner)
+    executor = Executor("engine", device, announcing_pictures(start, device), probe)
 
     copy = stores.kv.copy_later
     for_blocks = BlockPool(size.blocks, on_evicted), block_size, caching, copy, on_indexed
@@ -60,10 +61,11 @@ def build_engine(
         cache = SnapshotCache(*for_blocks, tails)
     asked = settings.async_scheduling
     looks_ahead = device.tuning.async_scheduling if asked is None else asked
+    scheduler = Scheduler(cache, limits)
     return Engine(
         model,
         language_fingerprint(model.checkpoint, device.kernels, block_size, quantization),
-        Scheduler(cache, limits),
+        scheduler,
         stores,
         executor,
         counters,
@@ -71,4 +73,5 @@ def build_engine(
         steps_in_flight=2 if looks_ahead else 1,
         mask_timeout_s=settings.mask_timeout_s,
         adapters=adapters.digests if adapters else None,
+        rest=Pacer(scheduler, device, settings.reading_pace, counters).rest,
     )

@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 
 from epd.device.executor import Executor
 from epd.engine.kv_store import Stores
@@ -34,6 +34,10 @@ _TIMED_STEP_TOKENS = 32
 """A smaller step is bound by reading the weights, and says nothing of the cost of a token."""
 
 
+async def _no_rest() -> None:
+    """The next step follows at once."""
+
+
 class Engine:
     def __init__(
         self,
@@ -47,6 +51,7 @@ class Engine:
         steps_in_flight: int,
         mask_timeout_s: float,
         adapters: Mapping[str, str] | None = None,
+        rest: Callable[[], Awaitable[None]] = _no_rest,
     ) -> None:
         self.model = model
         self.fingerprint = fingerprint
@@ -66,6 +71,7 @@ class Engine:
             scheduler.limits.max_num_seqs, self.store.block_size, self._served
         )
         self._steps_in_flight = steps_in_flight
+        self._rest = rest
         self._prefaulter = Prefaulter(scheduler, stores.kv.touch, prefault_blocks)
         self._wake = asyncio.Event()
         self._masks = Masks(mask_timeout_s, self._wake.set, scheduler.end)
@@ -86,6 +92,7 @@ class Engine:
                 self._account(oldest, result.elapsed_s)
                 self.scheduler.commit(oldest, result.outputs)
                 await self._masks.follow(oldest, result.elapsed_s)
+                await self._rest()
             else:
                 await self._prefaulter.run_until(self._wake)
 

@@ -37,6 +37,7 @@ _ADMITTED = Metric("stage_admitted", "Sequences or units that left the queue.", 
 _QUEUE_TIME = Metric("stage_queue_seconds", "Their time in the queue.", "stage")
 _STEPS = Metric("stage_steps", "Steps run on the device.", "stage")
 _STEP_TIME = Metric("stage_compute_seconds", "Their time on the device.", "stage")
+_PACED = Metric("paced_seconds", "Time for which streams left the cores to a picture.")
 _PULLED = Metric("transfer_bytes", "Bytes pulled from peers.", "kind")
 _PULL_TIME = Metric("transfer_seconds", "Time spent pulling them.", "kind")
 _TIER_HITS = Metric("kv_tier_hits", "Prompt tokens whose KV was read from a tier.", "tier")
@@ -61,6 +62,7 @@ class Counters:
     sequence_queue_us: int = _counter(_LANGUAGE, _QUEUE_TIME, "language")
     steps: int = _counter(_LANGUAGE, _STEPS, "language")
     step_us: int = _counter(_LANGUAGE, _STEP_TIME, "language")
+    paced_us: int = _counter(_LANGUAGE, _PACED)
     largest_step_sequences: int = _counter(_LANGUAGE)
 
     encoded_units: int = _counter(_ENCODER, _UNITS, "computed")

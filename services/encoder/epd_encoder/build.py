@@ -42,7 +42,8 @@ def build_encoder(
 
     @torch.inference_mode()
     def encode(step: EncoderStep) -> list[Tensor]:
-        return device.download(tower([device.upload(pixels) for pixels in step.units]))
+        with device.computing_picture():
+            return device.download(tower([device.upload(pixels) for pixels in step.units]))
 
     step_patches = settings.max_batched_patches or device.tuning.max_batched_patches
     sample = torch.zeros(vision.sample_shape(), dtype=torch.uint8)
