@@ -56,7 +56,7 @@ class Grammars:
         compiled = LLMatcher(tokenizer, sampling.grammar, log_level=0, limits=limits)
         if compiled.is_error():  # which thinking would otherwise put off until the answer
             raise InvalidRequest(f"the grammar cannot be followed: {compiled.get_error()}")
-        matcher = Matcher(compiled, tokenizer.eos_token, sampling, self._vocabulary)
+        matcher = Matcher(compiled, tokenizer, sampling, self._vocabulary)
         constraint = self._after_thinking(sampling, matcher) if sampling.thinking else matcher
         constraint.allowed(list(generated), 0)  # so that no other's mask waits for the replay
         return constraint

@@ -1,20 +1,24 @@
 """Holds a reply's thinking to its budget, and its grammar back until the answer."""
 
+import copy
 from collections.abc import Iterable, Sequence
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from epd.plan import Sampling
 from epd.thinking import Part, ThinkingState
+from epd_decode.look_ahead import LookingAhead
 from epd_decode.matcher import Matcher
 
 
-class ThinkingConstraint:
+class ThinkingConstraint(LookingAhead):
     """A `Constraint`. Like the grammar's, its state follows from the tokens."""
 
     def __init__(self, sampling: Sampling, grammar: Matcher | None, vocabulary: int) -> None:
         assert sampling.thinking is not None
+        super().__init__(sampling)
         self._thinking = sampling.thinking
         self._state = ThinkingState(sampling.thinking)
         self._grammar = grammar
@@ -44,6 +48,16 @@ class ThinkingConstraint:
         if state.expected:
             return self._only(state.expected[:1])
         return self._grammar.allowed(tokens, start, self._before_answer)
+
+    def likely(self) -> int | None:
+        is_answer = not (self._state.is_open or self._state.may_open)
+        return self._grammar.likely() if self._grammar and is_answer else None
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._state = copy.copy(self._state)
+        other._grammar = self._grammar and self._grammar.copy()
+        return other
 
     def _only(self, tokens: Iterable[int]) -> NDArray[np.uint8]:
         bits = np.zeros(self._mask_bytes, np.uint8)
