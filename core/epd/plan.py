@@ -139,6 +139,7 @@ class Sampling:
     min_tokens: int = 0
     grammar: str = ""
     thinking: Thinking | None = None
+    prediction: tuple[int, ...] = ()  # which changes only the speed
 
     def __post_init__(self) -> None:
         valid = {
@@ -164,6 +165,7 @@ class Sampling:
     def check_tokens(self, vocabulary: int) -> None:
         check_tokens(self.logit_bias, vocabulary, "logit_bias")
         check_tokens(self.stop_token_ids, vocabulary, "stop_token_ids")
+        check_tokens(self.prediction, vocabulary, "prediction")
         if self.thinking:
             check_tokens(self.thinking.opening + self.thinking.closing, vocabulary, "thinking")
 

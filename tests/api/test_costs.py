@@ -201,6 +201,11 @@ LARGE = {
     "many parts": ("/tokenize", lambda: saying([""] * 30_000), None),
     "many prompts": ("/v1/completions", lambda: completion([""] * 30_000), "--max-n"),
     "many ids": ("/v1/completions", lambda: completion([300] * 500_000), "context length"),
+    "a long prediction": (
+        "/v1/completions",
+        lambda: completion("x", prediction={"content": "a." * 15_000}),
+        "prediction has at least",
+    ),
     "JSON in a string": ("/tokenize", lambda: calling("f", json.dumps([[]] * 50_000)), None),
     "a long name": ("/tokenize", lambda: calling("f" * MIB), "context length"),
     "a long id": ("/tokenize", lambda: calling(id="f" * MIB), "context length"),

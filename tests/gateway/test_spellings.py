@@ -43,6 +43,7 @@ def meaning(change):
 THINKS = {"chat_template_kwargs": {"enable_thinking": True}}
 SAME = [
     ({"images": [URL]}, says(IMAGE, "Hi")),
+    ({"prediction": "a"}, {"prediction": {"type": "content", "content": [{"text": "a"}]}}),
     (says("Hi", images=[URL]), says(IMAGE, "Hi")),
     (
         {"system": "Be brief."},
@@ -112,7 +113,7 @@ def test_another_spelling_means_the_same(theirs, ours):
     "harmless",
     [
         {"user": "a", "store": True, "metadata": {"a": "b"}, "service_tier": "auto", "seed": -1},
-        {"prompt_cache_key": "a", "prediction": {"type": "content", "content": "a"}, "other": 1},
+        {"prompt_cache_key": "a", "safety_identifier": "a", "other": 1},
         {"keep_alive": "5m", "cache_prompt": True, "options": {"num_ctx": 9}, "length_penalty": 2},
         {"images": [], "format": "", "grammar": "", "json_schema": {}, "system": "", "raw": False},
         {"typical_p": 1.0, "mirostat": 0, "functions": [], "function_call": "auto", "prompt": ""},

@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
     top_logprobs: int
     prompt_logprobs: int
     prompt_logprobs_from: int
+    prediction: str
     priority: int
     cache_salt: str
     structured_outputs: pb.StructuredOutputs

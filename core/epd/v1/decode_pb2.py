@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from epd.v1 import plan_pb2 as epd_dot_v1_dot_plan__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65pd/v1/decode.proto\x12\x06\x65pd.v1\x1a\x11\x65pd/v1/plan.proto\"\xe6\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x07 \x01(\r\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x02\x88\x01\x01\x12\x33\n\nlogit_bias\x18\r \x03(\x0b\x32\x1f.epd.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0e \x01(\r\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12\"\n\x08thinking\x18\x10 \x01(\x0b\x32\x10.epd.v1.Thinking\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"L\n\x08Thinking\x12\x0f\n\x07opening\x18\x01 \x03(\x05\x12\x0f\n\x07\x63losing\x18\x02 \x03(\x05\x12\x13\n\x06\x62udget\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_budget\")\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"\xe7\x02\n\rDecodeRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.epd.v1.DecodeRequest.StartH\x00\x12$\n\x04pull\x18\x02 \x01(\x0b\x32\x14.epd.v1.PrefixSourceH\x00\x1a&\n\x04\x46\x65\x65\x64\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x04\x1a\xd1\x01\n\x05Start\x12\x1e\n\x06ticket\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Ticket\x12\x1a\n\x04plan\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Plan\x12$\n\x06source\x18\x03 \x01(\x0b\x32\x14.epd.v1.PrefixSource\x12\"\n\x08sampling\x18\x04 \x01(\x0b\x32\x10.epd.v1.Sampling\x12\x18\n\x10generated_tokens\x18\x05 \x01(\r\x12(\n\x04\x66\x65\x65\x64\x18\x06 \x01(\x0b\x32\x1a.epd.v1.DecodeRequest.FeedB\x06\n\x04step\"\xc7\x03\n\x0e\x44\x65\x63odeResponse\x12\x33\n\x08reserved\x18\x01 \x01(\x0b\x32\x1f.epd.v1.DecodeResponse.ReservedH\x00\x12\x31\n\x07running\x18\x02 \x01(\x0b\x32\x1e.epd.v1.DecodeResponse.RunningH\x00\x12-\n\x05token\x18\x03 \x01(\x0b\x32\x1c.epd.v1.DecodeResponse.TokenH\x00\x1a\\\n\x08Reserved\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x15\n\rneeds_prefill\x18\x02 \x01(\x08\x12\"\n\ttier_hits\x18\x03 \x03(\x0b\x32\x0f.epd.v1.TierHit\x1a\x1a\n\x07Running\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x01 \x01(\t\x1a\x9b\x01\n\x05Token\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x05\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12%\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x0f.epd.v1.Logprob\x12+\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x14.epd.v1.FinishReasonB\n\n\x08_logprobB\x06\n\x04step\"\x19\n\x0b\x46\x65\x65\x64Request\x12\n\n\x02id\x18\x01 \x01(\t\"\xc6\x02\n\x0c\x46\x65\x65\x64Response\x12\x0f\n\x07\x63hoices\x18\x01 \x03(\x04\x12\x0f\n\x07indexes\x18\x02 \x03(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12?\n\x0e\x66inish_reasons\x18\x04 \x03(\x0b\x32\'.epd.v1.FeedResponse.FinishReasonsEntry\x12\x13\n\x0bscored_rows\x18\x05 \x03(\r\x12\x10\n\x08logprobs\x18\x06 \x03(\x02\x12\x12\n\ntop_counts\x18\x07 \x03(\r\x12\x12\n\ntop_tokens\x18\x08 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\t \x03(\x02\x12\x12\n\nbroken_off\x18\n \x03(\x04\x1aJ\n\x12\x46inishReasonsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12#\n\x05value\x18\x02 \x01(\x0e\x32\x14.epd.v1.FinishReason:\x02\x38\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x81\x01\n\rDecodeService\x12;\n\x06\x44\x65\x63ode\x12\x15.epd.v1.DecodeRequest\x1a\x16.epd.v1.DecodeResponse(\x01\x30\x01\x12\x33\n\x04\x46\x65\x65\x64\x12\x13.epd.v1.FeedRequest\x1a\x14.epd.v1.FeedResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x65pd/v1/decode.proto\x12\x06\x65pd.v1\x1a\x11\x65pd/v1/plan.proto\"\xfa\x03\n\x08Sampling\x12\x12\n\nmax_tokens\x18\x01 \x01(\r\x12\x13\n\x0btemperature\x18\x02 \x01(\x01\x12\r\n\x05top_k\x18\x03 \x01(\r\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05min_p\x18\x05 \x01(\x01\x12\x0c\n\x04seed\x18\x06 \x01(\x04\x12\x0e\n\x06\x63hoice\x18\x07 \x01(\r\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\t \x01(\x01\x12\x1f\n\x12repetition_penalty\x18\n \x01(\x01H\x01\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x0b \x03(\x05\x12\x15\n\x08logprobs\x18\x0c \x01(\rH\x02\x88\x01\x01\x12\x33\n\nlogit_bias\x18\r \x03(\x0b\x32\x1f.epd.v1.Sampling.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\x0e \x01(\r\x12\x0f\n\x07grammar\x18\x0f \x01(\t\x12\"\n\x08thinking\x18\x10 \x01(\x0b\x32\x10.epd.v1.Thinking\x12\x12\n\nprediction\x18\x11 \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_top_pB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobs\"L\n\x08Thinking\x12\x0f\n\x07opening\x18\x01 \x03(\x05\x12\x0f\n\x07\x63losing\x18\x02 \x03(\x05\x12\x13\n\x06\x62udget\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\t\n\x07_budget\")\n\x07Logprob\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"\xe7\x02\n\rDecodeRequest\x12,\n\x05start\x18\x01 \x01(\x0b\x32\x1b.epd.v1.DecodeRequest.StartH\x00\x12$\n\x04pull\x18\x02 \x01(\x0b\x32\x14.epd.v1.PrefixSourceH\x00\x1a&\n\x04\x46\x65\x65\x64\x12\x0e\n\x06\x63\x61ller\x18\x01 \x01(\t\x12\x0e\n\x06\x63hoice\x18\x02 \x01(\x04\x1a\xd1\x01\n\x05Start\x12\x1e\n\x06ticket\x18\x01 \x01(\x0b\x32\x0e.epd.v1.Ticket\x12\x1a\n\x04plan\x18\x02 \x01(\x0b\x32\x0c.epd.v1.Plan\x12$\n\x06source\x18\x03 \x01(\x0b\x32\x14.epd.v1.PrefixSource\x12\"\n\x08sampling\x18\x04 \x01(\x0b\x32\x10.epd.v1.Sampling\x12\x18\n\x10generated_tokens\x18\x05 \x01(\r\x12(\n\x04\x66\x65\x65\x64\x18\x06 \x01(\x0b\x32\x1a.epd.v1.DecodeRequest.FeedB\x06\n\x04step\"\xdb\x03\n\x0e\x44\x65\x63odeResponse\x12\x33\n\x08reserved\x18\x01 \x01(\x0b\x32\x1f.epd.v1.DecodeResponse.ReservedH\x00\x12\x31\n\x07running\x18\x02 \x01(\x0b\x32\x1e.epd.v1.DecodeResponse.RunningH\x00\x12-\n\x05token\x18\x03 \x01(\x0b\x32\x1c.epd.v1.DecodeResponse.TokenH\x00\x1a\\\n\x08Reserved\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x15\n\rneeds_prefill\x18\x02 \x01(\x08\x12\"\n\ttier_hits\x18\x03 \x03(\x0b\x32\x0f.epd.v1.TierHit\x1a\x1a\n\x07Running\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x01 \x01(\t\x1a\xaf\x01\n\x05Token\x12\r\n\x05index\x18\x01 \x01(\r\x12\r\n\x05token\x18\x02 \x01(\x05\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12%\n\x0ctop_logprobs\x18\x04 \x03(\x0b\x32\x0f.epd.v1.Logprob\x12+\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x14.epd.v1.FinishReason\x12\x12\n\nspeculated\x18\x06 \x01(\x08\x42\n\n\x08_logprobB\x06\n\x04step\"\x19\n\x0b\x46\x65\x65\x64Request\x12\n\n\x02id\x18\x01 \x01(\t\"\xdf\x02\n\x0c\x46\x65\x65\x64Response\x12\x0f\n\x07\x63hoices\x18\x01 \x03(\x04\x12\x0f\n\x07indexes\x18\x02 \x03(\r\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x12?\n\x0e\x66inish_reasons\x18\x04 \x03(\x0b\x32\'.epd.v1.FeedResponse.FinishReasonsEntry\x12\x17\n\x0fspeculated_rows\x18\x0b \x03(\r\x12\x13\n\x0bscored_rows\x18\x05 \x03(\r\x12\x10\n\x08logprobs\x18\x06 \x03(\x02\x12\x12\n\ntop_counts\x18\x07 \x03(\r\x12\x12\n\ntop_tokens\x18\x08 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\t \x03(\x02\x12\x12\n\nbroken_off\x18\n \x03(\x04\x1aJ\n\x12\x46inishReasonsEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12#\n\x05value\x18\x02 \x01(\x0e\x32\x14.epd.v1.FinishReason:\x02\x38\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\x81\x01\n\rDecodeService\x12;\n\x06\x44\x65\x63ode\x12\x15.epd.v1.DecodeRequest\x1a\x16.epd.v1.DecodeResponse(\x01\x30\x01\x12\x33\n\x04\x46\x65\x65\x64\x12\x13.epd.v1.FeedRequest\x1a\x14.epd.v1.FeedResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,36 +36,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SAMPLING_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_FEEDRESPONSE_FINISHREASONSENTRY']._loaded_options = None
   _globals['_FEEDRESPONSE_FINISHREASONSENTRY']._serialized_options = b'8\001'
-  _globals['_FINISHREASON']._serialized_start=1836
-  _globals['_FINISHREASON']._serialized_end=1961
+  _globals['_FINISHREASON']._serialized_start=1901
+  _globals['_FINISHREASON']._serialized_end=2026
   _globals['_SAMPLING']._serialized_start=51
-  _globals['_SAMPLING']._serialized_end=537
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=443
-  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=491
-  _globals['_THINKING']._serialized_start=539
-  _globals['_THINKING']._serialized_end=615
-  _globals['_LOGPROB']._serialized_start=617
-  _globals['_LOGPROB']._serialized_end=658
-  _globals['_DECODEREQUEST']._serialized_start=661
-  _globals['_DECODEREQUEST']._serialized_end=1020
-  _globals['_DECODEREQUEST_FEED']._serialized_start=762
-  _globals['_DECODEREQUEST_FEED']._serialized_end=800
-  _globals['_DECODEREQUEST_START']._serialized_start=803
-  _globals['_DECODEREQUEST_START']._serialized_end=1012
-  _globals['_DECODERESPONSE']._serialized_start=1023
-  _globals['_DECODERESPONSE']._serialized_end=1478
-  _globals['_DECODERESPONSE_RESERVED']._serialized_start=1192
-  _globals['_DECODERESPONSE_RESERVED']._serialized_end=1284
-  _globals['_DECODERESPONSE_RUNNING']._serialized_start=1286
-  _globals['_DECODERESPONSE_RUNNING']._serialized_end=1312
-  _globals['_DECODERESPONSE_TOKEN']._serialized_start=1315
-  _globals['_DECODERESPONSE_TOKEN']._serialized_end=1470
-  _globals['_FEEDREQUEST']._serialized_start=1480
-  _globals['_FEEDREQUEST']._serialized_end=1505
-  _globals['_FEEDRESPONSE']._serialized_start=1508
-  _globals['_FEEDRESPONSE']._serialized_end=1834
-  _globals['_FEEDRESPONSE_FINISHREASONSENTRY']._serialized_start=1760
-  _globals['_FEEDRESPONSE_FINISHREASONSENTRY']._serialized_end=1834
-  _globals['_DECODESERVICE']._serialized_start=1964
-  _globals['_DECODESERVICE']._serialized_end=2093
+  _globals['_SAMPLING']._serialized_end=557
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_start=463
+  _globals['_SAMPLING_LOGITBIASENTRY']._serialized_end=511
+  _globals['_THINKING']._serialized_start=559
+  _globals['_THINKING']._serialized_end=635
+  _globals['_LOGPROB']._serialized_start=637
+  _globals['_LOGPROB']._serialized_end=678
+  _globals['_DECODEREQUEST']._serialized_start=681
+  _globals['_DECODEREQUEST']._serialized_end=1040
+  _globals['_DECODEREQUEST_FEED']._serialized_start=782
+  _globals['_DECODEREQUEST_FEED']._serialized_end=820
+  _globals['_DECODEREQUEST_START']._serialized_start=823
+  _globals['_DECODEREQUEST_START']._serialized_end=1032
+  _globals['_DECODERESPONSE']._serialized_start=1043
+  _globals['_DECODERESPONSE']._serialized_end=1518
+  _globals['_DECODERESPONSE_RESERVED']._serialized_start=1212
+  _globals['_DECODERESPONSE_RESERVED']._serialized_end=1304
+  _globals['_DECODERESPONSE_RUNNING']._serialized_start=1306
+  _globals['_DECODERESPONSE_RUNNING']._serialized_end=1332
+  _globals['_DECODERESPONSE_TOKEN']._serialized_start=1335
+  _globals['_DECODERESPONSE_TOKEN']._serialized_end=1510
+  _globals['_FEEDREQUEST']._serialized_start=1520
+  _globals['_FEEDREQUEST']._serialized_end=1545
+  _globals['_FEEDRESPONSE']._serialized_start=1548
+  _globals['_FEEDRESPONSE']._serialized_end=1899
+  _globals['_FEEDRESPONSE_FINISHREASONSENTRY']._serialized_start=1825
+  _globals['_FEEDRESPONSE_FINISHREASONSENTRY']._serialized_end=1899
+  _globals['_DECODESERVICE']._serialized_start=2029
+  _globals['_DECODESERVICE']._serialized_end=2158
 # @@protoc_insertion_point(module_scope)

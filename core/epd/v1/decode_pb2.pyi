@@ -87,6 +87,7 @@ class Sampling(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
     THINKING_FIELD_NUMBER: _builtins.int
+    PREDICTION_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Limit on output tokens, those generated before a resumption included. At least 1."""
     temperature: _builtins.float
@@ -128,6 +129,10 @@ class Sampling(_message.Message):
         stop token comes before it. `max_tokens` and `min_tokens` count the whole output.
         """
 
+    @_builtins.property
+    def prediction(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What the output is expected to be, from its first token on. It changes only the speed."""
+
     def __init__(
         self,
         *,
@@ -147,10 +152,11 @@ class Sampling(_message.Message):
         min_tokens: _builtins.int = ...,
         grammar: _builtins.str = ...,
         thinking: Global___Thinking | None = ...,
+        prediction: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "logprobs", b"logprobs", "repetition_penalty", b"repetition_penalty", "thinking", b"thinking", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking", b"thinking", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "choice", b"choice", "frequency_penalty", b"frequency_penalty", "grammar", b"grammar", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "prediction", b"prediction", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "thinking", b"thinking", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -376,11 +382,14 @@ class DecodeResponse(_message.Message):
         LOGPROB_FIELD_NUMBER: _builtins.int
         TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
         FINISH_REASON_FIELD_NUMBER: _builtins.int
+        SPECULATED_FIELD_NUMBER: _builtins.int
         index: _builtins.int
         """Position in the output, from 0, across resumptions."""
         token: _builtins.int
         logprob: _builtins.float
         finish_reason: Global___FinishReason.ValueType
+        speculated: _builtins.bool
+        """It was proposed and accepted, and so took no step of its own."""
         @_builtins.property
         def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]: ...
         def __init__(
@@ -391,10 +400,11 @@ class DecodeResponse(_message.Message):
             logprob: _builtins.float | None = ...,
             top_logprobs: _abc.Iterable[Global___Logprob] | None = ...,
             finish_reason: Global___FinishReason.ValueType = ...,
+            speculated: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "logprob", b"logprob"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "finish_reason", b"finish_reason", "index", b"index", "logprob", b"logprob", "token", b"token", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprob", b"_logprob", "finish_reason", b"finish_reason", "index", b"index", "logprob", b"logprob", "speculated", b"speculated", "token", b"token", "top_logprobs", b"top_logprobs"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__logprob: _TypeAlias = _typing.Literal["logprob"]  # noqa: Y015
         _WhichOneofArgType__logprob: _TypeAlias = _typing.Literal["_logprob", b"_logprob"]  # noqa: Y015
@@ -475,6 +485,7 @@ class FeedResponse(_message.Message):
     INDEXES_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_REASONS_FIELD_NUMBER: _builtins.int
+    SPECULATED_ROWS_FIELD_NUMBER: _builtins.int
     SCORED_ROWS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_COUNTS_FIELD_NUMBER: _builtins.int
@@ -492,6 +503,10 @@ class FeedResponse(_message.Message):
     @_builtins.property
     def finish_reasons(self) -> _containers.ScalarMap[_builtins.int, Global___FinishReason.ValueType]:
         """By row, for those that hold their choice's last token."""
+
+    @_builtins.property
+    def speculated_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those whose token was proposed and accepted."""
 
     @_builtins.property
     def scored_rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -518,6 +533,7 @@ class FeedResponse(_message.Message):
         indexes: _abc.Iterable[_builtins.int] | None = ...,
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         finish_reasons: _abc.Mapping[_builtins.int, Global___FinishReason.ValueType] | None = ...,
+        speculated_rows: _abc.Iterable[_builtins.int] | None = ...,
         scored_rows: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         top_counts: _abc.Iterable[_builtins.int] | None = ...,
@@ -527,7 +543,7 @@ class FeedResponse(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_off", b"broken_off", "choices", b"choices", "finish_reasons", b"finish_reasons", "indexes", b"indexes", "logprobs", b"logprobs", "scored_rows", b"scored_rows", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken_off", b"broken_off", "choices", b"choices", "finish_reasons", b"finish_reasons", "indexes", b"indexes", "logprobs", b"logprobs", "scored_rows", b"scored_rows", "speculated_rows", b"speculated_rows", "tokens", b"tokens", "top_counts", b"top_counts", "top_logprobs", b"top_logprobs", "top_tokens", b"top_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

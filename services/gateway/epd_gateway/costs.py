@@ -34,6 +34,7 @@ CHOICE = 96 << 10
 """Its tasks and its calls to workers."""
 CHOICE_PLAN_NUMBER = 20
 """Each call carries the plan: its tokens, and its positions unless they are plain."""
+CHOICE_PREDICTED_TOKEN = 32
 CHOICE_UNIT = 1024
 CHOICE_GRAMMAR_CHARACTER = 6
 CHOICE_BIAS_OR_TOOL = 160

@@ -28,6 +28,7 @@ class Token(NamedTuple):
     finish_reason: decode_pb2.FinishReason.ValueType = decode_pb2.FINISH_REASON_UNSPECIFIED
     logprob: float | None = None
     top_logprobs: tuple[tuple[int, float], ...] = ()
+    speculated: bool = False  # it was proposed and accepted
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,9 @@ class Summary:
     prompt_tokens: int
     completion_tokens: int
     reasoning_tokens: int | None  # None where thinking is not told from the answer
+    accepted_prediction_tokens: int | None  # both are None without a prediction
+    rejected_prediction_tokens: int | None
+    speculated_tokens: int  # which varies with the workers' load
     cached_tokens: int
     units_encoded: int
     units_reused: int

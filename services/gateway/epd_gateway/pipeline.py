@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from epd import wire
 from epd.errors import InvalidRequest, Overloaded
 from epd.plan import Sampling, Ticket
+from epd.prediction import Prediction
 from epd.scoring import Scoring
 from epd.tasks import task_group
 from epd_gateway import costs
@@ -26,6 +27,7 @@ from epd_gateway.dispatch.siblings import Siblings
 from epd_gateway.output import Origin, Output, Progress, PromptScores, Started, Summary, Token
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planned, Planner
+from epd_gateway.planning.prediction import predicted_tokens
 from epd_gateway.planning.sampling import SamplingRules, least_len
 from epd_gateway.planning.scoring import plan_scoring
 from epd_gateway.request import Media, Request
@@ -69,6 +71,8 @@ class _Prompt:
     )
     generated: int = 0
     thought: int = 0  # of those tokens
+    speculated: int = 0
+    predicted: int = 0  # tokens of the prediction that appeared in a choice
 
     @property
     def expected_tokens(self) -> int:
@@ -253,7 +257,9 @@ class Pipeline:
         if request.scoring:
             planned, scoring = plan_scoring(planned, request.scoring, vocabulary, account)
         sampling = self._rules.sampling(request, planned, grammar, seed)
-        sampling = replace(sampling, logit_bias=wire.SharedBias(sampling.logit_bias))
+        prediction = await predicted_tokens(request, self.planner, account)
+        bias = wire.SharedBias(sampling.logit_bias)
+        sampling = replace(sampling, logit_bias=bias, prediction=prediction)
         request = await self.planner.with_echo(request, account)
         account.take(request.options.n * _choice_bytes(request, planned, sampling), _CHOICES)
         emit(events.PlanBuilt(len(planned.plan.tokens)))
@@ -282,9 +288,13 @@ class Pipeline:
             await send(writer.write_nothing())
             prompt.computed.set()
             return
+        prediction = Prediction(prompt.sampling.prediction)
 
         async def on_token(token: Token, member: Member) -> bool:
             prompt.generated += 1
+            prompt.speculated += token.speculated
+            if prediction:
+                prediction.push(token.token)
             is_first = token.position == 0
             if is_first and not prompt.computed.is_set():
                 prompt.settle(needs_new_calls=prompt.request.options.n > 1)
@@ -310,6 +320,7 @@ class Pipeline:
             prompt.holder,
         )
         await self._dispatcher.run(choice, on_token, emit)
+        prompt.predicted += prediction.accepted
 
 
 def _choice_bytes(request: Request, planned: Planned, sampling: Sampling) -> int:
@@ -344,11 +355,16 @@ def _summary(origin: Origin, prompts: Sequence[_Prompt], splits_reasoning: bool)
     first.finish()
     encoded = sum(prompt.units_encoded for prompt in prompts)
     spans = [span for prompt in prompts for span in prompt.planned.plan.spans]
+    options, accepted = prompts[0].request.options, sum(prompt.predicted for prompt in prompts)
+    predicted = options.n * sum(len(prompt.sampling.prediction) for prompt in prompts)
     return Summary(
         origin=origin,
         prompt_tokens=sum(len(prompt.planned.plan.tokens) for prompt in prompts),
         completion_tokens=sum(prompt.generated for prompt in prompts),
         reasoning_tokens=sum(prompt.thought for prompt in prompts) if splits_reasoning else None,
+        accepted_prediction_tokens=accepted if options.prediction else None,
+        rejected_prediction_tokens=predicted - accepted if options.prediction else None,
+        speculated_tokens=sum(prompt.speculated for prompt in prompts),
         cached_tokens=sum(prompt.observers[0].timeline.cached_tokens or 0 for prompt in prompts),
         units_encoded=encoded,
         units_reused=sum(len(span.units) for span in spans) - encoded,

@@ -145,6 +145,28 @@ class StructuredOutputs(Lenient):
         return self
 
 
+class PredictedText(Lenient):
+    type: Literal["text"] = "text"
+    text: str
+
+
+def _as_texts(value: Any) -> Any:
+    return [{"text": value}] if isinstance(value, str) else value
+
+
+def _as_prediction(value: Any) -> Any:
+    return {"content": value} if isinstance(value, str) else value
+
+
+class PredictedOutput(Lenient):
+    type: Literal["content"] = "content"
+    content: Annotated[
+        list[PredictedText],
+        Field(fail_fast=True),
+        BeforeValidator(_as_texts, json_schema_input_type=str | list[PredictedText]),
+    ]
+
+
 class Options(Lenient):
     """A sampling field that is omitted comes from the model's generation config."""
 
@@ -171,6 +193,7 @@ class Options(Lenient):
     skip_special_tokens: bool = True
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
+    prediction: Annotated[PredictedOutput | None, BeforeValidator(_as_prediction)] = None
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     cache_salt: str = Field("", max_length=1024)
     mm_processor_kwargs: dict[str, Any] = Field({})

@@ -36,6 +36,7 @@ def stats(summary: Summary) -> dict[str, Any]:
         "units_encoded": summary.units_encoded,
         "units_reused": summary.units_reused,
         "recoveries": summary.recoveries,
+        "speculated_tokens": summary.speculated_tokens,
         "media_sizes": [{"width": w, "height": h} for w, h in summary.media_sizes],
         "timeline": [asdict(entry) for entry in summary.timeline],
         "seconds": {stage: round(s, 6) for stage, s in summary.stage_seconds.items()},

@@ -154,6 +154,11 @@ class Replies(ABC):
     def _totals(self, summary: Summary) -> Json:
         usage = _usage(summary.prompt_tokens, summary.completion_tokens, summary.reasoning_tokens)
         usage["prompt_tokens_details"] = {"cached_tokens": summary.cached_tokens}
+        if summary.accepted_prediction_tokens is not None:
+            usage.setdefault("completion_tokens_details", {}).update(
+                accepted_prediction_tokens=summary.accepted_prediction_tokens,
+                rejected_prediction_tokens=summary.rejected_prediction_tokens,
+            )
         return {"usage": usage} | ({"stats": stats(summary)} if self._body.return_stats else {})
 
     def _preamble(self) -> Json:

@@ -68,7 +68,7 @@ class DecodeCall(StreamCall[DecodeRequest, DecodeResponse]):
 def _token_from_proto(token: DecodeResponse.Token) -> Token:
     logprob = token.logprob if token.HasField("logprob") else None
     top = tuple((top.token, top.logprob) for top in token.top_logprobs)
-    return Token(token.index, token.token, token.finish_reason, logprob, top)
+    return Token(token.index, token.token, token.finish_reason, logprob, top, token.speculated)
 
 
 class WorkerCalls:

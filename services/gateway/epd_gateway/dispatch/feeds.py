@@ -116,4 +116,6 @@ def _tokens(step: FeedResponse) -> list[Token]:
     top: Iterator[tuple[int, float]] = zip(step.top_tokens, step.top_logprobs, strict=True)
     for row, logprob, count in zip(step.scored_rows, step.logprobs, step.top_counts, strict=True):
         tokens[row] = Token(*tokens[row][:3], logprob, tuple(itertools.islice(top, count)))
+    for row in step.speculated_rows:
+        tokens[row] = tokens[row]._replace(speculated=True)
     return tokens

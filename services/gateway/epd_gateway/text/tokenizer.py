@@ -73,6 +73,10 @@ class Tokenizer:
         """Control tokens that `wedge` breaks up are mended, and spelt out like any other text."""
         return self._speller.encode(text, wedge) if wedge in text else self.encode(text)
 
+    def encode_plain(self, text: str) -> list[int]:
+        """Control tokens are spelt out like any other text."""
+        return self._speller.spell(text)
+
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens are kept."""
         return str(self._backend.decode(list(tokens), skip_special_tokens=False))
@@ -121,9 +125,11 @@ class _Speller:
 
     def encode(self, text: str, wedge: str) -> list[int]:
         text = self._controls.sub(lambda match: self._aliases[match[0]], text, concurrent=True)
-        text = text.replace(wedge, "")
+        return [self._ids.get(token, token) for token in self.spell(text.replace(wedge, ""))]
+
+    def spell(self, text: str) -> list[int]:
         (encoding,) = self._backend.encode_batch_fast([text], add_special_tokens=False)
-        return [self._ids.get(token, token) for token in encoding.ids]
+        return encoding.ids
 
 
 def any_of(strings: Iterable[str]) -> str:
