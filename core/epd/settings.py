@@ -160,6 +160,11 @@ class EngineSettings:
     link_bytes_per_second: float = option(
         1e9, "Speed of the link to peers, for weighing a KV pull against computing.", min=1
     )
+    speculation: bool = option(
+        True,
+        "Guess a stream's next tokens and check them in one step, where that is measured to be "
+        "faster. It never changes a reply.",
+    )
     enforce_eager: bool | None = option(
         None,
         "Run steps without graphs or their padding. Default: a GPU has graphs for decode steps "

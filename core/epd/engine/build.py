@@ -17,6 +17,9 @@ from epd.engine.ranks.lockstep import Leader
 from epd.engine.ranks.stores import spread
 from epd.engine.scheduler import Scheduler
 from epd.engine.snapshot_cache import SnapshotCache
+from epd.engine.speculation.proposer import Proposer
+from epd.engine.speculation.repeats import Repeats
+from epd.engine.speculation.speculator import Speculator
 from epd.engine.window_cache import WindowCache
 from epd.models.family import Model
 from epd.roles import Roles
@@ -62,6 +65,10 @@ def build_engine(
     asked = settings.async_scheduling
     looks_ahead = device.tuning.async_scheduling if asked is None else asked
     scheduler = Scheduler(cache, limits)
+    speculator = None
+    if settings.speculation and decodes:
+        proposers: list[Proposer] = [Repeats()]
+        speculator = Speculator(scheduler, proposers, model.language.vocab_size, counters)
     return Engine(
         model,
         language_fingerprint(model.checkpoint, device.kernels, block_size, quantization),
@@ -74,4 +81,5 @@ def build_engine(
         mask_timeout_s=settings.mask_timeout_s,
         adapters=adapters.digests if adapters else None,
         rest=Pacer(scheduler, device, settings.reading_pace, counters).rest,
+        speculator=speculator,
     )

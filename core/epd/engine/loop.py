@@ -17,6 +17,7 @@ from epd.engine.prefault import Prefaulter
 from epd.engine.reservation import Reservation
 from epd.engine.scheduler import Scheduled, Scheduler
 from epd.engine.sequence import Constraint, Sequence
+from epd.engine.speculation.speculator import NoSpeculator
 from epd.engine.step import Output, Step
 from epd.engine.step_builder import StepBuilder
 from epd.errors import InvalidRequest, Refused
@@ -52,6 +53,7 @@ class Engine:
         mask_timeout_s: float,
         adapters: Mapping[str, str] | None = None,
         rest: Callable[[], Awaitable[None]] = _no_rest,
+        speculator: NoSpeculator | None = None,
     ) -> None:
         self.model = model
         self.fingerprint = fingerprint
@@ -72,6 +74,7 @@ class Engine:
         )
         self._steps_in_flight = steps_in_flight
         self._rest = rest
+        self._speculator = speculator or NoSpeculator()
         self._prefaulter = Prefaulter(scheduler, stores.kv.touch, prefault_blocks)
         self._wake = asyncio.Event()
         self._masks = Masks(mask_timeout_s, self._wake.set, scheduler.end)
@@ -82,6 +85,7 @@ class Engine:
         while True:
             self._wake.clear()
             if len(launched) < self._steps_in_flight and (scheduled := self.scheduler.schedule()):
+                scheduled = self._speculator.extend(scheduled)
                 step = self._steps.build(scheduled)
                 await self.tracker.begin(s.ticket for s in scheduled)
                 self.executor.launch(step)
@@ -89,8 +93,10 @@ class Engine:
             elif launched:
                 result, oldest = await self.executor.collect(), launched.popleft()
                 self.tracker.end(s.ticket for s in oldest)
-                self._account(oldest, result.elapsed_s)
-                self.scheduler.commit(oldest, result.outputs)
+                kept, outputs = self._speculator.settle(oldest, result)
+                self._account(oldest, kept, result.elapsed_s)
+                self.scheduler.commit(kept, outputs)
+                await self._speculator.follow(oldest)
                 await self._masks.follow(oldest, result.elapsed_s)
                 await self._rest()
             else:
@@ -126,6 +132,7 @@ class Engine:
             if self.decoding.get(ticket.id) is reservation:
                 del self.decoding[ticket.id]
             self.scheduler.end(sequence)
+            self._speculator.release(sequence)
             self._wake.set()  # another sequence may be waiting for its place
 
     def allow(self, sequence: Sequence, length: int) -> None:
@@ -153,12 +160,12 @@ class Engine:
     async def reset(self) -> None:
         self.scheduler.cache.forget_all()
 
-    def _account(self, scheduled: Scheduled, elapsed_s: float) -> None:
+    def _account(self, scheduled: Scheduled, kept: Scheduled, elapsed_s: float) -> None:
         tokens = sum(scheduled.values())
         counters = self.counters
         counters.steps += 1
         counters.step_us += int(elapsed_s * 1e6)
-        counters.computed_tokens += tokens
+        counters.computed_tokens += sum(kept.values())
         counters.largest_step_sequences = max(counters.largest_step_sequences, len(scheduled))
         attended = sum([n * (s.computed + n) for s, n in scheduled.items()])
         self.pace.add(elapsed_s, work_of(tokens, attended))

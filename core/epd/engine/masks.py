@@ -14,14 +14,15 @@ from functools import partial
 from queue import PriorityQueue
 
 from epd import host
-from epd.engine.sequence import Sequence
+from epd.engine.sequence import Proposal, Sequence
+from epd.engine.speculation.proposer import GRAMMAR
 from epd.engine.step import Mask
 from epd.errors import InvalidRequest, RequestError
 from epd.status import reportable
 
 log = logging.getLogger(__name__)
 
-Outcomes = list[tuple[Sequence, Mask | RequestError | None]]
+Outcomes = list[tuple[Sequence, Mask | RequestError | None, Proposal | None]]
 
 _LEAST_WAIT_S = 0.002
 _WAIT_PER_STEP = 0.25
@@ -75,19 +76,24 @@ class Masks:
         return future
 
     def _deliver(self, work: asyncio.Future[Outcomes]) -> None:
-        for sequence, outcome in work.result():
+        for sequence, outcome, proposal in work.result():
             if isinstance(outcome, RequestError):
                 self._fail(sequence, outcome)
             else:
                 sequence.mask, sequence.allowed = outcome, len(sequence.tokens)
+                sequence.proposal = proposal
         self._wake()
 
     def _compute_least_slow(self) -> Outcomes:
-        return self._compute([self._slow.get_nowait()[-1]])
+        return self._compute([self._slow.get_nowait()[-1]], looks_ahead=False)
 
-    def _compute(self, sequences: list[Sequence]) -> Outcomes:
+    def _compute(self, sequences: list[Sequence], *, looks_ahead: bool = True) -> Outcomes:
         # A sequence gains no token until it has its mask, so a thread may read it.
-        return [(s, self._mask(s)) for s in sequences if not s.ended]
+        masks = ((s, self._mask(s)) for s in sequences if not s.ended)
+        return [
+            (s, mask, _vetted(s) if looks_ahead and not isinstance(mask, RequestError) else None)
+            for s, mask in masks
+        ]
 
     def _mask(self, sequence: Sequence) -> Mask | RequestError | None:
         assert sequence.constraint is not None
@@ -106,3 +112,23 @@ class Masks:
                 "(--mask-timeout-s); make it less ambiguous, or use longer terminals"
             )
         return mask
+
+
+def _vetted(sequence: Sequence) -> Proposal | None:
+    """What the constraint makes of the sequence's proposal, with a mask for each token."""
+    if not (proposal := sequence.proposal):
+        return None
+    assert sequence.constraint is not None
+    started_s = time.thread_time()
+    try:
+        tokens, masks = sequence.constraint.look_ahead(
+            sequence.tokens, sequence.prompt_len, proposal.tokens, proposal.room
+        )
+    except Exception as error:  # which the sequence meets itself, if it ever gets there
+        log.debug("A grammar could not look ahead: %r", error)
+        return None
+    finally:
+        sequence.masks_s += time.thread_time() - started_s
+    if tokens == proposal.tokens[: len(tokens)]:
+        return proposal._replace(tokens=tokens, masks=masks)
+    return Proposal(GRAMMAR, tokens, masks=masks)

@@ -1,5 +1,7 @@
 """Counts each sequence's tokens on the device, so that a step adds one and rereads none."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -42,6 +44,28 @@ class Penalties:
             added = 2 * (self._output_lens[decodes.seats] < decodes.output_lens)
             self._counts.view(-1).index_add_(0, cells, self._upload(added, np.int32))
             self._output_lens[decodes.seats] = decodes.output_lens
+
+    def with_proposed(
+        self,
+        batch: PenaltyBatch,
+        seats: list[int],
+        samplings: list[Sampling],
+        last_rows: list[FirstToken],
+    ) -> PenaltyBatch:
+        """Where a row must count proposed tokens too, each row gets a copy of its seat's counts."""
+        cells = [
+            number * self._counts.shape[1] + token
+            for number, row in enumerate(last_rows, start=len(seats) - len(last_rows))
+            if row.sampling.has_penalties
+            for token in row.proposed
+        ]
+        if not cells:
+            return batch
+        counts = self._counts.index_select(0, self._upload(seats, np.int64))
+        added = counts.new_full((len(cells),), 2)
+        counts.view(-1).index_add_(0, self._upload(cells, np.int64), added)
+        own = [row if s.has_penalties else _NO_PENALTY for row, s in enumerate(samplings)]
+        return replace(batch, counts=counts, count_rows=self._upload(own, np.int32))
 
     def _start(self, first: FirstToken) -> None:
         counts, prompt_len = self._counts[first.seat], len(first.history) - first.output_len

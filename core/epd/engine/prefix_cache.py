@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from epd.engine.pool import BlockPool
 from epd.engine.sequence import Sequence
@@ -18,6 +18,7 @@ class PrefixCache:
     enabled: bool
     copy_block: Callable[[int, int], None]
     announce: Callable[[bytes], None]
+    borrowers: set[Sequence] = field(default_factory=set, init=False)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -57,6 +58,23 @@ class PrefixCache:
                 return False
             sequence.block_table.append(self.pool.allocate())
         return True
+
+    def lend(self, sequence: Sequence, tokens: int) -> int:
+        """Room for up to `tokens` after the planned ones, until `take_back`. Returns how many."""
+        table, planned = sequence.block_table, sequence.planned
+        tokens = min(tokens, (len(table) + self.pool.free) * self.block_size - planned)
+        while len(table) < self.blocks_for(planned + tokens):
+            table.append(self.pool.allocate())
+        if tokens:
+            self.borrowers.add(sequence)
+        return tokens
+
+    def take_back(self, sequence: Sequence) -> None:
+        """All that lies past its planned tokens, none of which has been published."""
+        kept = self.blocks_for(sequence.planned)
+        self.pool.release(sequence.block_table[kept:])
+        del sequence.block_table[kept:]
+        self.borrowers.remove(sequence)
 
     def receive(self, sequence: Sequence, length: int) -> None:
         """The blocks of the first `length` tokens have come from elsewhere."""

@@ -1,7 +1,7 @@
 """Computes one step on the device."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,7 +18,7 @@ from epd.engine.media_rows import MediaRows
 from epd.engine.sampler import Sampler
 from epd.engine.scheduler import Limits
 from epd.engine.scorer import Scorer
-from epd.engine.step import Output, Step
+from epd.engine.step import Chunk, Output, Sample, Step
 from epd.engine.step_buffers import Shape, StepBuffers
 from epd.models.family import Vision
 from epd.models.networks.decoder import Decoder
@@ -63,8 +63,8 @@ class Runner:
         self._graphs.capture(
             self._device,
             lambda shape: self._buffers.fill(Step(), shape, None),
-            lambda shape, adapted: self._forward(
-                shape, shape.max_query_len > 1, self.sampler is not None, adapted
+            lambda shape, reads_media, adapted: self._forward(
+                shape, reads_media, self.sampler is not None, adapted
             ),
             self.has_adapters,
         )
@@ -100,14 +100,19 @@ class Runner:
     ) -> Iterable[Output]:
         count = len(step.decodes.seats)
         ends = itertools.accumulate(len(chunk.tokens) for chunk in step.chunks)
-        rows = [count + end - 1 for c, end in zip(step.chunks, ends, strict=True) if c.first_token]
+        rows = [
+            count + row
+            for chunk, end in zip(step.chunks, ends, strict=True)
+            if chunk.first_token
+            for row in range(end - 1 - len(chunk.first_token.proposed), end)
+        ]
         chosen: Rows = step.tokens  # without a graph's padding
         if count + len(rows) < step.tokens:
             chosen = self._device.upload_array([*range(count), *rows], np.int64)
         assert self.sampler is not None
         firsts = [chunk.first_token for chunk in step.chunks if chunk.first_token]
         samples = self.sampler(logits(chosen), step.decodes, latest, firsts)
-        of_chunks = (next(samples) if chunk.first_token else None for chunk in step.chunks)
+        of_chunks = (_output(chunk, samples) for chunk in step.chunks)
         return itertools.chain(itertools.islice(samples, count), of_chunks)
 
     def _forward(self, shape: Shape, reads_media: bool, samples: bool, adapted: bool) -> Tensor:
@@ -122,3 +127,9 @@ class Runner:
 
     def _applied(self, rows: Rows, adapted: bool) -> AbstractContextManager[None]:
         return self._adapters.applied(rows) if self._adapters and adapted else nullcontext()
+
+
+def _output(chunk: Chunk, samples: Iterator[Sample]) -> Output:
+    if (first := chunk.first_token) and first.proposed:
+        return list(itertools.islice(samples, 1 + len(first.proposed)))
+    return next(samples) if first else None

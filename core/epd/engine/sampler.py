@@ -57,16 +57,18 @@ class Sampler:
         self, logits: Tensor, decodes: Decodes, latest: Tensor | None, firsts: list[FirstToken]
     ) -> Iterator[Sample]:
         """A token from each row of `logits`, to be read once the device has caught up."""
-        seats = decodes.seats.tolist() + [first.seat for first in firsts]
-        output_lens = decodes.output_lens.tolist() + [first.output_len for first in firsts]
-        samplings = [*decodes.samplings, *(first.sampling for first in firsts)]
-        masks = _masks_by_row(decodes, firsts)
+        rows = [row for first in firsts for row in first.rows()]
+        seats = decodes.seats.tolist() + [row.seat for row in rows]
+        output_lens = decodes.output_lens.tolist() + [row.output_len for row in rows]
+        samplings = [*decodes.samplings, *(row.sampling for row in rows)]
+        masks = _masks_by_row(decodes, rows)
         settings = self._settings(seats, samplings)
 
         scores = self._biased(logits, settings.biased_rows, samplings, output_lens, masks)
         if settings.penalties:
             self._penalties.count(decodes, latest, firsts)
-            scores = self._kernels.penalise(scores, settings.penalties)
+            penalties = self._penalties.with_proposed(settings.penalties, seats, samplings, rows)
+            scores = self._kernels.penalise(scores, penalties)
         batch = settings.batch
         if settings.draws_noise:
             noise = noise_keys(samplings, output_lens)
@@ -74,8 +76,8 @@ class Sampler:
         tokens = self._kernels.sample(self._masked(scores, masks), batch)
 
         cells = 2 * decodes.seats + (decodes.output_lens + 1) % 2
-        if firsts:
-            cells = np.append(cells, [2 * f.seat + (f.output_len + 1) % 2 for f in firsts])
+        if rows:  # those with proposed tokens share cells, which nothing reads
+            cells = np.append(cells, [2 * row.seat + (row.output_len + 1) % 2 for row in rows])
         self._latest.index_copy_(0, self._upload(cells, np.int64), tokens)
         if settings.top_logprobs is None:
             return _samples(tokens.to("cpu", non_blocking=True))

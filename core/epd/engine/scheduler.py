@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.sequence import Sequence
 from epd.engine.shares import Shares
-from epd.engine.step import Output
+from epd.engine.step import Settled
 from epd.errors import Overloaded, Preempted, RequestError
 
 Scheduled = dict[Sequence, int]
-"""The sequences of a step with the tokens that each runs, those that were decoding first."""
+"""The sequences of a step with the tokens that each runs, those that have a seat first."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,11 @@ class Limits:
     max_num_batched_tokens: int
     max_num_seqs: int
     max_queued_requests: int
+
+    @property
+    def most_sampled_rows(self) -> int:
+        """In a step with proposed tokens. A small batch has room for one long proposal."""
+        return min(max(self.max_num_seqs, 16), self.max_num_batched_tokens)
 
 
 class Scheduler:
@@ -71,6 +76,8 @@ class Scheduler:
                 self._prompts[self.waiting.pop(0)] = None
                 first.admitted = True
                 first.on_change()
+            elif self.cache.borrowers:  # whose step may give back enough
+                return
             elif not self._ending and (extras := self._extras_behind(first)):
                 self._preempt_last(extras)
             elif first.is_stream and (newcomers := self._newcomers_behind(first)):
@@ -80,7 +87,9 @@ class Scheduler:
 
     def schedule(self) -> Scheduled:
         """Empty if there is nothing to run, or if what runs next depends on a step in flight."""
-        if self._steps_in_flight and [s for s in self._decoding if s.constraint and s.in_flight]:
+        if self._steps_in_flight and [
+            s for s in self._decoding if (s.constraint or s.proposal) and s.in_flight
+        ]:
             return {}
         self._take_places_from_extras()
         while not self.cache.grow(scheduled := self._choose()):
@@ -96,7 +105,7 @@ class Scheduler:
         self.admit()
         return scheduled
 
-    def commit(self, scheduled: Scheduled, outputs: Iterable[Output | RequestError]) -> None:
+    def commit(self, scheduled: Scheduled, outputs: Iterable[Settled | RequestError]) -> None:
         self._steps_in_flight -= 1
         for (sequence, tokens), output in zip(scheduled.items(), outputs, strict=True):
             sequence.in_flight -= tokens

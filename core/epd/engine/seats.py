@@ -1,5 +1,7 @@
 """Follows the sequences that decode in arrays, so that a step does little Python for each."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from epd.engine.scheduler import Scheduled
@@ -18,21 +20,24 @@ class Seats:
         self._samplings = np.empty(count, object)
 
     def take(self, sequence: Sequence) -> int:
-        """For the step that ends its prompt. One is free, since it has a place in the batch."""
+        """For a chunk that samples. One is free, since it has a place in the batch."""
         self._seats[sequence] = seat = self._free.pop()
-        last = sequence.prefill_len
-        self._counts[:, seat] = last, sequence.plan.next_position - 1, sequence.output_len
+        last = len(sequence.tokens) - 1
+        position = sequence.plan.next_position - 1 + last - sequence.prefill_len
+        self._counts[:, seat] = last, position, sequence.output_len
         self._samplings[seat] = sequence.sampling
         self._enter_block(sequence, last)
         return seat
+
+    def vacate(self, sequences: Iterable[Sequence]) -> None:
+        self._free += [self._seats.pop(s) for s in sequences if s in self._seats]
 
     def next_decodes(self, scheduled: Scheduled) -> Decodes:
         """Move each seated sequence of the step on by one token."""
         found = [seat for seat in map(self._seats.get, scheduled) if seat is not None]
         if len(found) < len(self._seats):
             # A step in flight may still use such a seat, but the device runs steps in order.
-            ended = [s for s in self._seats if s.ended and s not in scheduled]
-            self._free += map(self._seats.pop, ended)
+            self.vacate([s for s in self._seats if s.ended and s not in scheduled])
         if not found:
             return NO_DECODES
         seats, sequences = np.array(found), list(scheduled)[: len(found)]

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from epd.engine.step import NO_STATE, Mask, Sample
 from epd.errors import RequestError
@@ -19,12 +19,37 @@ class Constraint(Protocol):
         None allows all. The output only grows between calls. Asking twice gives the same answer.
         """
 
+    def look_ahead(
+        self, tokens: list[int], start: int, guess: tuple[int, ...], most: int
+    ) -> tuple[tuple[int, ...], tuple[Mask | None, ...]]:
+        """Up to `most` tokens to propose, and what `allowed` would say after each.
+
+        They are its own, or what it allows of `guess`. It follows `allowed`, and changes no state.
+        """
+
+
+class Proposal(NamedTuple):
+    """Tokens that may follow a sequence's own."""
+
+    proposer: str = ""
+    tokens: tuple[int, ...] = ()
+    grade: int = 0
+    masks: tuple[Mask | None, ...] = ()  # under a constraint, for what follows each
+    room: int = 0  # how many tokens the constraint may propose in their place
+
+
+class Verdict(NamedTuple):
+    """Of a token that was proposed, or that stands where `rejected` proposed ones would have."""
+
+    proposer: str
+    rejected: int = 0
+
 
 class Sequence:
     """`planned` chases `target` as far as `allowed`, and `computed` follows as steps answer.
 
-    Only the scheduler changes them. A sequence without `sampling` is being prefilled: it stops
-    short of its last token.
+    Only the scheduler changes them, and speculation for the length of a step. A sequence without
+    `sampling` is being prefilled: it stops short of its last token.
     """
 
     # Past thirty attributes Python keeps them in a dictionary, and every step reads many.
@@ -32,8 +57,9 @@ class Sequence:
         "_stop_tokens", "_ticket_rank", "_two_way_spans", "admitted", "allowed", "block_table",
         "computed", "constraint", "embeddings", "ended", "error", "extra", "imports",
         "in_flight", "keys", "mask", "masks_s", "most_tokens", "next_states", "on_change",
-        "plan", "prefill_len", "prompt_len", "pulled", "reusable_len", "samples", "sampling",
-        "scores", "scoring", "state", "ticket", "tokens", "too_few_blocks", "window_table",
+        "plan", "prefill_len", "prompt_len", "proposal", "pulled", "reusable_len", "samples",
+        "sampling", "scores", "scoring", "state", "ticket", "tokens", "too_few_blocks",
+        "verdicts", "window_table",
     )  # fmt: skip
 
     def __init__(
@@ -66,6 +92,8 @@ class Sequence:
         self.constraint: Constraint | None = None
         self.mask: Mask | None = None  # the constraint's, for the token after the first `allowed`
         self.masks_s = 0.0  # the processor time that its masks have taken
+        self.proposal: Proposal | None = None  # for its next step, until that has answered
+        self.verdicts: dict[int, Verdict] = {}  # by the number of a sample
 
         self.admitted = False
         self.too_few_blocks = -math.inf  # the most spare blocks with which it was found not to fit

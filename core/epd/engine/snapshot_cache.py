@@ -57,6 +57,18 @@ class SnapshotCache(tail_cache.TailCache):
                     spare -= 1
         return True
 
+    def lend(self, sequence: Sequence, tokens: int) -> int:
+        """Any of them may be the last that is kept, so each gets a slot. Snapshots keep half."""
+        tokens = super().lend(sequence, min(tokens, max(self._spare_slots(), 0) // 2))
+        for length in range(sequence.planned + 1, sequence.planned + tokens + 1):
+            sequence.next_states[length] = self.tails.allocate()
+        return tokens
+
+    def take_back(self, sequence: Sequence) -> None:
+        super().take_back(sequence)
+        past = [length for length in sequence.next_states if length > sequence.planned]
+        self.tails.release(map(sequence.next_states.pop, past))
+
     def advance(self, sequence: Sequence, length: int) -> None:
         super().advance(sequence, length)
         for end in sorted(sequence.next_states):

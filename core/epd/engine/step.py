@@ -6,6 +6,9 @@ the one before it runs.
 The chunk that samples a sequence's first token gives it a seat. There the device keeps its block
 table, its token counts and its latest token, so a later step says only what is new, and need not
 wait for that token to reach the host.
+
+A chunk may also end in proposed tokens. It holds a seat for that step only, since the device does
+not know how many of them will be kept.
 """
 
 from collections.abc import Sequence
@@ -26,13 +29,24 @@ Mask = NDArray[np.uint8]
 
 
 class FirstToken(NamedTuple):
-    """How the token that follows a prompt is chosen."""
+    """How the token that follows a sequence's known ones is chosen."""
 
     sampling: Sampling
     seat: int
     history: tuple[int, ...] = ()  # all of the sequence's tokens, for its penalties
-    output_len: int = 0  # how many of them are output, which another worker made
+    output_len: int = 0  # how many of them are output
     mask: Mask | None = None
+    proposed: tuple[int, ...] = ()  # the chunk's last tokens. A token is sampled after each too
+    proposed_masks: tuple[Mask | None, ...] = ()  # for those, or empty without a constraint
+
+    def rows(self) -> list["FirstToken"]:
+        """One for each token that it samples, with the proposed tokens that come before that."""
+        masks = self.mask, *(self.proposed_masks or [None] * len(self.proposed))
+        sampling, seat, history, output_len = self[:4]
+        return [
+            FirstToken(sampling, seat, history, output_len + count, mask, self.proposed[:count])
+            for count, mask in enumerate(masks)
+        ]
 
 
 class Scored(NamedTuple):
@@ -44,7 +58,7 @@ class Scored(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """Consecutive tokens of one prompt."""
+    """Consecutive tokens of one sequence that has no seat."""
 
     start: int
     tokens: tuple[int, ...]
@@ -127,5 +141,8 @@ class Sample(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-Output = Sample | Scores | None
-"""Of one of a step's items."""
+Settled = Sample | Scores | None
+"""What a step adds to a sequence."""
+
+Output = Settled | list[Sample]
+"""Of one of a step's items. A chunk with proposed tokens has a sample for each of its rows."""

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from epd.engine.scheduler import Scheduled
 from epd.engine.seats import Seats
-from epd.engine.sequence import Sequence
+from epd.engine.sequence import Proposal, Sequence
 from epd.engine.step import Chunk, FirstToken, Scored, Step
 
 
@@ -22,11 +22,15 @@ class StepBuilder:
 
     def build(self, scheduled: Scheduled) -> Step:
         """Call it once for each step, before the next commit."""
+        proposing = [s for s in scheduled if s.proposal]
+        self._seats.vacate(proposing)
         decodes = self._seats.next_decodes(scheduled)
         sequences, count = list(scheduled), len(decodes.seats)
         if [s for s in sequences[:count] if s.mask is not None]:
             decodes = decodes._replace(masks=[s.mask for s in sequences[:count]])
-        return Step(decodes, tuple(self._chunk(s, scheduled[s]) for s in sequences[count:]))
+        chunks = tuple(self._chunk(s, scheduled[s]) for s in sequences[count:])
+        self._seats.vacate(proposing)
+        return Step(decodes, chunks)
 
     def _chunk(self, sequence: Sequence, tokens: int) -> Chunk:
         plan, end = sequence.plan, sequence.planned
@@ -35,16 +39,21 @@ class StepBuilder:
             (span, tuple(sequence.embeddings[unit.key] for unit in span.units))
             for span in plan.spans_within(start, end)
         )
-        first_token = None
-        if sequence.sampling and end == len(plan.tokens):
-            seat = self._seats.take(sequence)
+        first_token, proposal = None, sequence.proposal or Proposal()
+        if (sampling := sequence.sampling) and end >= len(sequence.tokens):
             first_token = FirstToken(
-                sequence.sampling, seat, plan.tokens, sequence.output_len, sequence.mask
+                sampling,
+                self._seats.take(sequence),
+                tuple(sequence.tokens) if sampling.has_penalties else (),
+                sequence.output_len,
+                sequence.mask,
+                proposal.tokens,
+                proposal.masks,
             )
         return Chunk(
             start,
-            plan.tokens[start:end],
-            plan.positions[start:end],
+            (*sequence.tokens[start:end], *proposal.tokens),
+            plan.positions_of(start, end),
             _frozen(sequence.block_table),
             media,
             first_token,

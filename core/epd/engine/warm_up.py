@@ -37,6 +37,7 @@ def run_every_size(runner: Runner) -> None:
         _run(runner, [(piece, piece)])
         _run(runner, [(piece, longest)] * min(tokens // piece, sequences))
         _score(runner, piece)
+    _verify(runner, min(limits.most_sampled_rows, longest))
 
 
 def _run(runner: Runner, shapes: list[tuple[int, int]]) -> None:
@@ -50,6 +51,12 @@ def _run(runner: Runner, shapes: list[tuple[int, int]]) -> None:
 
     chunks = chunk(*shapes[0], _EVERY_KERNEL), *(chunk(*shape, _GREEDY) for shape in shapes[1:])
     runner.start(Step(chunks=chunks))()
+
+
+def _verify(runner: Runner, rows: int) -> None:
+    if sampler := runner.sampler:
+        first = FirstToken(_EVERY_KERNEL, sampler.scratch_seat, (0,), proposed=(0,) * (rows - 1))
+        runner.start(Step(chunks=(_chunk(runner, rows, rows)._replace(first_token=first),)))()
 
 
 def _score(runner: Runner, tokens: int) -> None:

@@ -51,6 +51,22 @@ class WindowCache(TailCache):
                 return False
         return super().grow(step)
 
+    def lend(self, sequence: Sequence, tokens: int) -> int:
+        table, planned = sequence.window_table, sequence.planned
+        spare = max(self.tails.free - self._room_to_run(sequence), 0)
+        held = self.blocks_for(planned)
+        tokens = super().lend(sequence, min(tokens, (held + spare) * self.block_size - planned))
+        written = range(held, self.blocks_for(planned + tokens))
+        table.extend([NO_BLOCK] * (written.stop - len(table)))
+        self._allocate(sequence, written)
+        return tokens
+
+    def take_back(self, sequence: Sequence) -> None:
+        super().take_back(sequence)
+        kept = self.blocks_for(sequence.planned)
+        self._let_go(sequence, range(kept, len(sequence.window_table)))
+        del sequence.window_table[kept:]
+
     def advance(self, sequence: Sequence, length: int) -> None:
         passed = range(self._first_read(sequence.computed), self._first_read(length))
         super().advance(sequence, length)

@@ -1,0 +1,1 @@
+"""Speculation that changes no bit. docs/speculation.md says how it works."""
