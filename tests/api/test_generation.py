@@ -227,4 +227,5 @@ def test_completion_logprobs_line_up_with_the_text(api):
 
 def test_progress_precedes_the_first_token(api):
     first, *_ = api.events(chat(picture(78), "?", return_progress=True))
-    assert (first["choices"], first["progress"]) == ([], {"units_encoded": 0, "units": 9})
+    assert first["choices"] == []
+    assert first["progress"] == {"units_encoded": 0, "units": 9, "units_reused": 0}

@@ -629,23 +629,27 @@ Global___Delta: _TypeAlias = Delta  # noqa: Y015
 
 @_typing.final
 class Progress(_message.Message):
-    """Cached units are never encoded, so the first token may come before the two are equal."""
+    """The two counts add up to `units` in the end, but the first token may come before that."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     UNITS_ENCODED_FIELD_NUMBER: _builtins.int
     UNITS_FIELD_NUMBER: _builtins.int
+    UNITS_REUSED_FIELD_NUMBER: _builtins.int
     units_encoded: _builtins.int
     units: _builtins.int
+    units_reused: _builtins.int
+    """Found in a cache so far."""
     def __init__(
         self,
         *,
         units_encoded: _builtins.int = ...,
         units: _builtins.int = ...,
+        units_reused: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["units", b"units", "units_encoded", b"units_encoded"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["units", b"units", "units_encoded", b"units_encoded", "units_reused", b"units_reused"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

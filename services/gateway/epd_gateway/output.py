@@ -57,10 +57,11 @@ class Started:
 
 @dataclass(frozen=True)
 class Progress:
-    """Units that are cached are never encoded, so the first token may come before the total."""
+    """The two counts add up to `units` in the end, but the first token may come before that."""
 
     units_encoded: int
     units: int
+    units_reused: int  # found in a cache so far
 
 
 @dataclass(frozen=True)

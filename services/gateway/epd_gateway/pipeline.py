@@ -24,7 +24,7 @@ from epd_gateway.dispatch.recovery import Choice, Dispatcher
 from epd_gateway.dispatch.scoring import score
 from epd_gateway.dispatch.served_models import ServedModels
 from epd_gateway.dispatch.siblings import Siblings
-from epd_gateway.output import Origin, Output, Progress, PromptScores, Started, Summary, Token
+from epd_gateway.output import Origin, Output, PromptScores, Started, Summary, Token
 from epd_gateway.planning.group import Group
 from epd_gateway.planning.planner import Planned, Planner
 from epd_gateway.planning.prediction import predicted_tokens
@@ -340,11 +340,11 @@ def _choice_bytes(request: Request, planned: Planned, sampling: Sampling) -> int
 
 
 async def _report_progress(prompt: _Prompt, send: Send) -> None:
-    reported = None
+    timeline, reported = prompt.observers[0].timeline, None
     while not prompt.computed.is_set():
-        if (encoded := prompt.units_encoded) != reported:
-            await send(Progress(encoded, len(prompt.planned.units)))
-            reported = encoded
+        if (progress := timeline.progress(len(prompt.planned.units))) != reported:
+            await send(progress)
+            reported = progress
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_PROGRESS_INTERVAL_S):
                 await prompt.computed.wait()

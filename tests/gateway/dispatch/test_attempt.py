@@ -64,7 +64,7 @@ async def test_each_pin_lasts_until_the_next_role_has_its_copy():
 
     assert fleet.events == [
         events.DecodeReserved(16, needs_prefill=True),
-        events.PrefillReserved("p", 16),
+        events.PrefillReserved("p", 16, (b"unit1", b"unit2")),
         events.EncodeStarted("e", b"unit2"),
         events.UnitReady(b"unit2", encoded=False),
         events.EncodeStarted("e", b"unit1"),

@@ -61,9 +61,9 @@ class PrefillAttempt:
             reserved = (await prefill.receive()).reserved
             self._contacts.answered(member)
             self._emit_hits(member, reserved.tier_hits)
-            self._emit(events.PrefillReserved(member.worker.id, reserved.cached_tokens))
+            needed = tuple(reserved.needed_units)
+            self._emit(events.PrefillReserved(member.worker.id, reserved.cached_tokens, needed))
             async with task_group() as group:
-                needed = reserved.needed_units
                 encodes = {
                     k: group.create_task(self._encode(k, len(needed), prefill)) for k in needed
                 }

@@ -42,6 +42,7 @@ class DecodeReserved:
 class PrefillReserved:
     worker: str
     cached_tokens: int
+    needed_units: tuple[bytes, ...]  # those that it has neither as KV nor as embeddings
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from epd_gateway.output import TimelineEntry
+from epd_gateway.output import Progress, TimelineEntry
 from epd_gateway.telemetry import events
 
 STAGES = ("plan", "queue", "encode", "prefill", "transfer", "decode")
@@ -22,6 +22,7 @@ class Timeline:
         # Of the attempt in progress:
         self._open: dict[str | bytes, int] = {}  # indexes of entries, by stage or unit
         self._needs_prefill = False
+        self._awaited_units: set[bytes] | None = None  # unknown until a worker has reserved
 
     @property
     def age_s(self) -> float:
@@ -40,8 +41,10 @@ class Timeline:
                 self._needs_prefill = needs_prefill
                 if not needs_prefill:
                     self._found_cached(cached_tokens)
-            case events.PrefillReserved(worker, cached_tokens):
+                    self._awaited_units = set()
+            case events.PrefillReserved(worker, cached_tokens, needed_units):
                 self._charge("queue")
+                self._awaited_units = set(needed_units)
                 self._found_cached(cached_tokens)
                 self._begin("prefill", "prefill", worker)
             case events.EncodeStarted(worker, unit):
@@ -50,6 +53,8 @@ class Timeline:
                 self._charge("encode")
                 self._extend(unit, note="encoded" if encoded else "reused")
                 self.encoded_units.update([unit] if encoded else [])
+                if self._awaited_units:
+                    self._awaited_units.discard(unit)
             case events.PrefillAdvanced(awaits_units):
                 self._extend("prefill")
                 if not awaits_units:
@@ -68,6 +73,12 @@ class Timeline:
                 self._open.clear()
             case events.Resuming():
                 self.recoveries += 1
+
+    def progress(self, units: int) -> Progress:
+        """`units` counts those of the prompt."""
+        encoded, awaited = self.encoded_units, self._awaited_units
+        reused = 0 if awaited is None else units - len(encoded | awaited)
+        return Progress(len(encoded), units, reused)
 
     def finish(self) -> None:
         """The wait for the request's other choices counts as decoding."""
