@@ -1,4 +1,4 @@
-# `docker compose up` serves OpenAI's API at 127.0.0.1:8000. See docs/deployment.md.
+# `docker compose up` serves OpenAI's API at 127.0.0.1:8000. See docs/compose.md.
 name: epd
 
 x-environment: &environment

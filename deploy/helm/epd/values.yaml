@@ -1,4 +1,4 @@
-# docs/deployment.md explains how to choose these.
+# docs/kubernetes.md and docs/deployment.md explain how to choose these.
 
 # A Hugging Face model's name, or a folder that `volumes` mounts.
 model: HuggingFaceTB/SmolVLM-256M-Instruct
