@@ -151,12 +151,12 @@ def test_a_file_is_the_picture_or_the_text_that_it_holds(api, media_folder):
     assert text in prompt_of(api, attached(text.encode()))
 
 
-def test_a_pdf_is_refused_alike_everywhere(api):
+def test_a_damaged_pdf_is_refused_alike_everywhere(api):
     for route, body in with_file_in_each_api(b"%PDF-1.4\n").items():
         response = api.http.post(route, json=body)
         assert response.status_code == 400
         message = response.json()["error"]["message"]
-        assert re.match(r"\w+\[0\]\.content\[0\]\.\w+: PDF files are not supported", message)
+        assert re.match(r"\w+\[0\]\.content\[0\]\.\w+: The PDF cannot be read", message)
 
 
 def kind_of(response):

@@ -9,8 +9,10 @@ from datetime import date
 from importlib import metadata
 from pathlib import Path
 
+import matplotlib
 import pytest
 
+import epd.documents
 import epd_gateway
 from epd.models.registry import open_model
 from epd.settings import FleetSettings, ModelSettings
@@ -28,6 +30,7 @@ SETTINGS = (
     *(FleetSettings, TelemetrySettings),
 )
 DATED = "{{ strftime_now('%d %b %Y') }}{% for m in messages %}<think>{{ m.role }}{% endfor %}"
+FONT = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
 
 COUNTING = {
     # The setting, another value for it, and the part that this changes.
@@ -41,6 +44,7 @@ COUNTING = {
     "mm_processor_kwargs": ('{"do_image_splitting": false}', "mm_processor_kwargs"),
     "max_video_frames": (5, "max_video_frames"),
     "max_image_pixels": (10_000, "max_image_pixels"),
+    "pdf_fallback_font": (FONT, "pdf_fallback_font"),
 }
 
 HARMLESS = {
@@ -54,7 +58,7 @@ HARMLESS = {
         worker_wait_s max_concurrent_requests max_connections client_timeout_s
         keep_alive_timeout_s max_body_bytes request_memory_bytes max_json_values max_json_depth
         max_n max_grammar_bytes allowed_media_domains allowed_local_media_path max_media_bytes
-        max_frame_pixels max_video_pixels media_fetch_timeout_s limit_mm_per_prompt
+        max_frame_pixels max_video_pixels media_fetch_timeout_s limit_mm_per_prompt max_pages
         drain_timeout_s""",
     "A reply names its seed": "seed",
     "It changes only when things happen": "priority_step_s pixel_cache_bytes role_window_s",
@@ -124,7 +128,8 @@ def test_harmless_settings_and_the_models_place_change_nothing(folder, tmp_path)
 
 def test_every_package_that_the_gateway_imports_counts_or_has_a_reason_not_to():
     imported = set()
-    for path in Path(epd_gateway.__file__).parent.rglob("*.py"):
+    folders = (Path(package.__file__).parent for package in (epd_gateway, epd.documents))
+    for path in (path for folder in folders for path in folder.rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
                 imported |= {alias.name.split(".")[0] for alias in node.names}

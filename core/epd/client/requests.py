@@ -8,7 +8,7 @@ from typing import Any, Literal, TypedDict
 from epd.v1 import gateway_pb2 as pb
 
 Part = str | bytes | Path | pb.Image | pb.Video
-"""Text, a picture file's bytes or path, or media with a URL or a `detail`."""
+"""Text, the bytes or path of a picture or a PDF, or media with a URL or a `detail`."""
 
 _JSON_FIELDS = ("mm_processor_kwargs", "media_io_kwargs", "chat_template_kwargs")
 

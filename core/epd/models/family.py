@@ -49,6 +49,10 @@ class Vision(ABC):
     def cut_bytes(self, size: Size, options: Preprocessing) -> int:
         """At least the memory that `cut` takes for such a picture, besides the picture."""
 
+    @abstractmethod
+    def picture_size(self, size: Size, options: Preprocessing) -> Size:
+        """What `cut` first resizes such a picture to. A page is drawn at that, and stays sharp."""
+
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         """Choose frames and their size, as the family's video processor does."""
         raise InvalidRequest("this model takes no video")

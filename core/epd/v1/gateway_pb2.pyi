@@ -28,7 +28,7 @@ class Image(_message.Message):
     URL_FIELD_NUMBER: _builtins.int
     DETAIL_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """The bytes of a picture file."""
+    """The bytes of a picture file, or of a PDF or TIFF, whose pages each become a picture."""
     url: _builtins.str
     detail: _builtins.str
     """"auto" (the default), "high" or "low"."""

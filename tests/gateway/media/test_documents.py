@@ -45,7 +45,6 @@ async def test_text_is_text_however_it_starts(text):
 @pytest.mark.parametrize(
     ("file", "cause"),
     [
-        (b"%PDF-1.7\n", "PDF files are not supported"),
         (b"PK\x03\x04\0", "The file is a ZIP archive"),
         ("café".encode("latin-1"), "not in UTF-8"),
         ("café".encode("utf-16"), "UTF-8 text"),

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 from PIL.ExifTags import Base as Tag
 
+from epd.documents import tiff
 from epd.errors import InvalidRequest
 from epd_gateway.media.images import decode_image
 from tests.gateway.media import boxes
@@ -132,9 +133,12 @@ def tiff_of(*pages):
     ],
     ids=["alike", "turned", "coarser", "marked as pages", "after a thumbnail"],
 )
-def test_a_tiff_of_several_pages_is_refused(pages):
-    with pytest.raises(InvalidRequest, match=r"several pages.*each page as its own image"):
-        decoded(tiff_of(*((Image.new("1", size), tags) for size, tags in pages)))
+def test_a_tiff_has_each_of_its_pages_and_is_no_single_frame(pages):
+    data = tiff_of(*((Image.new("1", size), tags) for size, tags in pages))
+    sizes = [decode_image(data, 10**7, page=page).size for page in tiff.pages(data)]
+    assert sizes == [pages[0][0], pages[-1][0]]
+    with pytest.raises(InvalidRequest, match="several pages, and a frame must have one"):
+        decoded(data)
 
 
 def test_thumbnails_masks_and_levels_are_no_pages():

@@ -70,16 +70,16 @@ class Gemma4Vision(Vision):
             raise StartupError("a vision tower with fewer KV heads than heads is not supported")
 
     def cut(self, image: Image.Image, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
-        size = self._picture_size(image.size, options)
+        size = self.picture_size(image.size, options)
         length = math.prod(size) // self._step**2
         token_id, spans = self._checkpoint.config["image_token_id"], (SpanLayout(length, (0,)),)
         layout = MediaLayout(_START + _IMAGE * length + _END, token_id, spans, size)
         return layout, [np.asarray(image.resize(size, self._filter))[None]]
 
     def cut_bytes(self, size: Size, options: Preprocessing) -> int:
-        return resize_bytes(size, self._picture_size(size, options))
+        return resize_bytes(size, self.picture_size(size, options))
 
-    def _picture_size(self, size: Size, options: Preprocessing) -> Size:
+    def picture_size(self, size: Size, options: Preprocessing) -> Size:
         tokens = options.max_soft_tokens or self.resolution["max_soft_tokens"]
         while not options.max_soft_tokens and tokens > max(options.token_budget, _FEWEST_TOKENS):
             tokens //= 2

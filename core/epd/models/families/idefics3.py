@@ -67,7 +67,7 @@ class Idefics3Vision(Vision):
         tile = self._tile
         # The processor resizes in up to three steps, and each one shows in the pixels.
         if self._resizes:
-            image = image.resize(self._fit(image.size, options), self._filter)
+            image = image.resize(self.picture_size(image.size, options), self._filter)
         splits = options.do_image_splitting
         splits = bool(self.resolution["do_image_splitting"]) if splits is None else splits
         prompt = ""
@@ -83,13 +83,13 @@ class Idefics3Vision(Vision):
         return layout, [np.asarray(tile)[None] for tile in tiles]
 
     def cut_bytes(self, size: Size, options: Preprocessing) -> int:
-        fitted = self._fit(size, options) if self._resizes else size
+        fitted = self.picture_size(size, options) if self._resizes else size
         tiled = _fit_tiles(*fitted, self._tile)
         overview_bytes = resize_bytes(tiled, (self._tile, self._tile))
         # The last step has the whole, its tiles and their arrays.
         return max(resize_bytes(size, fitted), 12 * math.prod(tiled)) + overview_bytes
 
-    def _fit(self, size: Size, options: Preprocessing) -> Size:
+    def picture_size(self, size: Size, options: Preprocessing) -> Size:
         return fit_longest_edge(*size, options.longest_edge or self.resolution["longest_edge"])
 
     def _grid(self, image: Image.Image) -> tuple[str, list[Image.Image]]:

@@ -97,6 +97,9 @@ class OneVision(Vision):
         edge = _THIN_SQUARE_EDGE if _is_thin(size) else max(size)
         return 5 * edge**2 + resize_bytes((edge, edge), tile)
 
+    def picture_size(self, size: Size, options: Preprocessing) -> Size:
+        return _fit_within(size, self._canvas(size, options) or (self._tile, self._tile))
+
     def _canvas(self, size: Size, options: Preprocessing) -> Size | None:
         """None if the picture is not tiled."""
         most = (options.max_tiles or self.resolution["max_tiles"]) * self._tile**2

@@ -111,6 +111,9 @@ class SlicedVision(Vision):
         slicing = self._slicing(size, self.resolution["max_slice_nums"], options)
         return resize_bytes(size, slicing.size) + resize_bytes(size, slicing.overview)
 
+    def picture_size(self, size: Size, options: Preprocessing) -> Size:
+        return self._slicing(size, self.resolution["max_slice_nums"], options).size
+
     def cut_video(self, clip: Clip, options: Preprocessing) -> VideoCut:
         slicing = self._slicing(clip.size, self._frame_slices, options)
         limit = options.frame_limit(self._most_frames, self._length(slicing))

@@ -87,17 +87,17 @@ class QwenVision(Vision):
         self.width = config["text_config"]["hidden_size"]
 
     def cut(self, image: Image.Image, options: Preprocessing) -> tuple[MediaLayout, list[Pixels]]:
-        size = self._picture_size(image.size, options)
+        size = self.picture_size(image.size, options)
         span = self._span(0, size)
         token_id = self._checkpoint.config["image_token_id"]
         layout = MediaLayout(IMAGE * span.length, token_id, (span,), size)
         return layout, [np.asarray(self._resizer(size)(image))[None]]
 
     def cut_bytes(self, size: Size, options: Preprocessing) -> int:
-        resized = self._picture_size(size, options)
+        resized = self.picture_size(size, options)
         return padding_bytes(size) + resize_bytes(padded_size(size), resized)
 
-    def _picture_size(self, size: Size, options: Preprocessing) -> Size:
+    def picture_size(self, size: Size, options: Preprocessing) -> Size:
         area = self._area.capped(options.token_budget * self._step**2)
         area = area.changed(options.min_pixels, options.max_pixels)
         if options.detail == "low":

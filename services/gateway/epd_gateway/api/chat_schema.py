@@ -21,7 +21,7 @@ _SIZING = (
     *("min_pixels", "max_pixels", "total_pixels", "resized_height", "resized_width"),
     *("fps", "nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"),
     *("min_dynamic_patch", "max_dynamic_patch", "max_image_tokens", "max_tokens_per_frame"),
-    *("max_slice_nums", "max_soft_tokens"),
+    *("max_slice_nums", "max_soft_tokens", "pages"),
 )
 """On a part these are its own `mm_processor_kwargs`, which the model then takes or refuses."""
 _HOLDERS = {

@@ -1,4 +1,4 @@
-"""Reads an attached file as what it holds: a picture, a video or text."""
+"""Reads an attached file as what it holds: a picture, pages, a video or text."""
 
 import json
 
@@ -18,11 +18,9 @@ def enclosed(title: str, *parts: str | Media) -> tuple[str | Media, ...]:
 def as_media(file: File, data: bytes) -> Image | Video | None:
     """By its bytes, since names and media types are often wrong. None if it may be text."""
     kind = identify(data)
-    if kind == PDF:
-        raise InvalidRequest("PDF files are not supported. Send the pages as images, or as text.")
-    if b"\0" not in data:  # text may start as a format does, such as with "GIF89a"
+    if kind != PDF and b"\0" not in data:  # text may start as a format does, such as with "GIF89a"
         return None
-    if kind in IMAGE_FORMATS:
+    if kind == PDF or kind in IMAGE_FORMATS:
         return Image(data, file.detail, file.param, file.kwargs)
     if kind in VIDEO_FORMATS:
         return Video(data, file.param, file.kwargs)
@@ -37,4 +35,4 @@ def as_text(data: bytes) -> str:
 
 
 def _unreadable(kind: str) -> InvalidRequest:
-    return InvalidRequest(f"The file is {kind}. Files must be images, videos or UTF-8 text.")
+    return InvalidRequest(f"The file is {kind}. Files must be PDFs, images, videos or UTF-8 text.")

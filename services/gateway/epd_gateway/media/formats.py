@@ -2,6 +2,8 @@
 
 import re
 
+from epd.documents.pdf import is_pdf
+
 PDF = "a PDF document"
 
 _HEAD_BYTES = 2048
@@ -13,7 +15,6 @@ _SIGNATURES = (
     (rb"GIF8[79]a", "GIF"),
     (rb"II[*+]\0|MM\0[*+]", "TIFF"),
     (rb"BM.{12}[\x0c\x28\x34\x38\x40\x6c\x7c]\0\0\0", "BMP"),
-    (rb"\s*%PDF-", PDF),
     (rb"%!PS|\xc5\xd0\xd3\xc6", "a PostScript document"),
     (rb"\xff\x0a|\0\0\0\x0cJXL ", "a JPEG XL image"),
     (rb"\xff\x4f\xff\x51|\0\0\0\x0cjP  ", "a JPEG 2000 image"),
@@ -57,6 +58,8 @@ def identify(data: bytes) -> str:
     head = data[:_HEAD_BYTES]
     if not head:
         return "empty"
+    if is_pdf(data):
+        return PDF
     if head[4:8] == b"ftyp":
         box = head[8 : int.from_bytes(head[:4])]
         brands = {box[start : start + 4] for start in range(0, len(box), 4)}

@@ -35,6 +35,13 @@ def shown_size(size: Size, shape: float, max_pixels: int) -> Size:
     return max(round(width / shrink), 1), max(round(height / shrink), 1)
 
 
+def within(size: tuple[float, float], max_pixels: int) -> Size:
+    """Whole pixels, reduced in proportion if they are too many or a side is too long."""
+    width, height = (max(round(side), 1) for side in size)
+    scale = min(math.sqrt(max_pixels / (width * height)), _LONGEST_EDGE / max(width, height), 1)
+    return max(int(width * scale), 1), max(int(height * scale), 1)
+
+
 def fitted(shown: tuple[float, float], screen: Size) -> Size:
     """The size at which a frame of that shape fills as much of the screen as it can."""
     if not _differ(shown[0] / shown[1], screen[0] / screen[1]):

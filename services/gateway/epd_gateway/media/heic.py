@@ -4,18 +4,16 @@ One flipped bit in a file is enough for a segmentation fault in pi-heif, which g
 """
 
 import json
-import subprocess
-import sys
 from typing import Any
 
 from PIL import Image
 from PIL.ImageFile import ImageFile
 
-from epd.errors import Overloaded
+from epd.child import run_child
 from epd_gateway.media import heic_decoder
 
 PROCESS_BYTES = 24 << 20
-_TIMEOUT_S = 120.0  # only against a decoder that loops
+_CPU_LIMIT_S = 120  # only against a decoder that loops
 
 
 class HeicImageFile(ImageFile):
@@ -36,15 +34,7 @@ class HeicImageFile(ImageFile):
         """Takes over the header, and returns the pixels and the bytes in a row of them."""
         assert self.fp is not None
         self.fp.seek(0)
-        try:
-            output = subprocess.check_output(
-                [sys.executable, "-P", heic_decoder.__file__, part],
-                input=self.fp.read(),
-                stderr=subprocess.DEVNULL,
-                timeout=_TIMEOUT_S,
-            )
-        except OSError as error:
-            raise Overloaded(f"the HEIC decoder cannot start: {error.strerror}") from None
+        output = run_child(heic_decoder.__file__, [_CPU_LIMIT_S, part], self.fp.read())
         line_bytes = output.index(b"\n") + 1
         self._mode, size, stride, self.info, profile_bytes = json.loads(output[:line_bytes])
         self._size, rest = tuple(size), memoryview(output)[line_bytes:]

@@ -18,9 +18,11 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from epd.documents import tiff
+from epd.documents.tiff import TiffPage
 from epd.errors import InvalidRequest, RequestError
 from epd.models.layout import Size
-from epd_gateway.media import crops, geometry, jpeg, png, tiff
+from epd_gateway.media import crops, geometry, jpeg, png
 from epd_gateway.media.colour import to_srgb
 from epd_gateway.media.footprint import Footprint, Reserve
 from epd_gateway.media.formats import identify
@@ -53,8 +55,10 @@ _SIDEWAYS = (5, 6, 7, 8)
 _AVIF_EXIF_ITEM = re.compile(rb"(infe[\2\3].{7,9}?)Exif", re.DOTALL)
 
 
-def decode_image(data: bytes, max_pixels: int, reserve: Reserve = lambda *_: None) -> Image.Image:
-    """Returns the first frame, upright, as 8-bit sRGB in mode "RGB" and without metadata.
+def decode_image(
+    data: bytes, max_pixels: int, reserve: Reserve = lambda *_: None, page: TiffPage | None = None
+) -> Image.Image:
+    """Returns `page` or the first frame, upright, as 8-bit sRGB in mode "RGB" and without metadata.
 
     Blocks, and may run in several threads at once. Raises `InvalidRequest` for a file that is in
     another format, damaged, or larger than `max_pixels`.
@@ -64,7 +68,10 @@ def decode_image(data: bytes, max_pixels: int, reserve: Reserve = lambda *_: Non
         raise InvalidRequest(f"The file is {kind}. Images must be one of {', '.join(_PARSERS)}.")
     _configure_pillow(max_pixels)
     try:
-        image, view = _load_despite_damage(kind, data, max_pixels, reserve)
+        if kind == "TIFF":
+            image, view = _load(kind, data, max_pixels, reserve, page or _only_page(data, reserve))
+        else:
+            image, view = _load_despite_damage(kind, data, max_pixels, reserve)
         image = to_srgb(image)
     except (RequestError, MemoryError, CancelledError):
         raise
@@ -107,6 +114,13 @@ def _configure_pillow(max_pixels: int) -> None:
         warnings.filterwarnings("ignore", category=category, module=r"PIL\.")
 
 
+def _only_page(data: bytes, reserve: Reserve) -> TiffPage:
+    page, *others = tiff.pages(data, lambda amount: reserve(amount + len(data), None))
+    if others:
+        raise InvalidRequest("The TIFF has several pages, and a frame must have one.")
+    return page
+
+
 def _load_despite_damage(
     kind: str, data: bytes, max_pixels: int, reserve: Reserve
 ) -> tuple[Image.Image, _View]:
@@ -125,9 +139,11 @@ def _load_despite_damage(
     return _load(kind, data, max_pixels, lambda amount, size: reserve(amount + len(data), size))
 
 
-def _load(kind: str, data: bytes, max_pixels: int, reserve: Reserve) -> tuple[Image.Image, _View]:
+def _load(
+    kind: str, data: bytes, max_pixels: int, reserve: Reserve, page: TiffPage | None = None
+) -> tuple[Image.Image, _View]:
     footprint = Footprint(kind, data, reserve)
-    image = _open(kind, data, max_pixels, footprint)
+    image = _open(kind, data, max_pixels, footprint, page)
     footprint.reserve_exif(image)
     shape = geometry.pixel_shape(kind, image, data)
     if kind == "TIFF" and _orientation(image) in _SIDEWAYS:
@@ -162,16 +178,19 @@ def _load(kind: str, data: bytes, max_pixels: int, reserve: Reserve) -> tuple[Im
     return image, view(orientation)
 
 
-def _open(kind: str, data: bytes, max_pixels: int, footprint: Footprint) -> ImageFile:
+def _open(
+    kind: str, data: bytes, max_pixels: int, footprint: Footprint, page: TiffPage | None = None
+) -> ImageFile:
     """Reads the header, and checks it against the limits."""
     if kind == "GIF":  # its parser may fill a canvas while it reads the header
         width, height = struct.unpack_from("<HH", data, 6)
         check_pixels(width, height, max_pixels)
         footprint.reserve_more(width * height)
-    page = tiff.only_page(data, footprint.reserve_more) if kind == "TIFF" else 0
+    footprint.reserve_more(page.tag_bytes if page else 0)
     image = _PARSERS[kind](footprint.file())
-    if page:
-        image.seek(page)
+    if page and page.directory:
+        image.info.clear()  # or the page would inherit the first one's colour profile
+        image.seek(page.directory)
     check_pixels(image.width, image.height, max_pixels)
     if isinstance(image, TiffImageFile):  # a tile is decoded whole, even where the image is smaller
         tags = image.tag_v2

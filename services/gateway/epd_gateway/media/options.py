@@ -8,9 +8,13 @@ from typing import Any
 from epd.errors import InvalidRequest, StartupError
 from epd.models.family import Vision
 from epd.models.layout import CHOICES
+from epd_gateway.media.pages import Selection
 from epd_gateway.media.settings import MediaSettings
 
 VIDEO_FIELDS = ("fps", "num_frames", "max_frames", "do_sample_frames")
+
+PAGES = "pages"
+"""Comes among the fields of `Preprocessing`, but says which pictures there are to cut."""
 
 _FLAG = "--mm-processor-kwargs"
 _KWARGS, _IO_KWARGS = "mm_processor_kwargs", "media_io_kwargs"
@@ -30,6 +34,8 @@ class ProcessorOptions:
         for key, fields in sizes.items():
             self._fields |= {f"size.{key}": field for field in fields if field in resolution}
         self._io_fields = {f"video.{name}": name for name in video}
+        if vision:
+            self._io_fields[f"document.{PAGES}"] = PAGES
 
         frames = (settings.max_video_frames, "--max-video-frames")
         self._ceilings: dict[str, tuple[Any, str]] = {"num_frames": frames, "max_frames": frames}
@@ -56,8 +62,9 @@ class ProcessorOptions:
         self, resolved: Mapping[str, Any], kwargs: Mapping[str, Any], param: str, kind: str
     ) -> dict[str, Any]:
         """The fields for one item: its own `kwargs`, over those `resolved` for its request."""
-        skipped = VIDEO_FIELDS if kind == "image" else ()
-        fields = {key: field for key, field in self._fields.items() if field not in skipped}
+        skipped = VIDEO_FIELDS if kind == "image" else (PAGES,)
+        known = self._fields | {PAGES: PAGES}
+        fields = {key: field for key, field in known.items() if field not in skipped}
         shared = {field: value for field, value in resolved.items() if field not in skipped}
         return shared | self._read(kwargs, param, fields)
 
@@ -85,7 +92,10 @@ class ProcessorOptions:
                 raise InvalidRequest(f"{param} is not supported: this model takes {known}", param)
             if fields[key] == "fps" and isinstance(value, list) and len(value) == 1:
                 [value] = value  # qwen-vl-utils lists one for each video
-            self._check(fields[key], value, param)
+            if fields[key] == PAGES:
+                value = Selection.parse(value, param)
+            else:
+                self._check(fields[key], value, param)
             values[fields[key]] = value
         if values.get("min_pixels", 0) > values.get("max_pixels", math.inf):
             param = f"{where}.min_pixels"

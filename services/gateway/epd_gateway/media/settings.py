@@ -31,6 +31,12 @@ class MediaSettings:
         10**11, "Longest video, as the pixels of all its frames: 26 minutes of 1080p30.", min=1
     )
     max_video_frames: int = option(768, "Most frames sampled from one video.", min=1)
+    max_pages: int = option(128, "Most pages of PDF and TIFF files in one request.", min=0)
+    pdf_fallback_font: Path | None = option(
+        None,
+        "TrueType or OpenType file for PDF pages that need a font beyond Western European letters "
+        "and do not embed it. By default, such a page is refused.",
+    )
     mm_processor_kwargs: str = option(
         "{}",
         "Resolution and frame rate, as JSON: min_pixels, max_pixels, size, do_image_splitting, "

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from cachetools import LRUCache
 
@@ -21,14 +22,19 @@ from epd_gateway.media.footprint import picture_bytes
 from epd_gateway.media.frame_lists import DEFAULT_FPS, FrameList
 from epd_gateway.media.images import decode_image
 from epd_gateway.media.loans import Loan, run_on_loan
+from epd_gateway.media.pages import Contents, Page, list_pages, page_picture
 from epd_gateway.media.pixel_cache import PixelCache
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.videos import StartOver, Video
 
+T = TypeVar("T")
+
 _MEMO_BYTES = 32 << 20
+_CONTENTS_MEMO_PAGES = 1 << 15
+_PAGES_PER_ENTRY = 4  # what a document costs there besides its pages
 _MEMO_BYTES_PER_UNIT = 768
 # A video starts over at a greater cost than a picture, whose header alone was read.
-_FIRST_LOAN_BYTES = {"image": 8 << 20, "video": 32 << 20}
+_FIRST_LOAN_BYTES = {"image": 8 << 20, "document": 8 << 20, "video": 32 << 20}
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,12 @@ class MediaFile:
     cache_salt: str
     fingerprint: bytes
     max_model_len: int  # of the workers: a longer video is refused, but none is changed by it
+    page: Page | None = None  # which picture, if the file is a document
 
     def key(self) -> bytes:
+        if page := self.page:
+            how = f"{page.index} {self.options}"
+            return keys.digest("page", page.document, how, self.cache_salt, self.fingerprint)
         kind, files = (
             (self.kind, [self.data]) if isinstance(self.data, bytes) else ("list", self.data)
         )
@@ -67,13 +77,26 @@ class UnitCutter:
     def __init__(self, vision: Vision, settings: MediaSettings) -> None:
         self._vision = vision
         self._settings = settings
-        # Apart, so that no picture waits for a long video.
+        # Apart, so that no picture waits for a long video or document.
         count = min(host.cores(), 16)
-        self._threads = {kind: ThreadPoolExecutor(count, kind) for kind in ("image", "video")}
-        self._video_turn = asyncio.Semaphore(count)  # so that none waits long with a loan
+        self._threads = {kind: ThreadPoolExecutor(count, kind) for kind in _FIRST_LOAN_BYTES}
+        # So that none waits long with a loan.
+        self._turns = {kind: asyncio.Semaphore(count) for kind in ("document", "video")}
+        self._contents = LRUCache[bytes, Contents](_CONTENTS_MEMO_PAGES, _memo_pages)
+        self._listings = SingleFlight[bytes, Contents]()
         self._items = LRUCache[bytes, Item](_MEMO_BYTES, _memo_bytes)
         self._pixels = PixelCache(settings.pixel_cache_bytes)
         self._cuts = SingleFlight[tuple[bytes, int], _Cut]()
+
+    async def contents(
+        self, data: bytes, cache_salt: str, budget: MemoryBudget
+    ) -> tuple[bytes, Contents]:
+        """A document's digest, and its pages."""
+        key = await asyncio.to_thread(keys.digest, "document", data, cache_salt)
+        if (contents := self._contents.get(key)) is None:
+            listing = partial(self._run, partial(list_pages, data), "document", budget)
+            contents = self._contents[key] = await self._listings.run(key, listing)
+        return key, contents
 
     async def describe(self, file: MediaFile, budget: MemoryBudget) -> Item:
         key = await asyncio.to_thread(file.key)
@@ -88,6 +111,7 @@ class UnitCutter:
         return self._pixels.keeping(item.key)
 
     def clear(self) -> None:
+        self._contents.clear()
         self._items.clear()
         self._pixels.clear()
 
@@ -97,13 +121,16 @@ class UnitCutter:
         return await self._cuts.run((key, file.max_model_len), cut)
 
     async def _cut_in_thread(self, key: bytes, file: MediaFile, budget: MemoryBudget) -> _Cut:
-        first = min(_FIRST_LOAN_BYTES[file.kind], budget.most_lent)
-        work, what = partial(self._cut, key, file), f"the decoded {file.kind}"
-        async with self._video_turn if file.kind == "video" else contextlib.nullcontext():
-            cut = await run_on_loan(work, first, what, budget, self._threads[file.kind])
+        kind = "document" if file.page else file.kind
+        cut = await self._run(partial(self._cut, key, file), kind, budget)
         self._items[key] = cut[0]
         self._pixels.put(key, cut[1], budget)
         return cut
+
+    async def _run(self, work: Callable[[Loan], T], kind: str, budget: MemoryBudget) -> T:
+        first, what = min(_FIRST_LOAN_BYTES[kind], budget.most_lent), f"the decoded {kind}"
+        async with self._turns.get(kind, contextlib.nullcontext()):
+            return await run_on_loan(work, first, what, budget, self._threads[kind])
 
     def _cut(self, key: bytes, file: MediaFile, loan: Loan) -> _Cut:
         layout, pixels = (self._cut_video if file.kind == "video" else self._cut_image)(file, loan)
@@ -124,7 +151,11 @@ class UnitCutter:
             loan.need(max(decoding_bytes, cutting_bytes or 0))
 
         assert isinstance(file.data, bytes)
-        image = decode_image(file.data, self._settings.max_image_pixels, reserve)
+        if file.page:
+            size_used = partial(self._vision.picture_size, options=file.options)
+            image = page_picture(file.data, file.page, size_used, self._settings, reserve)
+        else:
+            image = decode_image(file.data, self._settings.max_image_pixels, reserve)
         return self._vision.cut(image, file.options)
 
     def _cut_video(self, file: MediaFile, loan: Loan) -> tuple[MediaLayout, list[Pixels]]:
@@ -152,6 +183,10 @@ class UnitCutter:
             return frames, replace(options, do_sample_frames=bool(options.do_sample_frames))
         video = Video(file.data, self._settings, loan)
         return video, replace(options, do_sample_frames=True) if options.fps else options
+
+
+def _memo_pages(contents: Contents) -> int:
+    return min(len(contents) + _PAGES_PER_ENTRY, _CONTENTS_MEMO_PAGES)
 
 
 def _memo_bytes(item: Item) -> int:

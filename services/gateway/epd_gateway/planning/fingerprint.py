@@ -10,12 +10,14 @@ from collections.abc import Mapping
 from datetime import date
 from functools import lru_cache
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import av
-from PIL import features
+from PIL import ImageFont, features
 
 from epd import keys
+from epd.errors import StartupError
 from epd.models.family import Model
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.planning.planner import Planner
@@ -33,7 +35,7 @@ LIBRARIES = (
     "tokenizers",
     "transformers",
 )
-MEDIA_LIBRARIES = ("av", "numpy", "pi-heif", "pillow")
+MEDIA_LIBRARIES = ("av", "numpy", "pi-heif", "pillow", "pypdfium2")
 
 _TOKENIZER_CONFIGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 _CODECS = ("jpg", "libjpeg_turbo", "webp", "avif", "libtiff", "littlecms2")
@@ -84,11 +86,23 @@ def _media_parts(model: Model, media: MediaSettings) -> dict[str, str]:
         "max_video_frames": str(media.max_video_frames),
         # A picture whose pixels are not square is stretched within it.
         "max_image_pixels": str(media.max_image_pixels),
+        "pdf_fallback_font": _font_digest(media.pdf_fallback_font),
         # A build from source has the system's, whatever its own version.
         "picture_codecs": ", ".join(codecs),
         "ffmpeg": str(av.ffmpeg_version_info),
         **{name: metadata.version(name) for name in MEDIA_LIBRARIES},
     }
+
+
+def _font_digest(path: Path | None) -> str:
+    if path is None:
+        return "none"
+    try:
+        data = path.read_bytes()
+        ImageFont.truetype(path)
+    except OSError as error:
+        raise StartupError(f"--pdf-fallback-font {path} is no readable font: {error}") from None
+    return keys.digest("part", data).hex()[:_SHOWN_DIGITS]
 
 
 def like_encoders(language: Mapping[str, str]) -> dict[str, str]:

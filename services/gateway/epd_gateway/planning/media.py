@@ -1,28 +1,35 @@
 """The media half of a plan: loads a request's files and cuts them into units."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, TypeVar
 
+from epd.documents.pages import is_document
 from epd.errors import InvalidRequest
 from epd.models.family import Model
 from epd.models.layout import Pixels, Preprocessing, UnitShape
 from epd.tasks import task_group
 from epd_gateway.budget import Account
 from epd_gateway.media.data_urls import Content, size_of
-from epd_gateway.media.options import ProcessorOptions
+from epd_gateway.media.options import PAGES, ProcessorOptions
+from epd_gateway.media.pages import Page, Selection
 from epd_gateway.media.settings import MediaSettings
 from epd_gateway.media.sources import MediaSources
 from epd_gateway.media.units import Item, MediaFile, UnitCutter
 from epd_gateway.planning import files
 from epd_gateway.planning.group import Group
-from epd_gateway.request import Image, Media, Options, Request
+from epd_gateway.request import Image, Media, Message, Options, Request
 from epd_gateway.settings import LimitSettings
 
+T = TypeVar("T")
+
 _PARALLEL_ITEMS = 4
+_CHOOSE_PAGES = 'Choose fewer pages with media_io_kwargs, as in {"document": {"pages": "1-3"}}.'
 
 
 @dataclass(frozen=True)
@@ -37,6 +44,16 @@ class UnitSource:
 class LoadedMedia:
     items: Sequence[Item]
     units: Mapping[bytes, UnitSource]
+    counts: Sequence[int]  # of each part's items: a document has one for each page
+
+    def with_pages(self, messages: Sequence[Message]) -> list[Message]:
+        """For the chat template, to which each page of a document is a picture of its own."""
+        counts = iter(self.counts)
+
+        def repeated(part: str | Media) -> list[str | Media]:
+            return [part] * (1 if isinstance(part, str) else next(counts))
+
+        return [replace(m, parts=tuple(chain(*map(repeated, m.parts)))) for m in messages]
 
     @property
     def texts(self) -> list[str]:
@@ -58,7 +75,7 @@ class MediaPlanner:
         self._sources = MediaSources(media)
         self._item_limits = media.item_limits()
         self._options = ProcessorOptions(model.vision, media)
-        self._frame_ceiling = media.max_video_frames
+        self._settings = media
         self._max_media_bytes = limits.max_body_bytes
         self._cutter = UnitCutter(model.vision, media) if model.vision else None
 
@@ -93,54 +110,55 @@ class MediaPlanner:
     async def load(
         self, parts: Sequence[Media], options: Options, group: Group, account: Account
     ) -> LoadedMedia:
-        """Stops as soon as the items so far are too many bytes or too many tokens."""
+        """Stops as soon as the items so far are too many bytes, pages or tokens."""
         fields = self._options.resolve(options.mm_processor_kwargs, options.media_io_kwargs)
-        images = sum(isinstance(part, Image) for part in parts)
+        if not (cutter := self._cutter):
+            return LoadedMedia([], {}, [])
+        budget, salt = account.budget, options.cache_salt
+        tally = _Tally(self._settings, self._max_media_bytes, group, parts)
         turn = asyncio.Semaphore(_PARALLEL_ITEMS)
-        total_bytes = total_tokens = 0
 
-        async def load(part: Media) -> tuple[MediaFile, Item]:
-            nonlocal total_bytes, total_tokens
-            assert self._cutter is not None
-            how = self._preprocessing(part, fields, images)
+        async def load(part: Media) -> list[tuple[MediaFile, Item]]:
+            own = self._options.resolve_part(fields, part.kwargs, part.param, _kind(part))
+            selection = own.pop(PAGES, Selection())
+            pages: Sequence[Page | None] = [None]
             async with turn:
-                try:
+                with _located(part):
                     data = await self._read(part, account)
-                    total_bytes += size_of(data)
-                    if total_bytes > self._max_media_bytes:
-                        raise InvalidRequest(
-                            f"the request's media is more than {self._max_media_bytes} bytes "
-                            "in all (--max-body-bytes)"
-                        )
-                    file = MediaFile(
-                        data,
-                        _kind(part),
-                        how,
-                        options.cache_salt,
-                        group.vision,
-                        group.max_model_len,
-                    )
-                    item = await self._cutter.describe(file, account.budget)
-                except InvalidRequest as error:
-                    raise type(error)(f"{part.param}: {error}", part.param) from None
-                total_tokens += item.layout.media_tokens
-                group.check_length(total_tokens, "messages", "at least ")
-                return file, item
+                    tally.add_bytes(size_of(data))
+                    if isinstance(part, Image) and isinstance(data, bytes) and is_document(data):
+                        digest, contents = await cutter.contents(data, salt, budget)
+                        runs = selection.indexes(len(contents))
+                        tally.add_pages(sum(map(len, runs)))
+                        pages = [Page(digest, contents, index) for index in chain(*runs)]
+                how = self._preprocessing(part, own, tally.images)
+                file = MediaFile(data, _kind(part), how, salt, group.vision, group.max_model_len)
+                files = [replace(file, page=page) for page in pages]
+                return list(zip(files, await describe(part, files), strict=True))
 
-        async with task_group() as loads:
-            tasks = [loads.create_task(load(part)) for part in parts]
-        loaded = [task.result() for task in tasks]
+        async def describe(part: Media, files: Sequence[MediaFile]) -> list[Item]:
+            page_turn = asyncio.Semaphore(_PARALLEL_ITEMS)
+
+            async def one(file: MediaFile) -> Item:
+                async with page_turn:
+                    with _located(part):
+                        item = await cutter.describe(file, budget)
+                    tally.add_tokens(item.layout.media_tokens)
+                    return item
+
+            return await _all(map(one, files))
+
+        loaded = await _all(map(load, parts))
         units = {
             unit.key: UnitSource(
                 shape,
-                partial(self._cutter.pixels, file, item, index, account.budget),
-                partial(self._cutter.keep_pixels, item),
+                partial(cutter.pixels, file, item, index, budget),
+                partial(cutter.keep_pixels, item),
             )
-            for file, item in loaded
+            for file, item in chain(*loaded)
             for index, (unit, shape) in enumerate(zip(item.units, item.shapes, strict=True))
-            if self._cutter
         }
-        return LoadedMedia([item for _, item in loaded], units)
+        return LoadedMedia([item for _, item in chain(*loaded)], units, list(map(len, loaded)))
 
     async def _read(self, part: Media, account: Account) -> Content:
         if isinstance(part.source, bytes):
@@ -150,11 +168,68 @@ class MediaPlanner:
 
     def _preprocessing(self, part: Media, fields: Mapping[str, Any], images: int) -> Preprocessing:
         assert self._model.vision is not None
-        fields = self._options.resolve_part(fields, part.kwargs, part.param, _kind(part))
         if not isinstance(part, Image):
-            return Preprocessing(self._max_model_len, frame_ceiling=self._frame_ceiling, **fields)
+            ceiling = self._settings.max_video_frames
+            return Preprocessing(self._max_model_len, frame_ceiling=ceiling, **fields)
         detail = part.detail if images == 1 or self._model.vision.tiles_several_images else "low"
         return Preprocessing(self._max_model_len, detail, **fields)
+
+
+class _Tally:
+    """Refuses a request once the media that it has loaded so far passes a limit."""
+
+    def __init__(
+        self, settings: MediaSettings, max_bytes: int, group: Group, parts: Sequence[Media]
+    ) -> None:
+        self._settings, self._max_bytes, self._group = settings, max_bytes, group
+        self._bytes = self._pages = self._tokens = 0
+        self.images = sum(isinstance(part, Image) for part in parts)
+
+    def add_bytes(self, count: int) -> None:
+        self._bytes += count
+        if self._bytes > self._max_bytes:
+            raise InvalidRequest(
+                f"the request's media is more than {self._max_bytes} bytes "
+                "in all (--max-body-bytes)"
+            )
+
+    def add_pages(self, count: int) -> None:
+        """Of a part that was counted as one image."""
+        self._pages += count
+        self.images += count - 1
+        for total, most, what, flag in (
+            (self._pages, self._settings.max_pages, "pages", "--max-pages"),
+            (self.images, self._settings.item_limits()["image"], "images", "--limit-mm-per-prompt"),
+        ):
+            if total > most:
+                raise InvalidRequest(
+                    f"{total} {what} are more than the limit of {most} ({flag}). {_CHOOSE_PAGES}"
+                )
+
+    def add_tokens(self, count: int) -> None:
+        self._tokens += count
+        try:
+            self._group.check_length(self._tokens, "messages", "at least ")
+        except InvalidRequest as error:
+            if self._pages < 2:
+                raise
+            advice = f"The request has {self._pages} pages. {_CHOOSE_PAGES}"
+            raise type(error)(f"{str(error).rstrip('.')}. {advice}", error.param) from None
+
+
+@contextlib.contextmanager
+def _located(part: Media) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequest as error:
+        raise type(error)(f"{part.param}: {error}", part.param) from None
+
+
+async def _all(calls: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Side by side, until one fails."""
+    async with task_group() as group:
+        tasks = [group.create_task(call) for call in calls]
+    return [task.result() for task in tasks]
 
 
 def _kind(part: Media) -> str:

@@ -154,7 +154,7 @@ class Planner:
         def render() -> tuple[str, int]:
             text = prompt
             if not isinstance(text, str):
-                text = self.template.text(text, media.texts, request.chat)
+                text = self.template.text(media.with_pages(text), media.texts, request.chat)
             return text, len(text.encode())
 
         def encode(text: str) -> tuple[list[int], LoadedMedia, int]:
