@@ -29,6 +29,7 @@ from tests.support.hooks import Slow
 from tests.support.oracle import Oracle
 from tests.support.ranks import ranks_of
 from tests.support.requests import chat, completion, image_part, letters, picture
+from tests.support.speculating import speculate_in_spells
 from tests.support.stack import Fleet, all_gone
 
 CLIENTS = 16
@@ -77,6 +78,11 @@ def random_request(rng):
     return chat(opening, *(image() for _ in range(rng.choice([0, 1, 1, 2]))), question, **options)
 
 
+def as_a_slow_worker():
+    Slow(0.002)()
+    speculate_in_spells()
+
+
 def break_recovery():
     """A resumed choice draws other noise than it would have."""
     from dataclasses import replace
@@ -102,6 +108,8 @@ class Outcome:
             "no rank was killed": self.faults["kill rank"],
             "no request resumed": self.counts["recoveries"],
             "no adapter answered": self.counts["by an adapter"],
+            "no proposed token was accepted": self.counts["accepted"],
+            "no proposed token was rejected": self.counts["rejected"],
             "no KV file was damaged": self.faults["damage folder"],
             "no KV was read from the folder": self.counts["folder hits"],
             "no worker changed its role": self.counts["moves"] or fleet == "fixed",
@@ -188,6 +196,13 @@ def moves(fleet):
     return sum(len(re.findall(r"From \w+ to \w+: ", w.log())) for w in fleet.all("auto"))
 
 
+def speculated(fleet):
+    """By the workers that are alive, since they started."""
+    counters = fleet.counters()
+    accepted = counters["accepted_tokens"]
+    return Counter(accepted=accepted, rejected=counters["proposed_tokens"] - accepted)
+
+
 def check(fleet, body, reference, outcome):
     """Returns what to count."""
     try:
@@ -215,11 +230,12 @@ def run(model, folder, kind, requests, seed, distinct=300, faults=FAULTS, broken
         "max_model_len": FLAGS["max_model_len"],
         "lora_modules": write_adapters(model, folder),
     }
-    with Fleet(model).with_workers("epd", enable_prefix_caching=False, **served) as reference:
+    plainly = {"enable_prefix_caching": False, "speculation": False}
+    with Fleet(model).with_workers("epd", **plainly, **served) as reference:
         references = [reference.cold(body).bits for body in bodies]
 
     plain, parallel = FLEETS[kind]
-    hooks = dict.fromkeys([*"epd", "auto"], Slow(0.002))
+    hooks = dict.fromkeys([*"epd", "auto"], as_a_slow_worker)
     hooks["gateway"] = break_recovery if broken else None
     flags = FLAGS | served | {"kv_cache_memory_bytes": pool_bytes(model)}
     with Fleet(model).with_workers(plain, hooks, kv_cache_dir=folder / "kv", **flags) as fleet:
@@ -244,6 +260,7 @@ def run(model, folder, kind, requests, seed, distinct=300, faults=FAULTS, broken
                 for counts in threads.map(send, jobs):
                     outcome.counts.update(counts, sent=1)
                 outcome.counts["moves"] = moves(fleet)
+                outcome.counts |= speculated(fleet)
                 if not outcome.shortcomings(kind):
                     break
             done.set()

@@ -98,8 +98,9 @@ def tiny_llama(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cold(tiny_vlm):
-    """Answers a request alone, on the tiny model, with nothing cached: the reference."""
-    with Fleet(tiny_vlm).with_workers("epd", enable_prefix_caching=False) as fleet:
+    """Answers a request alone, on the tiny model, with nothing cached or proposed."""
+    plainly = {"enable_prefix_caching": False, "speculation": False}
+    with Fleet(tiny_vlm).with_workers("epd", **plainly) as fleet:
         yield fleet.cold
 
 

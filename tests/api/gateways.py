@@ -6,7 +6,7 @@ import anthropic
 import openai
 
 from tests.support.client import Client, eventually
-from tests.support.hooks import before_each_step
+from tests.support.hooks import before_each_step, one_token_a_step
 
 KEY = "open-sesame"
 
@@ -69,3 +69,4 @@ def ration_steps(file):
         taken += 1
 
     before_each_step(ration)
+    one_token_a_step()

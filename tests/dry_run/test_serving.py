@@ -22,6 +22,7 @@ from epd_encoder.encoder import Job
 from tests.dry_run.card import CONTEXT_BYTES, H100, RTX_4090, CardFault
 from tests.dry_run.stand_ins import simulated
 from tests.dry_run.workers import placed, started
+from tests.support.speculating import eagerly
 
 SAMPLED = Sampling(max_tokens=12, temperature=0.7, top_p=0.9, repetition_penalty=1.05, logprobs=2)
 FEW_STREAMS = Compute(engine=EngineSettings(max_num_seqs=4, max_num_batched_tokens=32))
@@ -104,7 +105,9 @@ async def assert_serves(card, worker, vision):
     greedy = Sampling(max_tokens=3, logit_bias={5: 1.0})
     joining = generate(engine, 300, picture=picture), generate(engine, 9, greedy)
     await asyncio.gather(stream, *joining, score(engine, 70))
-    assert steps.replayed == steps.count >= 40
+    # The stream repeats itself, so its proposals are right.
+    assert steps.replayed == steps.count >= 40 - engine.counters.accepted_tokens
+    assert engine.counters.accepted_tokens > 0
     assert engine.counters.largest_step_sequences > 1
 
     # The most that can run at once: the largest picture, the longest prompt, and every stream.
@@ -112,13 +115,19 @@ async def assert_serves(card, worker, vision):
     longest = min(limits.max_model_len - 20, 300 + 2 * limits.max_num_batched_tokens)
     costly = replace(SAMPLED, max_tokens=4, logit_bias={5: 1.0})
     anything = np.full(engine.model.language.vocab_size // 8, 255, np.uint8)
-    grammar = SimpleNamespace(allowed=lambda tokens, start: anything)
+    grammar = SimpleNamespace(
+        allowed=lambda tokens, start: anything,
+        look_ahead=lambda tokens, start, guess, most: (guess, (anything,) * len(guess)),
+    )
     load = [generate(engine, 3, costly, grammar=grammar) for _ in range(limits.max_num_seqs - 1)]
     load += [generate(engine, longest, picture=picture)]
     if vision:
         load += [encode(worker.encoder, vision, vision.largest_shape(limits.max_model_len))]
     await asyncio.gather(*load)
     await score(engine, longest)
+    # As many rows as a step may sample, of which most are proposed.
+    lasting, streams = replace(costly, max_tokens=40), limits.most_sampled_rows // 16
+    await asyncio.gather(*(generate(engine, 3, lasting, grammar=grammar) for _ in range(streams)))
     assert (steps.replayed < steps.count) == (limits.max_num_batched_tokens > 1024)
     assert engine.counters.largest_step_sequences >= limits.max_num_seqs - 1
     assert not card.allocator.refusals
@@ -146,7 +155,7 @@ async def test_what_epd_serve_picks_starts_and_serves_within_its_share(
     (assignment,) = placement.workers
     assert placement.max_len >= least_len
     assert assignment.memory_share == pytest.approx(0.9)
-    with simulated(kind) as card:
+    with simulated(kind) as card, eagerly():
         async with started(model, assignment.roles.initials, placement.max_len, compute) as worker:
             card.taken_by_others = 0.1 * kind.total_memory + GPU_CONTEXT_BYTES - CONTEXT_BYTES
             await assert_serves(card, worker, model.vision)

@@ -16,8 +16,9 @@ def test_a_short_chaos_run_loses_nothing(tiny_vlm, tmp_path, fleet, requests):
 
 def test_a_run_that_leaves_a_fault_or_a_feature_out_fails():
     harmless = chaos.Outcome(faults=Counter({"pause d": 3, "kill redis": 1}))
-    assert len(harmless.shortcomings("auto")) == 7
+    assert len(harmless.shortcomings("auto")) == 9
     counts = Counter({"recoveries": 1, "by an adapter": 1, "folder hits": 1})
+    counts.update(accepted=1, rejected=1)
     thorough = chaos.Outcome(counts, Counter({"kill p": 1, "kill rank": 1, "damage folder": 1}))
     assert thorough.shortcomings("fixed") == []
     assert thorough.shortcomings("auto") == ["no worker changed its role"]

@@ -7,6 +7,7 @@ from epd.pool_size import PoolNeeds
 from tests.support import families
 from tests.support.hooks import AsOnGpu, Poison
 from tests.support.requests import chat, letters, picture
+from tests.support.speculating import speculate_in_spells
 from tests.support.stack import Fleet
 
 FLAGS = {"max_model_len": 512, "max_num_batched_tokens": 40, "max_num_seqs": 6}
@@ -28,13 +29,14 @@ def bodies():
 def harness():
     AsOnGpu()()
     Poison("raise")()
+    speculate_in_spells()
 
 
 @pytest.fixture(scope="module", params=["qwen3_vl", "qwen3_5", "gemma4"])
 def served(request, tmp_path_factory):
     """Media that feeds later layers, recurrent layers, and sliding ones with two-way spans."""
     folder = families.MAKERS[request.param](tmp_path_factory.mktemp(request.param))
-    with Fleet(folder).with_workers("epd", enforce_eager=True, **FLAGS) as plain:
+    with Fleet(folder).with_workers("epd", enforce_eager=True, speculation=False, **FLAGS) as plain:
         expected = [plain.cold(body) for body in bodies()]
     assert "stop" in {reply.choices[0]["finish_reason"] for reply in expected[7:11]}
     return folder, [reply.bits for reply in expected]
@@ -56,6 +58,7 @@ def test_the_bits_are_those_of_one_eager_step_at_a_time(served, new_fleet, backg
         fleet.refusal(chat(letters(0, 100), cache_salt="poison"), 500)
         assert [reply.bits for reply in replies.result()] == expected
     fleet.assert_drains()
+    assert fleet.counters()["proposed_tokens"] > 0
     log = "".join(service.log() for service in fleet.services)
     assert AsOnGpu.LOOKED_AHEAD in log
     assert AsOnGpu.EAGER not in log

@@ -29,7 +29,9 @@ def scrape(fleet, url):
 def test_every_service_counts_what_it_did(new_fleet):
     fleet = new_fleet("")
     ports = {kind: reserve_port() for kind in ("e", "p", "d", "gateway")}
-    fleet.admit(*(fleet.start(kind, metrics_port=ports[kind][0]) for kind in "epd"))
+    fleet.admit(
+        *(fleet.start(kind, metrics_port=ports[kind][0], speculation=False) for kind in "epd")
+    )
     gateway = fleet.add_gateway(metrics_port=ports["gateway"][0])
     tokens = gateway.ask(BODY).usage["prompt_tokens"]
     gateway.ask(BODY)

@@ -25,6 +25,19 @@ def before_each_step(hook):
     Executor.__init__ = __init__
 
 
+def one_token_a_step(when=lambda: True):
+    """Nothing is proposed meanwhile, so that a count of steps says how far a stream has got."""
+    from epd.engine.speculation.proposing import Proposing
+
+    original = Proposing.propose
+
+    async def propose(self, batch):
+        if not when():
+            await original(self, batch)
+
+    Proposing.propose = propose
+
+
 @dataclass
 class Gate:
     """While it is shut, the worker takes only the steps that it is given. Its RPCs go on."""
@@ -50,6 +63,7 @@ class Gate:
 
     def __call__(self):
         before_each_step(self._pass)
+        one_token_a_step(when=(self.folder / "shut").exists)
 
     def at_grammars(self):
         """A hook in place of the gate itself: it holds the compiling of grammars, and no step."""

@@ -1,9 +1,15 @@
 """Speculation that does not depend on speed, for tests of what it must keep."""
 
+import contextlib
+import itertools
+import math
 import random
+from unittest import mock
 
+from epd.engine.speculation import proposing, speculator
 from epd.engine.speculation.control import Control
 from epd.engine.speculation.proposer import Guess
+from tests.support.hooks import one_token_a_step
 
 
 class Eager(Control):
@@ -16,11 +22,26 @@ class Eager(Control):
         return counts
 
 
-def always_speculate():
-    """A hook for a worker."""
-    from epd.engine.speculation import proposing, speculator
+@contextlib.contextmanager
+def eagerly():
+    """For the engines that are made and run meanwhile."""
+    with (
+        mock.patch.object(speculator, "Control", Eager),
+        mock.patch.object(proposing, "_IDLE_SHARE", math.inf),
+    ):
+        yield
 
-    speculator.Control, proposing._IDLE_SHARE = Eager, float("inf")
+
+def always_speculate():
+    """The same as a hook for a worker."""
+    speculator.Control, proposing._IDLE_SHARE = Eager, math.inf
+
+
+def speculate_in_spells():
+    """A hook for a worker that should also run with two steps in flight, which proposals stop."""
+    always_speculate()
+    steps = itertools.count()
+    one_token_a_step(when=lambda: next(steps) % 32 < 16)
 
 
 class Adversary:

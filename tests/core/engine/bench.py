@@ -3,14 +3,17 @@
 import itertools
 from functools import partial
 
+from epd.device.executor import StepResult
 from epd.engine.pool import BlockPool
 from epd.engine.prefix_cache import PrefixCache
 from epd.engine.scheduler import Limits, Scheduler
 from epd.engine.sequence import Sequence
 from epd.engine.snapshot_cache import SnapshotCache
+from epd.engine.speculation.speculator import NoSpeculator, Speculator
 from epd.engine.step import NO_STATE, Sample
 from epd.engine.window_cache import WindowCache
 from epd.plan import Plan, Sampling, Span, Ticket, Unit, text_positions
+from epd.telemetry.counters import Counters
 
 BLOCK = 4
 
@@ -52,8 +55,13 @@ class Bench:
             cache = WindowCache(*for_blocks, tails, window, step_tokens // BLOCK + 1, copy)
         self.window = window
         self.scheduler = Scheduler(cache, Limits(max_len, step_tokens, max_num_seqs, queue))
+        self.speculator, self.counters = NoSpeculator(), Counters()
         self._arrivals = itertools.count()
         self._reached = {}  # how far the steps have taken each sequence
+
+    def speculating(self, control, *proposers):
+        self.speculator = Speculator(self.scheduler, proposers, 10, self.counters, control)
+        return self
 
     def copy(self, source, target, rows=None):
         rows = rows or self.rows
@@ -77,7 +85,7 @@ class Bench:
         for sequence in self.scheduler.admitted:
             if sequence not in held_up and not sequence.constraint:
                 sequence.allowed = self.scheduler.limits.max_model_len
-        return self.scheduler.schedule()
+        return self.speculator.extend(self.scheduler.schedule())
 
     def compute(self, scheduled):
         """Run the oldest step in flight, and commit it."""
@@ -85,11 +93,13 @@ class Bench:
             return
         samples = []
         for sequence, count in scheduled.items():
-            tokens, start = sequence.tokens, sequence.computed
+            proposed = sequence.proposal.tokens if sequence.proposal and count > 1 else ()
+            tokens, start = [*sequence.tokens, *proposed], sequence.computed
             if sequence.ended:  # what it writes is garbage, and must harm nobody
                 start = max(start, self._reached.get(sequence, 0))
                 tokens = [*tokens[: sequence.computed], *[-1] * 99]
-            end = self._reached[sequence] = start + count
+            end = start + count
+            self._reached[sequence] = end - len(proposed)
             for index in range(start, end):
                 block = sequence.block_table[index // BLOCK]
                 self.rows[block][index % BLOCK] = prefix = tuple(tokens[: index + 1])
@@ -100,8 +110,9 @@ class Bench:
             for length, slot in sequence.next_states.items():
                 if start < length <= end:
                     self.states[slot] = (*before, *tokens[start:length])
-            samples.append(Sample(sum(tokens) % 2) if end == len(tokens) else None)
-        self.scheduler.commit(scheduled, samples)
+            rows = [Sample(sum(tokens[:n]) % 2) for n in range(end - len(proposed), end + 1)]
+            samples.append(rows if proposed else rows[0] if end == len(tokens) else None)
+        self.scheduler.commit(*self.speculator.settle(scheduled, StepResult(samples, 1.0)))
 
     def step(self, held_up=()):
         """Returns each sequence of the step with its count of tokens."""

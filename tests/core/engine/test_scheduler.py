@@ -7,9 +7,11 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from epd.engine.sequence import Proposal
 from epd.engine.step import NO_BLOCK, NO_STATE
 from epd.errors import Overloaded, Preempted
 from tests.core.engine.bench import BLOCK, Bench
+from tests.support.speculating import Eager
 
 
 class Anything(RuleBasedStateMachine):
@@ -22,7 +24,7 @@ class Anything(RuleBasedStateMachine):
         | st.fixed_dictionaries({"window": st.integers(2, 9), "window_blocks": st.integers(0, 9)}),
     )
     def start(self, blocks, step_tokens, caching, tail):
-        self.bench = Bench(blocks, step_tokens, caching=caching, **tail)
+        self.bench = Bench(blocks, step_tokens, caching=caching, **tail).speculating(Eager())
         self.sequences = []
         self.running = []
 
@@ -47,9 +49,13 @@ class Anything(RuleBasedStateMachine):
     def cancel(self, data):
         self.bench.scheduler.end(data.draw(st.sampled_from(self.sequences)))
 
-    @rule(halves=st.integers(1, 9), in_flight=st.integers(1, 2))
-    def run(self, halves, in_flight):
-        """It may stop between scheduling a step and committing it."""
+    @rule(
+        halves=st.integers(1, 9),
+        in_flight=st.integers(1, 2),
+        guess=st.just([]) | st.lists(st.sampled_from([0, 0, 0, 2]), max_size=9),
+    )
+    def run(self, halves, in_flight, guess):
+        """It may stop between scheduling a step and committing it. Only a 0 is a right guess."""
         limits = self.bench.scheduler.limits
         for _ in range(halves):
             if len(self.running) < in_flight and (scheduled := self.bench.schedule()):
@@ -57,7 +63,10 @@ class Anything(RuleBasedStateMachine):
                 assert len(scheduled) <= limits.max_num_seqs
                 self.running.append(scheduled)
             elif self.running:
-                self.bench.compute(self.running.pop(0))
+                self.bench.compute(stepped := self.running.pop(0))
+                for sequence in stepped:
+                    if guess and sequence.samples:
+                        sequence.proposal = Proposal("test", tuple(guess))
 
     @invariant()
     def every_sequence_reads_its_own_kv(self):

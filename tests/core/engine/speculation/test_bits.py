@@ -9,14 +9,13 @@ import numpy as np
 import pytest
 
 from epd.engine import build
-from epd.engine.speculation import proposing, speculator
 from epd.models.registry import open_model
 from epd.plan import Plan, Sampling, Ticket, text_positions
 from epd.roles import Roles
 from epd.settings import Compute, EngineSettings
 from epd.telemetry.counters import Counters
 from tests.support import families
-from tests.support.speculating import Adversary, Eager
+from tests.support.speculating import Adversary, eagerly
 
 FAMILIES = ("llama3", "qwen3_moe", "opt", "qwen2_vl", "qwen3_5", "gemma4")
 """Dense, experts, learnt positions, M-RoPE, recurrent layers, and sliding ones."""
@@ -56,11 +55,7 @@ class Thirds:
 async def running(model, device, proposer=None, **flags):
     settings = EngineSettings(speculation=proposer is not None, kv_cache_memory_bytes=1 << 26)
     compute = Compute(engine=replace(settings, **flags))
-    with (
-        mock.patch.object(build, "Repeats", lambda: proposer),
-        mock.patch.object(speculator, "Control", Eager),
-        mock.patch.object(proposing, "_IDLE_SHARE", float("inf")),
-    ):
+    with mock.patch.object(build, "Repeats", lambda: proposer), eagerly():
         what = model, Roles.LANGUAGE, MAX_LEN, compute, device, Counters()
         engine = build.build_engine(*what, on_indexed=id, on_evicted=id)
         async with asyncio.TaskGroup() as tasks:
