@@ -92,9 +92,13 @@ def test_a_topology_is_started_measured_and_stopped(tiny_llama, tmp_path, monkey
     monkeypatch.setenv("EPD_API_KEY", '["old", "new"]')
     monkeypatch.setenv("EPD_SERVED_MODEL_NAME", '["tiny", "alias"]')
     flags = ["--workload", "text,photo", "--repeats", 3, "--idle-s", 0.2, *SMALL]
-    result = bench("epd", "--model", tiny_llama, *flags, "--json", tmp_path / "epd.json")
+    flags += ["--workload", "context"]
+    target = "epd --max-model-len=900 --override-generation-config '{\"top_k\": 1}'"
+    result = bench(target, "--model", tiny_llama, *flags, "--json", tmp_path / "epd.json")
     assert result.returncode == 0, result.stdout + result.stderr
     (run,) = runs(tmp_path / "epd.json")
+    assert run["name"] == target
+    assert "900" in run["unsupported"]["context"]
     assert {"Start to ready", "Idle CPU: gateway", "Idle CPU: prefill+decode"} < set(values(run))
     assert 0.1 < values(run)["Host memory, KV pools aside"] < 3
     assert sorted(run["figures"][-1]["rounds"])[1] == run["figures"][-1]["value"]
@@ -127,6 +131,16 @@ def test_no_answer_of_ours_changes_when_it_is_cached_or_batched(url, tmp_path):
         "Sent together: changed text": 0,
         "Sent together: changed text or logprobs": 0,
     }
+
+
+def test_the_workloads_for_speculation_say_whether_the_model_did_the_job(url, tmp_path):
+    flags = ["--workload", "copy,form,prose", "--json", tmp_path / "run.json", *SMALL]
+    assert bench(url, *flags).returncode == 0
+    (run,) = runs(tmp_path / "run.json")
+    assert len(found := values(run)) == 10
+    assert (
+        found["Copy: words right"] < 10 and found["JSON form: right"] < 3
+    )  # its weights are random
 
 
 def test_a_file_of_requests_is_replayed_and_swept(fleet, url, tmp_path):
@@ -166,6 +180,8 @@ def test_a_server_that_is_down_fails_the_command_but_not_the_others(measured):
     ("arguments", "message"),
     [
         (["localhost:1"], "no http(s) URL, topology or readable file"),
+        (["a=epd --seed '1"], "cannot read a topology's flags"),
+        (["a=epd --no-such-flag"], "--no-such-flag"),
         ([__file__], "not written by epd bench"),
         (["epd", "--workload", "txt"], "--workload txt: choose from text,"),
         (["epd", "--workload", "replay"], "replay needs --requests"),

@@ -16,7 +16,7 @@ from epd_cli.terminal.gateway import printable
 Part = dict[str, Any]
 Message = dict[str, Any]
 
-_CHAT = "chat/completions"
+CHAT = "chat/completions"
 _TEXT_FIELDS = ("reasoning", "reasoning_content", "content")
 
 
@@ -72,7 +72,7 @@ class Client:
     async def chat(
         self, messages: list[Message], tokens: int, on_token: Callable[[float], None] | None = None
     ) -> Reply:
-        return await self.stream(_CHAT, _greedy(messages, tokens), on_token)
+        return await self.stream(CHAT, _greedy(messages, tokens), on_token)
 
     async def stream(
         self, route: str, body: dict[str, Any], on_token: Callable[[float], None] | None = None
@@ -105,7 +105,7 @@ class Client:
             return Reply(sent, arrivals, text, *tokens, choices=len(indices))
 
     async def answer(self, messages: list[Message], tokens: int) -> Answer:
-        request = self._post(_CHAT, _greedy(messages, tokens) | {"logprobs": True})
+        request = self._post(CHAT, _greedy(messages, tokens) | {"logprobs": True})
         async with _exchange(self._http, request) as response:
             choice = json.loads(await response.aread())["choices"][0]
             text = "".join(choice["message"].get(field) or "" for field in _TEXT_FIELDS)

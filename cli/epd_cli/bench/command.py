@@ -13,7 +13,8 @@ app = typer.Typer()
 
 _TARGETS = (
     "Each is a server's URL, a topology to start here (e/p/d, e/pd, ep/d, epd) or an earlier "
-    "--json file. NAME=TARGET names it. Ratios are against the first."
+    "--json file. A topology may have flags of `epd serve`, as in 'e/p/d --no-speculation'. "
+    "NAME=TARGET names it. Ratios are against the first."
 )
 
 

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import secrets
+import shlex
 import signal
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,6 +23,9 @@ from epd_cli.bench.recorded import read_recorded
 from epd_cli.bench.results import Results, Run, rows
 from epd_cli.bench.settings import LoadSettings, OutputSettings, TargetSettings
 from epd_cli.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
+
+_STACK = re.compile(rf"({'|'.join(TOPOLOGIES)})(\s+-.*)?", re.DOTALL)
+"""A topology, and perhaps flags."""
 
 
 def compare(
@@ -78,10 +82,15 @@ def _check(output: OutputSettings) -> None:
 
 def _read(target: str) -> Sequence[Run | Target]:
     """The runs in a file, or a server to measure."""
-    named = None if Path(target).is_file() else re.fullmatch(r"([^=:]+)=(.+)", target)
+    is_unnamed = _STACK.fullmatch(target) or Path(target).is_file()
+    named = None if is_unnamed else re.fullmatch(r"([^=:]+)=(.+)", target)
     name, place = named.groups() if named else (None, target)
-    if place in TOPOLOGIES:
-        return [Target(name or place, place)]
+    if _STACK.fullmatch(place):
+        try:
+            topology, *flags = shlex.split(place)
+        except ValueError as error:
+            raise StartupError(f"cannot read a topology's flags: {error}") from None
+        return [Target(name or place, topology, tuple(flags))]
     if place.startswith(("http://", "https://")):
         try:
             return [Target(name or httpx.URL(place).netloc.decode(), place)]

@@ -2,13 +2,17 @@
 
 import base64
 import io
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from epd_cli.bench.client import Part
+
+T = TypeVar("T")
 
 # Common words, which most tokenizers keep whole.
 _WORDS = """time year people way day man thing woman life child world school state family student
@@ -29,6 +33,9 @@ class Content:
         """Each round of `ROUND_WORDS` holds every word once, and so as many tokens as any other."""
         rounds = [self._random.permutation(_WORDS) for _ in range(count // ROUND_WORDS + 1)]
         return " ".join(np.concatenate(rounds)[:count])
+
+    def pick(self, items: Sequence[T]) -> T:
+        return items[int(self._random.integers(len(items)))]
 
     def salt(self) -> str:
         return self._random.bytes(8).hex()

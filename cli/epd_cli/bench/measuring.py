@@ -31,6 +31,7 @@ _SETTLE_S = 0.3
 class Target:
     name: str
     place: str  # a URL or a topology
+    flags: tuple[str, ...] = ()  # for a topology's `epd serve`
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,7 @@ async def _open(
     stack = None
     if target.place in TOPOLOGIES:
         say(f"{target.name}: starting")
-        stack = await resources.enter_async_context(serving(target.place, settings))
+        stack = await resources.enter_async_context(serving(target.place, settings, target.flags))
     url = stack.url if stack else target.place
     client = await resources.enter_async_context(connect(url, settings))
     run = Run(

@@ -33,7 +33,7 @@ class LoadSettings:
     workload: tuple[str, ...] = option(
         (),
         "Any of text, streams, context, photo, screenshot, pause, video and mix, which are the "
-        "default, and of replay, sweep and exactness.",
+        "default, and of copy, form, prose, replay, sweep and exactness.",
     )
     requests: Path | None = option(
         None,

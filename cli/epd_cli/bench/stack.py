@@ -7,7 +7,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
 import psutil
@@ -61,8 +61,10 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def serving(topology: str, settings: TargetSettings) -> AsyncIterator[Stack]:
-    command = ["serve", settings.model, "--topology", topology, "--host", "127.0.0.1"]
+async def serving(
+    topology: str, settings: TargetSettings, flags: Sequence[str] = ()
+) -> AsyncIterator[Stack]:
+    command = ["serve", settings.model, "--topology", topology, *flags, "--host", "127.0.0.1"]
     with tempfile.TemporaryFile("w+") as log:
         started = time.perf_counter()
         child = await asyncio.create_subprocess_exec(

@@ -11,6 +11,7 @@ from epd.tasks import race, task_group
 from epd_cli.bench.client import Failure, Reply, user
 from epd_cli.bench.content import ROUND_WORDS
 from epd_cli.bench.exactness import exactness
+from epd_cli.bench.foreseeable import copy, form, prose
 from epd_cli.bench.results import Figure, figure
 from epd_cli.bench.round import Round
 from epd_cli.bench.sweep import sweep
@@ -138,5 +139,6 @@ async def video(round: Round) -> list[Figure]:
 _USUAL = (text, streams, context, photo, screenshot, pause, video, mix)
 DEFAULT_WORKLOADS = tuple(workload.__name__ for workload in _USUAL)
 WORKLOADS: dict[str, Callable[[Round], Awaitable[list[Figure]]]] = {
-    workload.__name__: workload for workload in (*_USUAL, replay, sweep, exactness)
+    workload.__name__: workload
+    for workload in (*_USUAL, copy, form, prose, replay, sweep, exactness)
 }
