@@ -15,6 +15,7 @@ class Prediction:
         # A character for each token, since `str.find` needs no index and runs in C.
         self._text = "".join(map(chr, tokens))
         self._appeared = bytearray(len(self._text))
+        self.reply_len = 0
         self._latest = ""  # of the reply
         self._uncounted = 0  # the reply's tokens since the last one that was found
         self._place: int | None = 0  # of the token that should come next
@@ -28,6 +29,11 @@ class Prediction:
         """How many of its tokens have appeared in the reply."""
         return self._appeared.count(1)
 
+    @property
+    def is_in_step(self) -> bool:
+        """False while the place is lost, or was found again and no token has yet confirmed it."""
+        return self._place == self._edit
+
     def ahead(self, most: int) -> list[int]:
         """What should come next. Empty while the reply says something else."""
         if self._place is None:
@@ -36,6 +42,7 @@ class Prediction:
 
     def push(self, token: int) -> None:
         """The reply's next token."""
+        self.reply_len += 1
         self._latest = self._latest[1 - max(_REACH) :] + chr(token)
         if self._place is not None and self._text.startswith(self._latest[-1], self._place):
             self._place = self._edit = self._place + 1

@@ -17,6 +17,7 @@ from epd.engine.ranks.lockstep import Leader
 from epd.engine.ranks.stores import spread
 from epd.engine.scheduler import Scheduler
 from epd.engine.snapshot_cache import SnapshotCache
+from epd.engine.speculation.predicted import Predicted
 from epd.engine.speculation.proposer import Proposer
 from epd.engine.speculation.repeats import Repeats
 from epd.engine.speculation.speculator import Speculator
@@ -67,7 +68,7 @@ def build_engine(
     scheduler = Scheduler(cache, limits)
     speculator = None
     if settings.speculation and decodes:
-        proposers: list[Proposer] = [Repeats()]
+        proposers: list[Proposer] = [Predicted(), Repeats()]
         speculator = Speculator(scheduler, proposers, model.language.vocab_size, counters)
     return Engine(
         model,

@@ -457,7 +457,7 @@ Global___FeedRequest: _TypeAlias = FeedRequest  # noqa: Y015
 
 @_typing.final
 class FeedResponse(_message.Message):
-    """A table with a row for each choice that has a new token, as packed columns."""
+    """A table with a row for each new token, as packed columns. A choice's rows are in order."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -22,6 +22,9 @@ Write = Callable[[FeedResponse], Awaitable[None]]
 _IDLE_S = 0.25
 """A feed without choices lasts this long, so that requests in a row need no new one."""
 
+_MOST_ROWS = 16
+"""Of one choice in a message: all of a step's, and no more of a backlog."""
+
 
 def first_index(sequence: Sequence) -> int:
     """The position in the output of the first token that this worker makes."""
@@ -35,6 +38,11 @@ def finish_reason(sequence: Sequence, number: int) -> decode_pb2.FinishReason.Va
     assert sequence.sampling is not None
     stopped = sequence.samples[number].token in sequence.sampling.stop_token_ids
     return decode_pb2.FINISH_REASON_STOP if stopped else decode_pb2.FINISH_REASON_LENGTH
+
+
+def was_speculated(sequence: Sequence, number: int) -> bool:
+    verdict = sequence.verdicts.get(number)
+    return verdict is not None and not verdict.rejected
 
 
 @dataclass(slots=True)
@@ -78,15 +86,19 @@ class _Feed:
                     return
 
     def _step(self) -> FeedResponse:
-        """The next token of each choice that has one. Those that have sent all are let go."""
+        """The next tokens of each choice that has any. Those that have sent all are let go."""
         message = FeedResponse()
         numbers: list[int] = []
         indexes: list[int] = []
         tokens: list[int] = []
         for number, choice in self.choices.items():
-            sequence, sent = choice.sequence, choice.sent
-            if sent < len(sequence.samples):
-                sample = sequence.samples[sent]
+            sequence = choice.sequence
+            unsent = sequence.samples[choice.sent : choice.sent + _MOST_ROWS]
+            if not unsent and sequence.ended:
+                choice.over.set()  # its call now ends, and leaves the feed
+            for sent, sample in enumerate(unsent, choice.sent):
+                if sequence.verdicts and was_speculated(sequence, sent):
+                    message.speculated_rows.append(len(numbers))
                 if sample.logprob is not None:
                     _add_logprobs(message, len(numbers), sample)
                 if sequence.ended and (reason := finish_reason(sequence, sent)):
@@ -95,9 +107,7 @@ class _Feed:
                 numbers.append(number)
                 indexes.append(choice.first_index + sent)
                 tokens.append(sample.token)
-                choice.sent = sent + 1
-            elif sequence.ended:
-                choice.over.set()  # its call now ends, and leaves the feed
+            choice.sent += len(unsent)
         message.choices.extend(numbers)
         message.indexes.extend(indexes)
         message.tokens.extend(tokens)

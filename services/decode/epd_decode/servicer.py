@@ -13,7 +13,7 @@ from epd.tasks import race
 from epd.transfer.puller import Puller
 from epd.v1 import decode_pb2
 from epd.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
-from epd_decode.feed import Feeds, finish_reason, first_index
+from epd_decode.feed import Feeds, finish_reason, first_index, was_speculated
 from epd_decode.grammar import Grammars
 
 SERVICE = decode_pb2.DESCRIPTOR.services_by_name["DecodeService"]
@@ -103,4 +103,5 @@ def _token(sequence: Sequence, number: int) -> DecodeResponse.Token:
         logprob=sample.logprob,
         top_logprobs=[decode_pb2.Logprob(token=t, logprob=p) for t, p in sample.top_logprobs],
         finish_reason=finish_reason(sequence, number),
+        speculated=was_speculated(sequence, number),
     )

@@ -7,7 +7,7 @@ import pytest
 
 from epd import wire
 from epd.engine.reservation import Reservation
-from epd.engine.sequence import Sequence
+from epd.engine.sequence import Sequence, Verdict
 from epd.engine.step import Sample
 from epd.errors import InvalidRequest, Preempted, Refused, Unavailable
 from epd.fleet.channels import Channels, StreamCall
@@ -135,6 +135,19 @@ async def test_a_step_is_one_message_for_each_gateway(worker):
         Token(3, 30),
     ]
     assert sorted(list(message.tokens) for message in worker.messages) == [[10, 20], [30]]
+
+
+@pytest.mark.parametrize("kind", [Worker, OlderWorker])
+async def test_the_tokens_that_a_step_accepted_come_together_and_are_marked(kind):
+    async with serving(kind()) as worker:
+        call = await running(gateway(), worker, "a")
+        sequence = worker.sequences["a"]
+        sequence.samples += [Sample(1), Sample(2, -1.0)]
+        sequence.verdicts |= {1: Verdict("any"), 2: Verdict("any", rejected=3)}
+        worker.step(a=END, ends="a")
+        expected = [Token(0, 1), Token(1, 2, logprob=-1.0, speculated=True), Token(2, END, STOP)]
+        assert [await call.next_token() for _ in expected] == expected
+        assert len(worker.messages) == (kind is Worker)
 
 
 @pytest.mark.parametrize("kind", [Worker, OlderWorker])
