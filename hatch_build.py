@@ -21,6 +21,7 @@ PACKAGE = Path(__file__).parent / "kernels" / "epd_kernels" / "cpu"
 LIBRARY = "_native.abi3.so"
 
 PLAIN_SOURCES = ("module", "operations", "pack", "threads")
+DOT_SOURCES = ("integer_linear", "table")
 VECTOR_SOURCES = (
     "product_spans",
     "product_dense",
@@ -35,7 +36,7 @@ VECTOR_SOURCES = (
     "logprobs",
     "norm",
     "rope",
-    "table",
+    *DOT_SOURCES,
 )
 
 FLAGS = ("-std=gnu11", "-O3", "-Wall", "-fPIC", "-fvisibility=hidden", "-pthread")
@@ -46,6 +47,12 @@ EXACT_FLAGS = ("-fno-fast-math", "-ffp-contract=off", "-fno-math-errno")
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 _AVX512 = (*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512vl", "-mavx512bw")
+# The instruction set that adds a dot product of bytes to each other one, and its flag.
+_DOT_PRODUCTS = {
+    "avx512": ("avx512_vnni", "-mavx512vnni"),
+    "avx2": ("avx_vnni", "-mavxvnni"),
+    "neon": ("neon_dot", "-march=armv8.2-a+dotprod"),
+}
 
 
 def instruction_sets(compiler: list[str]) -> dict[str, tuple[str, ...]]:
@@ -68,12 +75,7 @@ def build(library: Path) -> None:
     ]
     if sys.platform == "darwin":
         compiler.append("-mmacosx-version-min=11.0")
-    units = [
-        (source, [f"-DISA={name}", f"-DISA_{name.upper()}", *flags])
-        for name, flags in instruction_sets(compiler).items()
-        for source in VECTOR_SOURCES
-    ]
-    units += [(source, ["-I", sysconfig.get_path("include")]) for source in PLAIN_SOURCES]
+    units = _units(compiler)
     with tempfile.TemporaryDirectory(dir=library.parent, prefix=".build-") as folder:
         objects = [f"{folder}/{index}.o" for index in range(len(units))]
         commands = [
@@ -88,6 +90,25 @@ def build(library: Path) -> None:
         linked = Path(folder, LIBRARY)
         _run([*compiler, *shared, *objects, "-lm", "-o", str(linked)])
         linked.replace(library)
+
+
+def _units(compiler: list[str]) -> list[tuple[str, list[str]]]:
+    """Each source with its flags, once for each instruction set that it is compiled for."""
+    units, plain_flags = [], ["-I", sysconfig.get_path("include")]
+    for name, enabling in instruction_sets(compiler).items():
+        flags = [f"-DISA={name}", f"-DISA_{name.upper()}", *enabling]
+        units += [(source, flags) for source in VECTOR_SOURCES]
+        dot, dot_flag = _DOT_PRODUCTS.get(name, ("", ""))
+        if dot and _accepts(compiler, dot_flag):
+            units += [(source, [*flags, f"-DDOT={dot}", dot_flag]) for source in DOT_SOURCES]
+            plain_flags.append(f"-DWITH_{dot.upper()}")
+    return units + [(source, plain_flags) for source in PLAIN_SOURCES]
+
+
+def _accepts(compiler: list[str], flag: str) -> bool:
+    """gcc before 11 and clang before 12 do not know AVX-VNNI, and can build all the rest."""
+    command = [*compiler, flag, "-E", "-x", "c", os.devnull]
+    return subprocess.run(command, capture_output=True, check=False).returncode == 0
 
 
 def _default_compiler() -> str:

@@ -26,6 +26,12 @@ MAX_TOP_LOGPROBS = 20
 GROUP_STEP = 32
 """What the size of a quantised weight's groups is a multiple of."""
 
+ROTATION = 64
+"""How many consecutive inputs of a `W8A8Weight` are mixed before they are rounded."""
+
+MAX_W8A8_INPUTS = 1 << 17
+"""With more, a sum could overflow 32 bits."""
+
 
 @dataclass(frozen=True)
 class Int8Weight:
@@ -54,10 +60,29 @@ class Int4Weight:
     group_size: int  # as in Fp8Weight. The number of inputs is a multiple of 8
 
 
-Weight = Tensor | Int8Weight | Fp8Weight | Int4Weight
-"""A linear layer's matrix. A quantised one stays narrow in memory, and is widened as it is read.
+@dataclass(frozen=True)
+class W8A8Weight:
+    """Its layer rounds each row of activations to int8 too, and sums the products in int32.
 
-Activations keep their type with all of them, and are never rounded to the weight's.
+    In float32, a row `r = quantization.rotate(x)` has `scale = max(max(abs(r)) * (1 / 127), tiny)`
+    and becomes `round(r * (1 / scale))`, with ties to even. An output is then
+    `sum * scale * scales[output] + bias`, from left to right. If `r` is not finite, all of that
+    row's outputs are NaN. Experts cannot have this format.
+    """
+
+    values: Tensor  # int8 [outputs, inputs rounded up to ROTATION], for rotated inputs
+    scales: Tensor  # float32 [outputs]
+    inputs: int
+
+    def __post_init__(self) -> None:
+        if not 0 < self.inputs <= MAX_W8A8_INPUTS:
+            raise ValueError(f"a W8A8 weight has 1 to {MAX_W8A8_INPUTS} inputs, not {self.inputs}")
+
+
+Weight = Tensor | Int8Weight | Fp8Weight | Int4Weight | W8A8Weight
+"""A linear layer's matrix. A quantised one stays narrow in memory.
+
+All but a `W8A8Weight` are widened as they are read, and activations keep their type with them.
 """
 
 

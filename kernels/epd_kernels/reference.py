@@ -24,9 +24,10 @@ from epd_kernels.ops import (
     Routing,
     SamplingBatch,
     StateBatch,
+    W8A8Weight,
     Weight,
 )
-from epd_kernels.quantization import widen
+from epd_kernels.quantization import w8a8_product, widen
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -47,7 +48,11 @@ class _Linear:
     finish: Callable[[Tensor], Tensor]
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        y = self.finish(F.linear(x, widen(self.weight).to(x.dtype), self.bias))
+        if isinstance(self.weight, W8A8Weight):
+            y = w8a8_product(x, self.weight)
+            y = self.finish((y if self.bias is None else y + self.bias).to(x.dtype))
+        else:
+            y = self.finish(F.linear(x, widen(self.weight).to(x.dtype), self.bias))
         return y if residual is None else y + residual
 
 

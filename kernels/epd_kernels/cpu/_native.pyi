@@ -29,6 +29,10 @@ def pack(runtime: Runtime, /, *args: int) -> None:
 def linear(runtime: Runtime, /, *args: int) -> None:
     """weight, bias, activation, rows, x (a matrix), residual (a matrix), out"""
 
+def integer_linear(runtime: Runtime, /, *args: int) -> None:
+    """values, column sums, scales, bias, inputs, outputs, gated, activation, rows, x, residual
+    (matrices), workspaces for the rounded rows and their scales, out"""
+
 def grouped_linear(runtime: Runtime, /, *args: int) -> None:
     """weights (int64 rows), their number, activation, rows, k, x (heads), experts (matrix), out"""
 

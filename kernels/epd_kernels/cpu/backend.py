@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from epd_kernels.cpu import _native, checks
+from epd_kernels.cpu.integer_linear import IntegerLinear
 from epd_kernels.cpu.layers import PackedExperts, PackedLinear, Resources, RowNorm
 from epd_kernels.cpu.memory import ResultCache, WeightArena
 from epd_kernels.cpu.runtime import Recording, Runtime
@@ -20,6 +21,7 @@ from epd_kernels.ops import (
     Routing,
     SamplingBatch,
     StateBatch,
+    W8A8Weight,
     Weight,
 )
 
@@ -58,13 +60,20 @@ class CpuKernels:
         activation: Activation | None = None,
         *,
         float32_output: bool = False,
-    ) -> PackedLinear:
-        return PackedLinear(self._resources, weight, bias, activation, gated=False)
+    ) -> PackedLinear | IntegerLinear:
+        return self._linear(weight, bias, activation, gated=False)
 
     def gated_linear(
         self, weight: Weight, bias: Tensor | None, activation: Activation
-    ) -> PackedLinear:
-        return PackedLinear(self._resources, weight, bias, activation, gated=True)
+    ) -> PackedLinear | IntegerLinear:
+        return self._linear(weight, bias, activation, gated=True)
+
+    def _linear(
+        self, weight: Weight, bias: Tensor | None, activation: Activation | None, *, gated: bool
+    ) -> PackedLinear | IntegerLinear:
+        if isinstance(weight, W8A8Weight):
+            return IntegerLinear(self._resources, weight, bias, activation, gated=gated)
+        return PackedLinear(self._resources, weight, bias, activation, gated=gated)
 
     def grouped_linear(
         self, weights: Sequence[Weight], gate_activation: Activation | None = None

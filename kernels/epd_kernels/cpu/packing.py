@@ -9,7 +9,7 @@ from torch import Tensor
 from epd_kernels.cpu import _native, checks
 from epd_kernels.cpu.memory import WeightArena
 from epd_kernels.cpu.runtime import Runtime
-from epd_kernels.ops import GROUP_STEP, Fp8Weight, Int4Weight, Int8Weight, Weight
+from epd_kernels.ops import GROUP_STEP, Fp8Weight, Int4Weight, Int8Weight, W8A8Weight, Weight
 
 # The numbers are those of the enum in csrc/weights.h.
 _DENSE_FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
@@ -74,6 +74,8 @@ def _values(weight: Weight) -> Tensor:
             known = values.dtype is torch.float8_e4m3fn
         case Int4Weight(values):
             known = values.dtype is torch.uint8
+        case W8A8Weight():
+            raise ValueError("experts cannot have W8A8 weights")
         case _:
             values, known = weight, weight.dtype in _DENSE_FORMATS
     checks.sizes("weight", values, 2)

@@ -19,6 +19,7 @@ from epd_kernels.ops import (
     Routing,
     SamplingBatch,
     StateBatch,
+    W8A8Weight,
     Weight,
 )
 from epd_kernels.triton.activation import activate
@@ -26,6 +27,7 @@ from epd_kernels.triton.arithmetic import INTERPRETED
 from epd_kernels.triton.causal_conv import causal_conv
 from epd_kernels.triton.delta_rule import delta_rule
 from epd_kernels.triton.grouped_matmul import ExactGroupedLinear
+from epd_kernels.triton.integer_matmul import IntegerLinear
 from epd_kernels.triton.launch import Launcher
 from epd_kernels.triton.logprobs import logprobs
 from epd_kernels.triton.matmul import ExactLinear
@@ -89,6 +91,10 @@ class TritonKernels:
         out_dtype: torch.dtype,
     ) -> Linear:
         bias = None if bias is None else self._own(bias)
+        if isinstance(weight, W8A8Weight):
+            return IntegerLinear(
+                self._launch, weight, bias, activation, gated=gated, out_dtype=out_dtype
+            )
         # The vendor's library takes narrow weights only with narrow activations.
         if not self.exact and isinstance(weight, Tensor):
             return VendorLinear(self._launch, self._own(weight), bias, activation, gated, out_dtype)

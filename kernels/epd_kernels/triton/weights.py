@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from epd_kernels.ops import Fp8Weight, Int4Weight, Int8Weight, Weight
+from epd_kernels.ops import Fp8Weight, Int4Weight, Int8Weight, W8A8Weight, Weight
 from epd_kernels.triton.tiles import Tiles
 
 Format = Literal["dense", "int8", "fp8", "int4"]
@@ -70,6 +70,8 @@ def _matrix(weight: Weight, device: torch.device, dtype: torch.dtype) -> _Matrix
             nibbles = nibbles.to(device)
             values = torch.stack([nibbles & 15, nibbles >> 4], dim=2).flatten(1)
             return _Matrix("int4", values, words.view(torch.float32), size)
+        case W8A8Weight():
+            raise ValueError("experts cannot have W8A8 weights")
     return _Matrix("dense", weight.to(device, dtype))
 
 

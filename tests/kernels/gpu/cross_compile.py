@@ -30,7 +30,7 @@ from epd_kernels.ops import (
     SamplingBatch,
     StateBatch,
 )
-from epd_kernels.quantization import to_int8
+from epd_kernels.quantization import to_int8, to_w8a8
 from epd_kernels.triton import TritonKernels
 from epd_kernels.triton.launch import Launcher
 
@@ -118,6 +118,10 @@ def weight(outputs, inputs, name):
     return to_int8(empty(outputs, inputs)) if kind == "int8" else empty(outputs, inputs)
 
 
+def w8a8(outputs, inputs):
+    return to_w8a8(empty(outputs, inputs))
+
+
 def paged_batch(sequences, query_len, context_len, skip):
     lengths = integers(sequences + 1, skip=skip), integers(sequences, skip=skip)
     tables = integers(sequences, -(-context_len // 16), skip=skip)
@@ -199,16 +203,16 @@ class HybridLayer:
 
 
 class VisionLayer:
-    def __init__(self, kernels, hidden, mlp, gated):
+    def __init__(self, kernels, hidden, mlp, gated, matrix=empty):
         self.kernels, self.hidden = kernels, hidden
-        self.qkv = kernels.linear(empty(3 * hidden, hidden))
+        self.qkv = kernels.linear(matrix(3 * hidden, hidden))
         if gated:
             self.norm = kernels.rms_norm(empty(hidden), 1e-6)
-            self.up = kernels.gated_linear(empty(2 * mlp, hidden), empty(2 * mlp), "silu")
+            self.up = kernels.gated_linear(matrix(2 * mlp, hidden), empty(2 * mlp), "silu")
         else:
             self.norm = kernels.layer_norm(empty(hidden), empty(hidden), 1e-6)
-            self.up = kernels.linear(empty(mlp, hidden), empty(mlp), "gelu_tanh")
-        self.down = kernels.linear(empty(hidden, mlp), empty(hidden))
+            self.up = kernels.linear(matrix(mlp, hidden), empty(mlp), "gelu_tanh")
+        self.down = kernels.linear(matrix(hidden, mlp), empty(hidden))
 
     def step(self, segments, length, skip=0):
         x = empty(segments * length, self.hidden, dtype=self.kernels.dtype)
@@ -275,6 +279,8 @@ def serve(compiler, everything=False):
     towers = [
         VisionLayer(kernels, 1280, 3420, gated=True),  # Qwen2.5-VL, heads of 80
         VisionLayer(kernels, 1152, 4304, gated=False),  # SigLIP so400m, heads of 72
+        VisionLayer(kernels, 1280, 3420, gated=True, matrix=w8a8),
+        VisionLayer(kernels, 1152, 4304, gated=False, matrix=w8a8),
     ]
     kernels.linear(empty(5120, 5120), empty(5120), "gelu")  # Qwen2.5-VL's merger
     for decoder in decoders:

@@ -78,6 +78,15 @@ def test_all_tiles_of_a_kernel_multiply_with_one_instruction(card, name):
 
 
 @each_card
+def test_w8a8_layers_multiply_on_integer_tensor_cores(card):
+    variants = [b for b in binaries(card) if b["name"] == "integer_matmul_kernel"]
+    (instruction,) = {mma for binary in variants for mma in binary["mma"]}
+    assert instruction.startswith("wgmma.k32" if card == 90 else "mma.k32")
+    assert ".s32.s8.s8" in instruction
+    assert all(binary["async_loads"] for binary in variants)
+
+
+@each_card
 def test_the_compiler_never_chooses_where_to_fuse_a_multiply_and_an_add(card):
     assert {binary["fuses_multiply_add"] for binary in binaries(card)} == {False}
 

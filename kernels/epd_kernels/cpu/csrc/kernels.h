@@ -59,6 +59,18 @@ typedef struct {
     float *out;
 } linear_args;
 
+// The weight's four arrays are in the order of its columns, and padded to whole groups.
+typedef struct {
+    const int8_t *values;
+    const int32_t *column_sums;
+    const float *scales, *bias;
+    int64_t inputs, outputs, gated, activation, rows;
+    matrix x, residual;  // the residual may be null
+    uint8_t *bytes;      // a workspace, [rows, inputs rounded up to 64]
+    float *row_scales;   // a workspace, [rows]
+    float *out;
+} integer_args;
+
 typedef struct {
     const packed_weight *weights;  // [expert_count], of one shape
     int64_t expert_count, activation, rows, k;
@@ -188,7 +200,7 @@ typedef struct {
     float *top_logprobs;
 } logprobs_args;
 
-#define EACH_OPERATION(X)            \
+#define EACH_FLOAT_OPERATION(X)      \
     X(linear, linear_args)           \
     X(grouped_linear, grouped_args)  \
     X(route, route_args)             \
@@ -204,6 +216,8 @@ typedef struct {
     X(sample, sample_args)           \
     X(logprobs, logprobs_args)
 
+#define EACH_OPERATION(X) EACH_FLOAT_OPERATION(X) X(integer_linear, integer_args)
+
 #define AS_POINTER(name, type) status (*name)(thread_pool *, const type *);
 
 typedef struct {
@@ -212,6 +226,7 @@ typedef struct {
 } kernel_table;
 
 extern const kernel_table kernels_avx512, kernels_avx2, kernels_neon, kernels_portable;
+extern const kernel_table kernels_avx512_vnni, kernels_avx_vnni, kernels_neon_dot;
 
 // The vector sources are compiled once for each instruction set, which ISA names.
 #ifdef ISA
@@ -219,6 +234,13 @@ extern const kernel_table kernels_avx512, kernels_avx2, kernels_neon, kernels_po
 #define JOIN(name, isa) JOIN_EXPANDED(name, isa)
 #define PER_ISA(name) JOIN(name, ISA)
 
+// A set that adds a dot product of bytes to ISA is named by DOT, and shares ISA's float operations.
+#ifndef DOT
+#define DOT ISA
+#endif
+#define PER_DOT(name) JOIN(name, DOT)
+
 #define AS_DECLARATION(name, type) status PER_ISA(name)(thread_pool *, const type *);
-EACH_OPERATION(AS_DECLARATION)
+EACH_FLOAT_OPERATION(AS_DECLARATION)
+status PER_DOT(integer_linear)(thread_pool *, const integer_args *);
 #endif

@@ -1,5 +1,6 @@
 // The Python module: its runtimes, its recordings and the packing of weights.
 #include "binding.h"
+#include "supported.h"
 
 #define MAX_THREADS 1024
 
@@ -49,26 +50,8 @@ FUNCTION(fits_bf16) {
     return PyBool_FromLong(fits);
 }
 
-// This CPU's instruction sets, the fastest first. There are at most three.
-static int supported_kernels(const kernel_table **tables) {
-    int found = 0;
-#if defined(__x86_64__)
-    // Every CPU with AVX2 and FMA has F16C too.
-    bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-    if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw")) {
-        tables[found++] = &kernels_avx512;
-    }
-    if (avx2) tables[found++] = &kernels_avx2;
-#elif defined(__aarch64__)
-    tables[found++] = &kernels_neon;
-#endif
-    tables[found++] = &kernels_portable;
-    return found;
-}
-
 FUNCTION(instruction_sets) {
-    const kernel_table *tables[3];
+    const kernel_table *tables[MAX_TABLES];
     int found = supported_kernels(tables);
     PyObject *names = PyTuple_New(found);
     for (int i = 0; names && i < found; i++) {
@@ -101,7 +84,7 @@ FUNCTION(create_runtime) {
     if (threads < 1 || threads > MAX_THREADS) {
         return PyErr_Format(PyExc_ValueError, "threads must be from 1 to %d", MAX_THREADS);
     }
-    const kernel_table *tables[3], *kernels = NULL;
+    const kernel_table *tables[MAX_TABLES], *kernels = NULL;
     for (int i = 0, found = supported_kernels(tables); i < found; i++) {
         if (strcmp(tables[i]->name, name) == 0) kernels = tables[i];
     }

@@ -31,6 +31,27 @@ FUNCTION(linear) {
     RETURN_RESULT_OF(linear, a.rows * a.weight.inputs * a.weight.outputs >= HOLD_GIL_BELOW);
 }
 
+FUNCTION(integer_linear) {
+    arguments in = {items, count, 0};
+    runtime *r = next_runtime(&in);
+    integer_args a;
+    a.values = next_address(&in);
+    a.column_sums = next_address(&in);
+    a.scales = next_address(&in);
+    a.bias = next_address(&in);
+    a.inputs = next_int(&in);
+    a.outputs = next_int(&in);
+    a.gated = next_int(&in);
+    a.activation = next_int(&in);
+    a.rows = next_int(&in);
+    a.x = next_matrix(&in);
+    a.residual = next_matrix(&in);
+    a.bytes = next_address(&in);
+    a.row_scales = next_address(&in);
+    a.out = next_address(&in);
+    RETURN_RESULT_OF(integer_linear, true);
+}
+
 FUNCTION(grouped_linear) {
     arguments in = {items, count, 0};
     runtime *r = next_runtime(&in);
