@@ -106,7 +106,8 @@ class _RoleLoader:
             self._counters,
             max_model_len=worker.identity.max_model_len,
         )
-        fingerprint = vision_fingerprint(model.checkpoint, device.kernels)
+        quantization = self._compute.encoder.vision_quantization
+        fingerprint = vision_fingerprint(model.checkpoint, device.kernels, quantization)
         servicer = encode.EncoderServicer(encoder, model, fingerprint_digest(fingerprint))
         worker.offer(Roles.ENCODER, encode.SERVICE, servicer)
         worker.identity.vision.fields.update(fingerprint)

@@ -14,7 +14,7 @@ from epd.models.language import DecoderConfig
 from epd.models.shards import Shard
 from epd.models.weight_sizes import read_sizes, rounded_bytes_each
 from epd.roles import Roles
-from epd.settings import Compute, DeviceSettings
+from epd.settings import Compute
 from epd.step_memory import CardSteps
 
 HOST_POOL_BYTES = 2 << 30
@@ -98,7 +98,7 @@ class Footprint:
     def estimate(model: Model, compute: Compute, *, on_gpu: bool) -> "Footprint":
         settings, language = compute.device, model.language
         value_bytes = 2 if on_gpu and settings.dtype != "float32" else 4
-        vision_bytes, linear_bytes, tables = _weight_bytes(model, settings, value_bytes, on_gpu)
+        vision_bytes, linear_bytes, tables = _weight_bytes(model, compute, value_bytes, on_gpu)
         step_tokens = compute.engine.max_num_batched_tokens or (
             GPU_STEP_TOKENS if on_gpu else HOST_STEP_TOKENS
         )
@@ -219,9 +219,10 @@ def _card_steps(
 
 
 def _weight_bytes(
-    model: Model, settings: DeviceSettings, value_bytes: int, on_gpu: bool
+    model: Model, compute: Compute, value_bytes: int, on_gpu: bool
 ) -> tuple[float, float, float]:
     """The vision tower's, and those of the language model's linear layers and of its tables."""
+    settings = compute.device
     cpu_kernels = not on_gpu and settings.kernels in ("auto", "cpu")
     widest_group = _CPU_WIDEST_GROUP if cpu_kernels else math.inf
     vision, language = read_sizes(model, widest_group)
@@ -230,12 +231,13 @@ def _weight_bytes(
     )
     if settings.quantization != "none":
         linear_each = rounded_bytes_each(settings.quantization, widest_group)
+    rounded = vision.linear_values if compute.encoder.vision_quantization == "int8" else 0
     table_each = min(language.stored_bytes_each, value_bytes)
     # From the config, since files lack a tied head, and may have tensors that are not read.
     tables = model.language.table_parameters
     plain = max(model.language.parameters - tables - language.narrow_values, 0)
     return (
-        vision.narrow_bytes + vision.plain_values * vision_each,
+        vision.narrow_bytes + rounded + (vision.plain_values - rounded) * vision_each,
         language.narrow_bytes + plain * linear_each,
         tables * table_each,
     )

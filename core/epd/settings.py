@@ -9,6 +9,7 @@ from epd.options import Values, option
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 Quantization = Literal["none", "int8", "fp8"]
+VisionQuantization = Literal["none", "int8"]
 
 
 @dataclass(frozen=True)
@@ -193,6 +194,11 @@ class EmbeddingSettings:
 class EncoderSettings:
     """Encoder"""
 
+    vision_quantization: VisionQuantization = option(
+        "none",
+        "Run the vision tower's linear layers on 8-bit integers. Pictures are encoded sooner, and "
+        "answers about them change a little.",
+    )
     max_batched_patches: int | None = option(
         None,
         "Patches in one encoder step; a larger unit runs alone. "

@@ -1,6 +1,7 @@
 """What a model's weights take once they are loaded, from its config and its files' headers."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from epd.settings import Quantization
 _FLOATS = ("F16", "BF16", "F32")
 _SCALE_BYTES, _ZERO_BYTES = 4, 1  # for each output and group, however the checkpoint has them
 _COLUMN_BYTES = 8  # for each input of a layer that reorders them
+_EMBEDS = re.compile(r"pos_embed|position_embedding|patch_embed|embed_tokens")
 
 
 @dataclass
@@ -22,6 +24,7 @@ class WeightSizes:
     narrow_bytes: float = 0  # of those, which is the same on every device
     plain_values: int = 0
     plain_stored_bytes: float = 0
+    linear_values: int = 0  # of the plain ones, those in linear layers other than embeddings
 
     @property
     def stored_bytes_each(self) -> float:
@@ -46,6 +49,8 @@ def read_sizes(model: Model, widest_group: float) -> tuple[WeightSizes, WeightSi
         elif tensor.dtype in _FLOATS and not name.endswith(("_scale", "_scale_inv", ".scales")):
             sizes.plain_values += tensor.values
             sizes.plain_stored_bytes += tensor.values * tensor.value_bytes
+            if len(tensor.shape) == 2 and name.endswith(".weight") and not _EMBEDS.search(name):
+                sizes.linear_values += tensor.values
     return vision, language
 
 

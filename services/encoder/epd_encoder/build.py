@@ -37,8 +37,8 @@ def build_encoder(
     if vision is None:
         raise StartupError("this model reads text only, so it needs no encoder")
     host.return_large_buffers()
-    # A tower is bound by arithmetic, so quantising its weights would only cost it accuracy.
-    tower = vision.load_tower(Loader(Weights(model.checkpoint.weight_files), device.kernels))
+    files, quantization = model.checkpoint.weight_files, settings.vision_quantization
+    tower = vision.load_tower(Loader.for_tower(Weights(files), device.kernels, quantization))
 
     @torch.inference_mode()
     def encode(step: EncoderStep) -> list[Tensor]:

@@ -89,7 +89,7 @@ class Gemma4Tower:
         self._frequencies = frequencies(c["rope_parameters"], c["head_dim"] // 2)
 
         name = f"{_TOWER}.patch_embedder"
-        self._embed = load.linear(name, 3 * self._patch**2, input_proj=hidden)
+        self._embed = load.unquantised().linear(name, 3 * self._patch**2, input_proj=hidden)
         shape = 2, c["position_embedding_size"], hidden
         self._by_column, self._by_row = load.table(f"{name}.position_embedding_table", *shape)
         self._layers = [

@@ -7,6 +7,7 @@ A size that is a number is whole on every rank. One that is a `Split`, as of hea
 """
 
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -19,9 +20,9 @@ from epd.models.networks.lora import Adapters, LowRank
 from epd.models.networks.matrices import Matrix, read_fused, read_matrix
 from epd.models.networks.weights import Weights
 from epd.models.shards import Split
-from epd.settings import Quantization
+from epd.settings import Quantization, VisionQuantization
 from epd_kernels.ops import Activation, GroupedLinear, Kernels, Linear, Norm, Weight
-from epd_kernels.quantization import to_fp8, to_int8
+from epd_kernels.quantization import to_fp8, to_int8, to_w8a8
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -32,7 +33,13 @@ _ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 
-_ROUNDINGS: dict[Quantization, Callable[[Tensor], Weight]] = {"int8": to_int8, "fp8": to_fp8}
+_Rounding = Quantization | Literal["w8a8"]
+# Each with the flag that asks for it.
+_ROUNDINGS: dict[_Rounding, tuple[Callable[[Tensor], Weight], str]] = {
+    "int8": (to_int8, "--quantization int8"),
+    "fp8": (to_fp8, "--quantization fp8"),
+    "w8a8": (to_w8a8, "--vision-quantization int8"),
+}
 
 
 def activation(name: str) -> Activation:
@@ -49,7 +56,7 @@ class Loader:
         self,
         weights: Weights,
         kernels: Kernels,
-        quantization: Quantization = "none",
+        quantization: _Rounding = "none",
         *,
         group: Group | None = None,
         adapters: Adapters | None = None,
@@ -61,8 +68,15 @@ class Loader:
         self._quantization = quantization
         self._adapters = adapters
 
+    @classmethod
+    def for_tower(
+        cls, weights: Weights, kernels: Kernels, quantization: VisionQuantization
+    ) -> "Loader":
+        """A tower is bound by arithmetic, so it gains only if its activations are rounded too."""
+        return cls(weights, kernels, "w8a8" if quantization == "int8" else "none")
+
     def unquantised(self) -> "Loader":
-        """Rounds nothing as it loads, for small projections that much depends on."""
+        """Rounds nothing as it loads, for small projections that much depends on, as of pixels."""
         return Loader(self.weights, self.kernels, group=self.group, adapters=self._adapters)
 
     def linear(
@@ -205,10 +219,10 @@ class Loader:
     def _rounded(self, name: str, matrix: Matrix) -> Matrix:
         if self._quantization == "none":
             return matrix
+        rounding, flag = _ROUNDINGS[self._quantization]
         if not isinstance(matrix.weight, Tensor):
             raise StartupError(
-                f"--quantization {self._quantization} is for checkpoints that are not quantised, "
-                f"and this one's {name} is. Leave the flag out to run it as it was published"
+                f"{flag} is for checkpoints that are not quantised, and this one's {name} is. "
+                "Leave the flag out to run it as it was published"
             )
-        rounding = _ROUNDINGS[self._quantization]
         return Matrix(rounding(matrix.weight.to(self.kernels.device)), matrix.outputs)

@@ -123,7 +123,7 @@ class QwenTower:
         self._frequencies = frequencies(c["rope_parameters"], hidden // self._heads // 2)
 
         shape = 3, self._frames, self._patch, self._patch
-        self._embed = load.linear(f"{name}.patch_embed", shape, proj=hidden)
+        self._embed = load.unquantised().linear(f"{name}.patch_embed", shape, proj=hidden)
         self._positions = None
         if generation.is_third:
             rows = c["num_position_embeddings"]

@@ -45,7 +45,7 @@ class Siglip:
         self.patch: int = patch
         self.side: int = c["image_size"] // patch
         embed = f"{name}.embeddings"
-        self._embed = load.linear(embed, (3, patch, patch), patch_embedding=hidden)
+        self._embed = load.unquantised().linear(embed, (3, patch, patch), patch_embedding=hidden)
         self._positions = load.table(f"{embed}.position_embedding.weight", self.side**2, hidden)
         self._layers = [
             _Layer(c, load, f"{name}.encoder.layers.{index}")
