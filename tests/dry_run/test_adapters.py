@@ -21,6 +21,7 @@ from tests.dry_run.test_serving import SAMPLED, Steps
 from tests.dry_run.workers import started
 from tests.support import hollow
 from tests.support.adapters import WEIGHTS
+from tests.support.speculating import eagerly
 
 
 @pytest.fixture(autouse=True)
@@ -60,13 +61,15 @@ async def test_a_mix_runs_in_graphs_and_never_makes_the_host_wait(tiny_llama, tm
             engine.generate(held.sequence, None)
             await held.until(lambda: len(held.sequence.samples) == SAMPLED.max_tokens)
 
-    with simulated(H100) as card:
+    with simulated(H100) as card, eagerly():
         async with started(model, "pd", 128, Compute(engine=settings)) as worker:
             engine = worker.engine
             await generate(9, "")  # its thread waits once, to start
-            steps = Steps(card, engine)
+            steps, accepted = Steps(card, engine), engine.counters.accepted_tokens
             await asyncio.gather(*map(generate, range(3), ("", *engine.adapters.values())))
-            assert steps.replayed == steps.count > SAMPLED.max_tokens
+            accepted = engine.counters.accepted_tokens - accepted
+            assert steps.replayed == steps.count > SAMPLED.max_tokens - accepted
+            assert accepted > 0
             assert engine.counters.largest_step_sequences == 3
             assert {wait.cause for wait in steps.waits} == {"Event.synchronize"}
 

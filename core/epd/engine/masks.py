@@ -60,8 +60,7 @@ class Masks:
         """For their next tokens. Returns the work on the quick ones, if there are any."""
         quick = []
         for sequence in sequences:
-            mean_s = sequence.masks_s / (len(sequence.samples) + _SPARE_MASKS)
-            if mean_s <= _QUICK_MASK_S:
+            if (mean_s := _mean_mask_s(sequence)) <= _QUICK_MASK_S:
                 quick.append(sequence)
             else:
                 self._slow.put((mean_s, next(self._numbers), sequence))
@@ -85,15 +84,12 @@ class Masks:
         self._wake()
 
     def _compute_least_slow(self) -> Outcomes:
-        return self._compute([self._slow.get_nowait()[-1]], looks_ahead=False)
+        return self._compute([self._slow.get_nowait()[-1]])
 
-    def _compute(self, sequences: list[Sequence], *, looks_ahead: bool = True) -> Outcomes:
+    def _compute(self, sequences: list[Sequence]) -> Outcomes:
         # A sequence gains no token until it has its mask, so a thread may read it.
         masks = ((s, self._mask(s)) for s in sequences if not s.ended)
-        return [
-            (s, mask, _vetted(s) if looks_ahead and not isinstance(mask, RequestError) else None)
-            for s, mask in masks
-        ]
+        return [(s, m, None if isinstance(m, RequestError) else _vetted(s)) for s, m in masks]
 
     def _mask(self, sequence: Sequence) -> Mask | RequestError | None:
         assert sequence.constraint is not None
@@ -114,9 +110,16 @@ class Masks:
         return mask
 
 
+def _mean_mask_s(sequence: Sequence) -> float:
+    return sequence.masks_s / (len(sequence.samples) + _SPARE_MASKS)
+
+
 def _vetted(sequence: Sequence) -> Proposal | None:
-    """What the constraint makes of the sequence's proposal, with a mask for each token."""
-    if not (proposal := sequence.proposal):
+    """What the constraint makes of the sequence's proposal, with a mask for each token.
+
+    A slow grammar gets none, since masks that go unused would cost more than steps.
+    """
+    if not (proposal := sequence.proposal) or _mean_mask_s(sequence) > _QUICK_MASK_S:
         return None
     assert sequence.constraint is not None
     started_s = time.thread_time()

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from epd.engine.masks import Masks
+from epd.engine.sequence import Proposal
 from epd.engine.step_builder import StepBuilder
 from epd.errors import InvalidRequest
 from tests.core.engine.bench import BLOCK, Bench
@@ -124,6 +125,28 @@ async def test_a_mask_has_a_limit_on_its_work_and_none_on_its_waiting():
     descheduled = await rig.add(Grammar(lambda: time.sleep(0.06)))
     assert "--mask-timeout-s" in str(costly.error)
     assert descheduled.runnable
+
+
+def unlimited(*tokens):
+    return lambda *_: (tokens, (None,) * len(tokens))
+
+
+@pytest.mark.parametrize(
+    ("before", "look_ahead", "expected"),
+    [
+        (working(0), unlimited(5), Proposal("ngram", (5,), masks=(None,), room=2)),
+        (working(0), unlimited(5, 9), Proposal("grammar", (5, 9), masks=(None, None))),
+        (working(0), lambda *_: 1 / 0, None),
+        (working(0.1), unlimited(5), None),
+    ],
+    ids=["cut", "replaced", "failed", "slow"],
+)
+async def test_a_proposal_goes_through_the_grammar_and_never_fails_it(before, look_ahead, expected):
+    rig, grammar = Rig(), Grammar(before)
+    sequence, grammar.look_ahead = rig.bench.add([1], 20), look_ahead
+    sequence.constraint, sequence.proposal = grammar, Proposal("ngram", (5, 6), room=2)
+    await rig.masks.request([sequence])
+    assert (sequence.proposal, sequence.error, sequence.runnable) == (expected, None, 1)
 
 
 async def test_no_mask_is_made_for_a_client_that_left():
