@@ -28,7 +28,7 @@ def ports():
         yield {"8000": served.url.rsplit(":", 1)[1], "50051": str(grpc_port)}
 
 
-@pytest.mark.parametrize("page", filter(RUNNABLE.get, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if RUNNABLE[p]], ids=lambda page: page.name)
 def test_the_examples_run(page, ports, tmp_path):
     shutil.copy(ROOT / "cli/epd_cli/samples/cat.jpg", tmp_path)
     for name in ("cli", "examples"):
