@@ -17,7 +17,9 @@ class ListenSettings:
     host: str = option("127.0.0.1", "Address to listen on.")
     port: int = option(0, "gRPC port; 0 takes a free one.", min=0, max=65535)
     advertise_host: str | None = option(
-        None, "The host at which peers reach this worker. Default: found from --host."
+        None,
+        "The host name or address at which the other processes reach this worker. Default: derived "
+        "from --host.",
     )
 
 
@@ -36,23 +38,26 @@ class ServeSettings:
 
     workers_auto: int | None = option(
         None,
-        "Start this many workers that hold every role and move to where requests wait, "
-        "in place of --topology and the counts below.",
+        "Start this many workers that load the whole model and each take the role that is most "
+        "needed. It replaces --topology and the counts of workers.",
         min=1,
     )
     topology: Topology | None = option(
         None,
-        "Which roles share a process. "
-        "Default: epd on one GPU, and otherwise e/p/d or the next that fits in memory.",
+        "Which of encode, prefill and decode share a process; a slash separates processes. "
+        "Default: epd on one GPU, and otherwise the first of e/p/d, e/pd and epd that fits in "
+        "memory.",
     )
     encoders: int = option(1, "Number of workers that encode.", min=1)
     prefills: int = option(1, "Number of workers that prefill.", min=1)
     decodes: int = option(1, "Number of workers that decode.", min=1)
     prefill_tensor_parallel_size: int | None = option(
-        None, "Devices of each prefill worker. Default: --tensor-parallel-size.", min=1
+        None, "Number of devices for each prefill worker. Default: --tensor-parallel-size.", min=1
     )
     decode_tensor_parallel_size: int | None = option(
-        None, "Devices of each worker that decodes. Default: --tensor-parallel-size.", min=1
+        None,
+        "Number of devices for each worker that decodes. Default: --tensor-parallel-size.",
+        min=1,
     )
 
     def ranks(self, roles: Roles, default: int) -> int:

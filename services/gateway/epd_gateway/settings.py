@@ -36,26 +36,35 @@ class GatewaySettings:
         1, "Number of gateway processes, which share the ports, limits and metrics.", min=1, max=256
     )
     api_key: Values = option(
-        (), "Demand one of these bearer keys on every route but /health and the page."
+        (),
+        "Require one of these keys, as a bearer token, on every route except /health and the web "
+        "page.",
     )
     root_path: str | None = option(
-        None, "The prefix, such as /llm, under which a proxy shows the gateway."
+        None, "The path prefix, such as /llm, under which a proxy serves the gateway."
     )
     allowed_origins: tuple[str, ...] = option(
-        (), "Origin whose web pages may call the API (CORS), or '*'. By default, none."
+        (),
+        "An origin whose web pages may call the API (CORS), or '*' for all. May be repeated. "
+        "Default: none.",
     )
     ssl_certfile: Path | None = option(
         None, "PEM certificate and its chain; turns on TLS on the HTTP and the gRPC port."
     )
-    ssl_keyfile: Path | None = option(None, "PEM key of --ssl-certfile. Default: in that file.")
+    ssl_keyfile: Path | None = option(
+        None, "PEM key of --ssl-certfile. Default: the key in the certificate's file."
+    )
     chat_template: str | None = option(
         None, "A Jinja chat template, or its file, in place of the model's."
     )
     chat_template_date: str | None = option(
-        None, "The day, as 2025-01-31, for a template that writes the date. Default: today."
+        None,
+        "A fixed date, such as 2025-01-31, for a chat template that writes today's date. Default: "
+        "today.",
     )
     default_chat_template_kwargs: str = option(
-        "{}", "The chat template's arguments, as JSON, where a request does not give them."
+        "{}",
+        "Arguments for the chat template, as JSON. A request's chat_template_kwargs override them.",
     )
     generation_config: str = option(
         "auto",
@@ -64,12 +73,13 @@ class GatewaySettings:
     )
     override_generation_config: str = option(
         "{}",
-        "Sampling defaults over those, as JSON. Its max_new_tokens is a limit for every request.",
+        "Sampling defaults, as JSON, that override --generation-config. A max_new_tokens here also "
+        "limits every request.",
     )
     seed: int | None = option(
         None,
-        "The seed of requests that have none, so that equal ones get equal answers. "
-        "Default: a new one for each.",
+        "The seed for requests that have none, so that equal requests get equal answers. Default: "
+        "a new seed for each request.",
         min=0,
         max=2**53 - 1,
     )
@@ -79,12 +89,14 @@ class GatewaySettings:
         "and deepseek_r1), gemma4 or none. Default: by the model's family.",
     )
     enable_tokenizer_info_endpoint: bool = option(
-        False, "Serve /tokenizer_info, by which lm-eval finds that it can tokenise here."
+        False, "Serve /tokenizer_info, which makes lm-eval tokenise through this server."
     )
     model_root: str | None = option(
         None, "The `root` in /v1/models, where clients look for the tokenizer. Default: MODEL."
     )
-    workers: tuple[str, ...] = option((), "HOST:PORT of a worker, for use without Redis.")
+    workers: tuple[str, ...] = option(
+        (), "HOST:PORT of a worker, for use without Redis. May be repeated."
+    )
     worker_wait_s: float = option(
         60.0, "How long a request waits for a role that has no worker, before a 503.", min=0
     )
@@ -102,12 +114,13 @@ class LimitSettings:
     """Limits"""
 
     max_concurrent_requests: int = option(
-        512, "Requests in progress in one gateway; more get a 429.", min=1
+        512, "Most requests in progress in one gateway. Further ones get a 429.", min=1
     )
     max_connections: int | None = option(
         None,
-        "Open connections on each port of a process. Over HTTP, one more ends the longest idle. "
-        "Default: 2048, or twice --max-concurrent-requests.",
+        "Most open connections on each port of a process. Over HTTP, a further one closes the "
+        "connection that has been idle longest. Default: 2048, or twice --max-concurrent-requests "
+        "if that is more.",
         min=2,
     )
     client_timeout_s: float = option(
@@ -117,26 +130,32 @@ class LimitSettings:
         620.0, "How long an idle connection stays open. Keep it above your proxy's.", min=0.1
     )
     max_body_bytes: int = option(
-        128 << 20, "Largest request, and the most media that one may fetch.", min=1, max=2**31 - 1
+        128 << 20,
+        "Largest request body. It also limits the media that one request may fetch from URLs.",
+        min=1,
+        max=2**31 - 1,
     )
     request_memory_bytes: int | None = option(
         None,
-        "Memory for all requests' bodies, prompts, media and answers. "
-        "Default: 3/4 of what the machine or container has spare, and at most 4 GiB a process.",
+        "Memory that the gateway may use for all requests together: their bodies, prompts, media "
+        "and answers. Default: 3/4 of the spare memory of the machine or container, up to 4 GiB a "
+        "process.",
         min=1 << 20,
     )
     max_json_values: int | None = option(
         None,
-        "Most values in a request. A string, an array or an object counts as 8, and 8 bytes of "
-        "text as 1; data URLs are free. Default: 2,097,152, or 4 for each token of the context.",
+        "Limit on the parsing that a request needs, counted in JSON values. A string, an array or "
+        "an object counts as 8, every 8 bytes of text as 1, and a data URL's content as nothing. "
+        "Default: 2,097,152, or 4 for each token of the context if that is more.",
         min=64,
     )
-    max_json_depth: int = option(64, "Deepest nesting in a request.", min=8, max=190)
+    max_json_depth: int = option(64, "Deepest nesting of JSON in a request.", min=8, max=190)
     max_n: int = option(128, "Most choices in one request, over all its prompts.", min=1)
     priority_step_s: float = option(
         10.0,
-        "A `priority` of 1 counts as arriving this much later, and each doubling as much again. "
-        "With 0, a lower priority always goes first, however long others have waited.",
+        "How `priority` trades against waiting. A priority of 1 counts as arriving this many "
+        "seconds later, and each doubling adds as much again. With 0, a lower number always goes "
+        "first.",
         min=0,
         max=86400,
     )

@@ -49,7 +49,10 @@ class MediaSettings:
         json.dumps(_MEDIA_LIMITS), "Most media items of each kind in one request, as JSON."
     )
     pixel_cache_bytes: int = option(
-        256 << 20, "Memory for tiles that wait for an encoder; others are cut again.", min=0
+        256 << 20,
+        "Memory for resized pictures that wait for an encoder. Those that do not fit are decoded "
+        "again when they are needed.",
+        min=0,
     )
 
     def item_limits(self) -> dict[str, int]:
