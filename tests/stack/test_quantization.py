@@ -1,4 +1,4 @@
-"""With `--quantization` or `--vision-quantization` it is another model, and as exact with itself."""
+"""With `--quantization` or `--vision-quantization` it is another model, as exact with itself."""
 
 import pytest
 
