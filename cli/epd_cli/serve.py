@@ -14,6 +14,7 @@ from epd.fleet.channels import join_address
 from epd.fleet.credentials import cluster_token
 from epd.memory import Footprint
 from epd.models.adapters import with_fetched_adapters
+from epd.models.draft import with_fetched_draft
 from epd.models.family import Model
 from epd.models.registry import open_model
 from epd.roles import Roles
@@ -62,6 +63,7 @@ def serve_all(
         GenerationDefaults.of(model.checkpoint, gateway)
         compute = as_published(compute, model)
         compute = with_fetched_adapters(compute, model, naming.names(name), naming.download_dir)
+        compute = with_fetched_draft(compute, model, naming.download_dir)
         placement = _place(model, naming.max_model_len, layout, compute, gateway.api_server_count)
         naming = replace(naming, revision=None, served_model_name=naming.names(name))
 

@@ -22,7 +22,9 @@ from epd.device.fingerprint import vision_fingerprint
 from epd.device.watchdog import watch
 from epd.engine.build import build_engine
 from epd.engine.demand import engine_demand
+from epd.engine.loading import load_draft_runner
 from epd.engine.loop import Engine
+from epd.engine.speculation.drafter import Drafter
 from epd.errors import StartupError
 from epd.fleet.announcer import HeldKeys
 from epd.fleet.channels import Channels, join_address
@@ -36,6 +38,7 @@ from epd.fleet.worker import Worker
 from epd.keys import fingerprint_digest
 from epd.memory import EmbeddingBudget
 from epd.models.adapters import with_fetched_adapters
+from epd.models.draft import Draft, with_fetched_draft
 from epd.models.family import Model
 from epd.models.registry import open_model
 from epd.roles import Roles
@@ -119,6 +122,7 @@ class _RoleLoader:
 
     def load_engine(self, links: Links, followers: Followers | None) -> Engine:
         worker, settings = self._worker, self._compute.engine
+        drafter = self._load_drafter()
         with followers.loading(self.device) if followers else contextlib.nullcontext() as ranks:
             engine = build_engine(
                 self._model,
@@ -130,6 +134,7 @@ class _RoleLoader:
                 on_indexed=self._held.add,
                 on_evicted=self._held.remove,
                 ranks=ranks,
+                drafter=drafter,
             )
         if tiers := build_tiers(engine, settings, self.device.kernels):
             worker.caches.append(tiers)
@@ -150,6 +155,14 @@ class _RoleLoader:
         )
         self.executors.append(engine.executor)
         return engine
+
+    def _load_drafter(self) -> Drafter | None:
+        if (draft := Draft.of(self._compute)) is None:
+            return None
+        runner = load_draft_runner(draft, self._worker.identity.max_model_len, self.device)
+        drafter = Drafter(runner, self.device)
+        self.executors.append(drafter.executor)
+        return drafter
 
 
 async def serve_worker(
@@ -172,6 +185,8 @@ async def serve_worker(
     model = open_model(name, naming.revision, download_dir=naming.download_dir)
     compute = as_published(compute, model)
     compute = with_fetched_adapters(compute, model, naming.names(name), naming.download_dir)
+    decodes = Roles.DECODE in roles
+    compute = with_fetched_draft(compute, model, naming.download_dir, decodes=decodes)
     devices = rank_devices(model, roles, compute)
     device = open_device(devices[0])
     if switching and model.vision is None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from epd.errors import InvalidRequest
 from epd.models.adapter_sizes import AdapterSizes
 from epd.models.adapters import open_adapters
+from epd.models.draft import SEQUENCES, STATES, Draft
 from epd.models.family import Model
 from epd.models.language import DecoderConfig
 from epd.models.shards import Shard
@@ -93,6 +94,7 @@ class Footprint:
     card_steps: CardSteps | None = None
     table_bytes: int = 0  # the part of `language_bytes` that every rank holds whole
     language: DecoderConfig | None = field(default=None, compare=False)
+    draft: "Footprint | None" = None  # of --speculative-model, which a worker that decodes holds
 
     @staticmethod
     def estimate(model: Model, compute: Compute, *, on_gpu: bool) -> "Footprint":
@@ -106,6 +108,7 @@ class Footprint:
         adapters = AdapterSizes.of(opened, on_gpu=on_gpu)
         tables += adapters.values * value_bytes  # which overstates a rank's part of B
         adapter_step_bytes = 2 * 4 * adapters.widest * step_tokens  # a layer's sums, and a product
+        draft = Draft.of(compute)
         return Footprint(
             vision_bytes=math.ceil(max(vision_bytes, 1)) if model.vision else 0,
             language_bytes=math.ceil(linear_bytes + tables),
@@ -122,6 +125,7 @@ class Footprint:
             card_steps=_card_steps(model, compute, value_bytes, adapters) if on_gpu else None,
             table_bytes=math.ceil(tables),
             language=language,
+            draft=draft and Footprint.estimate(draft.model, draft.compute, on_gpu=on_gpu),
         )
 
     def device_bytes(self, roles: Roles, max_model_len: int, ranks: int) -> int:
@@ -137,7 +141,7 @@ class Footprint:
     def of_rank(self, shard: Shard) -> "Footprint":
         """Steps take as much as on one device, since their results are gathered whole.
 
-        Only rank 0 holds embeddings and the KV tier.
+        Only rank 0 holds embeddings, the KV tier and the draft model.
         """
         if (whole := self.language) is None or shard.size == 1:
             return self
@@ -156,6 +160,7 @@ class Footprint:
             runtime_bytes=self.runtime_bytes + (NCCL_BYTES if self.card_steps else 0),
             embedding_bytes_per_token=0 if shard.rank else self.embedding_bytes_per_token,
             host_cache_bytes=0 if shard.rank else self.host_cache_bytes,
+            draft=None if shard.rank else self.draft,
         )
 
     def total_bytes(self, roles: Roles, max_model_len: int) -> int:
@@ -166,6 +171,8 @@ class Footprint:
         vision = self.vision_bytes if Roles.ENCODER in roles else 0
         language = self.language_bytes + pool if roles & Roles.LANGUAGE else 0
         working = self.working_bytes(roles, max_model_len) + self.card_bytes(roles, max_model_len)
+        if self.draft and Roles.DECODE in roles:
+            language += self.draft.language_bytes
         return self.runtime_bytes + vision + language + working
 
     def card_bytes(self, roles: Roles, max_model_len: int) -> int:
@@ -181,7 +188,9 @@ class Footprint:
             language = self.card_steps.model.language
             rotary_values = sum({cache.head_dim for cache in language.caches})
             size += 4 * rotary_values * (max_model_len + language.spare_positions)
-        return math.ceil(size)
+        if self.draft and Roles.DECODE in roles:
+            size += self.draft.card_bytes(Roles.DECODE, max_model_len)
+        return math.ceil(size) + self._draft_pool_bytes(roles, max_model_len)
 
     def working_bytes(self, roles: Roles, max_model_len: int) -> int:
         """The part that is taken only once requests come, and that start-up cannot measure."""
@@ -189,7 +198,15 @@ class Footprint:
         budget = EmbeddingBudget.of(self.fixed_embedding_bytes, longest_prompt_bytes)
         holders = len(roles & (Roles.ENCODER | Roles.PREFILL)) if longest_prompt_bytes else 0
         tier_bytes = self.host_cache_bytes if roles & Roles.LANGUAGE else 0
-        return self.step_bytes + holders * budget.capacity_bytes + tier_bytes
+        draft_bytes = 0 if self.card_steps else self._draft_pool_bytes(roles, max_model_len)
+        return self.step_bytes + holders * budget.capacity_bytes + tier_bytes + draft_bytes
+
+    def _draft_pool_bytes(self, roles: Roles, max_model_len: int) -> int:
+        if not (draft := self.draft) or not draft.language or Roles.DECODE not in roles:
+            return 0
+        tokens = min(max_model_len, draft.language.max_positions)
+        token_bytes = draft.kv_bytes_per_token + draft.window_bytes_per_token
+        return tokens * token_bytes + SEQUENCES * STATES * draft.state_bytes
 
 
 def window_tokens(config: DecoderConfig, step_tokens: int, block_size: int) -> int:

@@ -166,6 +166,11 @@ class EngineSettings:
         "Guess a stream's next tokens and check them in one step, where that is measured to be "
         "faster. It never changes a reply.",
     )
+    speculative_model: str | None = option(
+        None,
+        "A smaller model with the same tokenizer, as a hub name or a folder. Each decode worker "
+        "runs it to guess a stream's next tokens, where that is measured to be faster.",
+    )
     enforce_eager: bool | None = option(
         None,
         "Run steps without graphs or their padding. Default: a GPU has graphs for decode steps "

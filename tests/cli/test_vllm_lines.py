@@ -94,6 +94,18 @@ def refusal(line, command="serve"):
             "--speculative-config --compilation-config --cudagraph-capture-sizes",
         ),
         (
+            """o/m -sc '{"model": "o/small", "num_speculative_tokens": 5}'""",
+            {"speculative_model": "o/small"},
+            "--speculative-config",
+        ),
+        ("o/m -sc.method draft_model -sc.model o/small", {"speculative_model": "o/small"}, ""),
+        ("""o/m -sc '{"model": "o/EAGLE3-m"}'""", {}, "--speculative-config"),
+        (
+            "o/m --speculative-model [ngram] --num-speculative-tokens 5",
+            {},
+            "--speculative-model --num-speculative-tokens",
+        ),
+        (
             """o/m --media-io-kwargs '{"video": {"num_frames": -1, "fps": 2}}' """
             """--mm-processor-kwargs '{"min_pixels": 784}' --mm_processor_kwargs.max_pixels 1M """
             """--limit-mm-per-prompt '{"image": {"count": 2, "width": 512}}'""",

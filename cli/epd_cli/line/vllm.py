@@ -20,6 +20,13 @@ class Notice:
 
 Meaning = Iterator[Flag | Notice]
 
+_NO_DRAFT = re.compile(r"^\[?ngram]?$|(eagle|medusa|speculator)[^/]*/?$", re.IGNORECASE)
+"""vLLM tells by the name that it is a method, or a head that cannot run alone."""
+_SPECULATES = (
+    "epd proposes repeated text by default, and a whole model's tokens with --speculative-model. "
+    "It has no heads such as EAGLE's or MTP's"
+)
+
 
 def _replicas(value: str) -> Meaning:
     if value != "1":
@@ -56,12 +63,25 @@ def _drain(seconds: str) -> Meaning:
     yield Flag("--drain-timeout-s", (seconds,))
 
 
+def _speculation(value: str) -> Meaning:
+    config = json_object(value, "--speculative-config")
+    method, model = config.pop("method", None), config.pop("model", None)
+    is_draft = isinstance(model, str) and method in (None, "draft_model")
+    if not is_draft or _NO_DRAFT.search(model):
+        yield Notice(f"--speculative-config has no effect: {_SPECULATES}")
+        return
+    yield Flag("--speculative-model", (model,))
+    if config:
+        yield Notice("--speculative-config gives only its model: epd measures how much to propose")
+
+
 TRANSLATED: Mapping[str, tuple[Takes, Callable[[str], Meaning]]] = {
     "--data-parallel-size": (Takes.ONE, _replicas),
     "--kv-offloading-size": (Takes.ONE, _host_cache),
     "--language-model-only": (Takes.NOTHING, _text_only),
     "--media-io-kwargs": (Takes.ONE, _video_sampling),
     "--shutdown-timeout": (Takes.ONE, _drain),
+    "--speculative-config": (Takes.ONE, _speculation),
 }
 
 
@@ -124,6 +144,9 @@ def _in_our_values(flag: Flag, value: str) -> Meaning:
             )
         case "--quantization":
             value = value.lower()
+        case "--speculative-model" if value.lower() in ("ngram", "[ngram]"):
+            yield Notice(f"--speculative-model ngram has no effect: {_SPECULATES}")
+            return
         case "--limit-mm-per-prompt":
             value = _counts(flag.name, value)
         case _:

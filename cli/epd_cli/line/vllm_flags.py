@@ -86,8 +86,10 @@ NEEDLESS = (
         "epd chooses its own graphs, and --enforce-eager turns them off",
     ),
     Row(
-        "--speculative-config=X --speculative-model=X --num-speculative-tokens=X",
-        "epd does not speculate, which changes only the speed",
+        "--num-speculative-tokens=X --ngram-prompt-lookup-max=X --ngram-prompt-lookup-min=X "
+        "--speculative-disable-by-batch-size=X --speculative-max-model-len=X "
+        "--speculative-draft-tensor-parallel-size=X",
+        "epd measures how much speculation pays, and --no-speculation turns it off",
     ),
     Row("--guided-decoding-backend=X", "structured output always uses llguidance"),
     Row(

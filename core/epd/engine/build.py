@@ -39,6 +39,7 @@ def build_engine(
     on_indexed: Callable[[bytes], None],
     on_evicted: Callable[[bytes], None],
     ranks: Ranks | None = None,
+    drafter: Proposer | None = None,
 ) -> Engine:
     """`roles` are all of the worker's, since its pool gets the memory that they leave."""
     settings, quantization = compute.engine, compute.device.quantization
@@ -69,6 +70,7 @@ def build_engine(
     speculator = None
     if settings.speculation and decodes:
         proposers: list[Proposer] = [Predicted(), Repeats()]
+        proposers += [drafter] if drafter else []
         speculator = Speculator(scheduler, proposers, model.language.vocab_size, counters)
     return Engine(
         model,

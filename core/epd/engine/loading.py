@@ -16,6 +16,7 @@ from epd.engine.scheduler import Limits
 from epd.errors import StartupError
 from epd.memory import Footprint, gibibytes
 from epd.models.adapter_weights import load_adapters
+from epd.models.draft import STATES, Draft
 from epd.models.family import Model
 from epd.models.networks.decoder import Decoder
 from epd.models.networks.loader import Loader
@@ -82,6 +83,21 @@ def load_runner(
     runner = start(size)
     log.info("KV pool: %s", _described(needs, size, runner.stores))
     return Loaded(runner, size, adapters)
+
+
+def load_draft_runner(draft: Draft, max_model_len: int, device: Device) -> Runner:
+    """Before the served model, whose pool gets the memory that this leaves."""
+    model, settings = draft.model, draft.compute.engine
+    limits = _limits(settings, draft.context_length(max_model_len), device.tuning, decodes=True)
+    device.reserve_peak_memory()  # of an encoder in this process
+    weights = Weights(model.checkpoint.weight_files)
+    load = Loader(weights, device.kernels, draft.compute.device.quantization)
+    decoder = model.load_decoder(load, limits.max_model_len)
+    del load, weights
+    device.forget_peak_memory()
+    blocks = -(-limits.max_model_len // settings.block_size)
+    size = PoolSize(blocks, blocks if decoder.config.window else STATES * limits.max_num_seqs)
+    return _start_runner(model, decoder, None, settings, limits, device, True, size)
 
 
 def _described(needs: PoolNeeds, size: PoolSize, stores: Stores) -> str:

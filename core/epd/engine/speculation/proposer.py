@@ -27,7 +27,8 @@ class Proposer(Protocol):
         """Up to `most` tokens for each. The next step waits for this.
 
         A sequence may have gained any number of tokens since the last call. It gains none during
-        this one, but it may end and be released.
+        this one, but it may end and be released. A costly proposer is first asked for none, to read
+        what it has missed, so that this does not count as the time of a token.
         """
 
     def release(self, sequence: Sequence) -> None:

@@ -35,6 +35,7 @@ class _Costly:
     proposer: Proposer
     token_times_s: deque[float] = field(default_factory=lambda: deque(maxlen=9))
     next_trial_s: float = 0.0
+    reading_s: float = 0.0  # since its last guess
 
 
 class Proposing:
@@ -125,11 +126,17 @@ class Proposing:
             for sequence in lacking:  # so that no step follows, and it can be asked next time
                 sequence.proposal = Proposal()
             return
-        await self._ask(costly.proposer, lacking, depth)
-        spent_s = time.perf_counter() - started_s
+        await self._ask(costly.proposer, lacking, 0)
+        costly.reading_s += (read_s := time.perf_counter()) - started_s
+        if costly in self._costly:
+            await self._ask(costly.proposer, lacking, depth)
+        if not any(sequence.proposal for sequence in lacking):
+            return  # it has more to read
+        spent_s = time.perf_counter() - read_s
         self.cut(batch)
         costly.token_times_s.append(spent_s / depth)
-        costly.next_trial_s = started_s + spent_s / _IDLE_SHARE
+        costly.next_trial_s = started_s + (costly.reading_s + spent_s) / _IDLE_SHARE
+        costly.reading_s = 0.0
 
     def _make_room_for_grammar(self, sequence: Sequence, sequences: int, most: int) -> None:
         """Each token that it proposes costs a mask. One at least shows how often it is right."""
