@@ -16,6 +16,7 @@ Watch = Callable[[int], None]
 
 _WATCH_INTERVAL_S = 0.01
 _TIMEOUT_S = 300.0  # only against a program that is stuck: each limits its own CPU time
+_OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
 
 
 class ChildFailed(Exception):
@@ -51,6 +52,10 @@ def run_child(
             output = _output(child, watch)
         finally:
             child.kill()
+    if (
+        -child.returncode in _OUTSIDE_SIGNALS
+    ):  # as for lack of memory, which is not the file's fault
+        raise Overloaded("the process that reads a file was killed")
     if child.returncode:
         raise ChildTimedOut if child.returncode == -signal.SIGXCPU else ChildFailed
     return output

@@ -103,6 +103,6 @@ def test_pages_count_as_images(narrow):
     assert "3 images are more than the limit of 2 (--limit-mm-per-prompt)" in error["message"]
 
 
-def test_a_document_past_the_context_is_refused_before_its_last_page_is_drawn(api):
+def test_a_document_past_the_context_is_refused_with_advice(api):
     error = api.refusal(chat(tiff_file([picture(0)] * 127), "What?"))
     assert error["code"] == "context_length_exceeded" and "has 127 pages" in error["message"]

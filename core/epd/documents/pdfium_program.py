@@ -26,6 +26,7 @@ _LOCKS = {
 }
 # PDFium writes a dictionary's keys in the order of the alphabet.
 _PORTFOLIO = re.compile(rb"/Collection[ <](?:(?!endobj).)*?/Type/Catalog\b", re.DOTALL)
+_HIDDEN = c.FPDF_ANNOT_FLAG_HIDDEN | c.FPDF_ANNOT_FLAG_NOVIEW
 
 
 class Refusal(Exception):
@@ -66,6 +67,7 @@ def page_pixels(data: bytes, index: int, size: tuple[int, int], font_path: str) 
 def _draw(data: bytes, index: int, size: tuple[int, int]) -> tuple[Any, set[str], set[str]]:
     """The pixels, and of the letters without a font in the file, those found and those lacking."""
     with _open(data) as document:
+        typed = _typed_without_appearance(document, index)
         document.init_forms()
         page = document[index]
         bitmap = pdfium.PdfBitmap.new_native(*size, c.FPDFBitmap_BGR, rev_byteorder=True)
@@ -75,13 +77,49 @@ def _draw(data: bytes, index: int, size: tuple[int, int]) -> tuple[Any, set[str]
         c.FPDF_RenderPageBitmap(*view)
         if document.formenv:
             c.FPDF_FFLDraw(document.formenv, *view)
+        if bytes(bitmap.buffer).count(255) == len(bitmap.buffer):
+            _check_blank(page)
         if c.FPDFPage_Flatten(page, c.FLAT_NORMALDISPLAY) == c.FLATTEN_SUCCESS:
             page.close()
             page = document[index]  # whose text now includes that of its fields and annotations
         found, lacking = set[str](), set[str]()
         for font, letter in _letters_without_font(page):
             (found if c.FPDFFont_GetGlyphPath(font, ord(letter), 12) else lacking).add(letter)
+        written = page.get_textpage().get_text_range() if typed else ""
+        if unwritten := set(filter(str.isalnum, typed)) - set(written):
+            raise Refusal(
+                f"a form field or a note has the letter U+{ord(min(unwritten)):04X}, but the file "
+                "does not say how to draw it; print it to a PDF"
+            )
         return bitmap.buffer, found, lacking
+
+
+def _typed_without_appearance(document: pdfium.PdfDocument, index: int) -> str:
+    """The text of the notes and fields that a program filled in, and left to a viewer to draw."""
+    page, typed = document[index], ""
+    for number in range(c.FPDFPage_GetAnnotCount(page)):
+        annotation = c.FPDFPage_GetAnnot(page, number)
+        is_shown = not c.FPDFAnnot_GetFlags(annotation) & _HIDDEN
+        if is_shown and not c.FPDFAnnot_HasKey(annotation, b"AP"):
+            if c.FPDFAnnot_GetSubtype(annotation) == c.FPDF_ANNOT_FREETEXT:
+                typed += _string(annotation, b"Contents")
+            elif _string(annotation, b"FT") == "Tx":
+                typed += _string(annotation, b"V")
+        c.FPDFPage_CloseAnnot(annotation)
+    page.close()
+    return typed
+
+
+def _string(annotation: Any, key: bytes) -> str:
+    size = c.FPDFAnnot_GetStringValue(annotation, key, None, 0)
+    c.FPDFAnnot_GetStringValue(annotation, key, buffer := (ctypes.c_ushort * (size // 2))(), size)
+    return bytes(buffer)[:-2].decode("utf-16-le", "ignore")
+
+
+def _check_blank(page: pdfium.PdfPage) -> None:
+    """PDFium draws a scan that it cannot decode as a white page. This raises if it is one."""
+    for picture in page.get_objects([c.FPDF_PAGEOBJ_IMAGE]):
+        picture.get_bitmap().close()
 
 
 def _letters_without_font(page: pdfium.PdfPage) -> Iterator[tuple[Any, str]]:
