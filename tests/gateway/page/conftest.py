@@ -2,8 +2,12 @@ import shutil
 
 import pytest
 
+from tests.support import families
+from tests.support.hooks import Gate
 from tests.support.stack import Fleet
 
+MAX_BODY_BYTES = 12 << 20
+PHONE = {"width": 390, "height": 740}
 QUIET = [
     "--disable-gpu",
     "--disable-quic",
@@ -28,15 +32,30 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def fleet(tiny_vlm):
-    with Fleet(tiny_vlm).with_workers("e/p/d", api_key="open sesame") as fleet:
+def _encoding(tmp_path_factory):
+    return Gate(tmp_path_factory.mktemp("gate"))
+
+
+@pytest.fixture
+def encoding(_encoding):
+    """The encoder's gate. While it is shut, a new picture gets no first token."""
+    yield _encoding
+    _encoding.open()
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory, _encoding):
+    model = tmp_path_factory.mktemp("video")
+    families.smolvlm(model)
+    flags = {"api_key": "open sesame", "max_body_bytes": MAX_BODY_BYTES}
+    with Fleet(model).with_workers("e/p/d", {"e": _encoding}, **flags) as fleet:
         yield fleet
 
 
 @pytest.fixture
 def page(browser, fleet):
     """A new tab on the page. It must raise nothing, break no policy and talk to nobody else."""
-    page = browser.new_page()
+    page = browser.new_context().new_page()
     page.set_default_timeout(60_000)
     faults, urls = [], []
     page.on("pageerror", lambda error: faults.append(error))
@@ -44,6 +63,16 @@ def page(browser, fleet):
     page.on("request", lambda request: urls.append(request.url))
     page.goto(fleet.url)
     yield page
-    page.close()
+    page.context.close()
     assert faults == []
     assert [url for url in urls if not url.startswith((f"{fleet.url}/", "data:"))] == []
+
+
+@pytest.fixture
+def chat(page, fleet):
+    """The page with its key entered."""
+    page.get_by_label("API key").fill(fleet.flags["api_key"])
+    page.keyboard.press("Enter")
+    page.locator("#message:focus").wait_for()
+    page.get_by_label("Max tokens").fill("6")
+    return page

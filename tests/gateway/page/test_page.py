@@ -1,67 +1,27 @@
 """The page in headless Chromium, on a fleet that demands an API key."""
 
+import itertools
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import pytest
 
+from tests.gateway.page.actions import (
+    CHAT,
+    HTML,
+    ask,
+    bring,
+    enter_key,
+    expect,
+    figure,
+    pick,
+    send,
+    steer,
+)
+from tests.gateway.page.conftest import PHONE
 from tests.support.client import eventually
 from tests.support.requests import file_of, picture
-
-expect = pytest.importorskip("playwright.sync_api", reason="playwright is not installed").expect
-
-CHAT = "**/v1/chat/completions"
-HTML = '<img src=x onerror="document.title=1"><b>&amp;'
-
-
-def enter_key(page, key):
-    expect(page.get_by_label("API key")).to_be_focused()
-    page.keyboard.type(key)
-    page.keyboard.press("Enter")
-
-
-@pytest.fixture
-def chat(page, fleet):
-    enter_key(page, fleet.flags["api_key"])
-    expect(page.get_by_label("Message")).to_be_focused()
-    page.get_by_label("Max tokens").fill("6")
-    return page
-
-
-def pick(page, name, content):
-    with page.expect_file_chooser() as chooser:
-        page.get_by_role("button", name="Add picture").press("Enter")
-    chooser.value.set_files({"name": name, "mimeType": "image/png", "buffer": content})
-
-
-def send(page, text):
-    """Returns the request's body."""
-    with page.expect_request(CHAT) as request:
-        page.get_by_label("Message").fill(text)
-        page.keyboard.press("Enter")
-    return request.value.post_data_json
-
-
-def ask(page, text):
-    receipts = page.locator(".receipt")
-    before = receipts.count()
-    body = send(page, text)
-    expect(receipts).to_have_count(before + 1)
-    return body
-
-
-def steer(page, **fields):
-    """Adds fields to the page's next request, to choose what the model does."""
-
-    def add(route):
-        route.continue_(post_data=json.dumps(route.request.post_data_json | fields))
-
-    page.route(CHAT, add, times=1)
-
-
-def figure(page, name):
-    return page.locator(f"dt:text-is('{name}') + dd")
 
 
 def test_the_files_need_no_key_and_come_with_a_strict_policy(fleet):
@@ -76,7 +36,7 @@ def test_the_files_need_no_key_and_come_with_a_strict_policy(fleet):
 
 def test_the_key_is_asked_for_checked_and_kept_for_the_tab(page, fleet):
     enter_key(page, "wrong ☃")
-    expect(page.locator("#key-note")).to_have_text("That key is wrong.")
+    expect(page.locator("#key-note")).to_contain_text("The gateway refused that key")
     expect(page.locator("#workers li")).to_have_count(0)
     enter_key(page, fleet.flags["api_key"])
     expect(page.locator("#health")).to_have_text("Ready")
@@ -113,15 +73,7 @@ def test_a_chat_about_a_picture_shows_what_was_encoded_and_reused_and_where(chat
 
 @pytest.mark.parametrize(("event", "seed"), [("drop", 2), ("paste", 3)])
 def test_a_picture_can_be_dropped_or_pasted_and_sent_at_low_detail(chat, event, seed):
-    script = """([kind, bytes]) => {
-        const data = new DataTransfer();
-        for (const name of ["kept", "unwanted"]) {
-            data.items.add(new File([new Uint8Array(bytes)], name));
-        }
-        const init = { dataTransfer: data, clipboardData: data, bubbles: true, cancelable: true };
-        document.body.dispatchEvent(new (kind == "drop" ? DragEvent : ClipboardEvent)(kind, init));
-    }"""
-    chat.evaluate(script, [event, list(file_of(picture(seed, 64, 48)))])
+    bring(chat, event, dict.fromkeys(["kept", "unwanted"], file_of(picture(seed, 64, 48))))
     chat.get_by_role("button", name="Remove unwanted").click()
     chat.get_by_label("Detail").select_option("low")
     assert len(ask(chat, "")["messages"][0]["content"]) == 1
@@ -139,13 +91,20 @@ def test_model_output_messages_and_file_names_stay_text(chat):
     assert chat.title() == "epd"
 
 
-def test_a_bad_file_shows_the_error_and_does_not_spoil_the_chat(chat):
-    pick(chat, "report.pdf", b"%PDF-1.7\n" + bytes(100))
-    send(chat, "Read this")
-    expect(chat.locator("#turns").get_by_role("alert")).to_contain_text("PDF")
-    expect(chat.get_by_label("Message")).to_have_value("Read this")
-    chat.get_by_role("button", name="Remove report.pdf").click()
-    assert len(ask(chat, "Never mind")["messages"]) == 1
+@pytest.mark.parametrize("width", [320, PHONE["width"], 600, 1020])
+def test_the_timeline_is_readable_in_a_narrow_window(chat, width):
+    chat.set_viewport_size(PHONE | {"width": width})
+    pick(chat, f"{'long' * 30}.png", file_of(picture(5)))
+    ask(chat, "What is this?")
+    ticks = [tick.bounding_box() for tick in chat.locator(".axis span").all()]
+    assert len(ticks) > 1
+    for left, right in itertools.pairwise(ticks):
+        assert left["x"] + left["width"] + 4 < right["x"]
+    axis, tracks = (chat.locator(name).first.bounding_box() for name in (".axis", ".tracks"))
+    assert (axis["x"], axis["width"]) == (tracks["x"], tracks["width"])
+    assert axis["width"] > 200
+    assert chat.evaluate("document.documentElement.scrollWidth") == width
+    assert chat.locator("#turns").evaluate("log => log.scrollWidth == log.clientWidth")
 
 
 def test_load_is_live_and_stop_ends_the_work(chat, fleet):

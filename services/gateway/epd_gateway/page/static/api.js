@@ -1,29 +1,22 @@
 // The gateway's HTTP API. Paths are relative, so that the page works behind a proxy's prefix.
 
-export class ApiError extends Error {
-  constructor(message, status = 0) {
+import { recall, remember } from "./storage.js";
+
+/** `code` and `param` are those of the gateway's error object. */
+class ApiError extends Error {
+  constructor(message, { code, param } = {}) {
     super(message);
-    this.status = status;
+    Object.assign(this, { code, param });
   }
 }
 
-const STORED_KEY = "epd-api-key";
-let key = "";
-try {
-  key = sessionStorage.getItem(STORED_KEY) ?? "";
-} catch {
-  // Where storage is blocked, the key lasts until the next reload.
-}
+let key = recall("key") ?? "";
 
 export const hasKey = () => key !== "";
 
 export function useKey(value) {
   key = value;
-  try {
-    sessionStorage.setItem(STORED_KEY, key);
-  } catch {
-    // As above.
-  }
+  remember("key", key);
 }
 
 async function request(path, { headers = {}, ...options }) {
@@ -36,8 +29,9 @@ async function request(path, { headers = {}, ...options }) {
   });
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  const message = body?.error?.message ?? body?.reason ?? `HTTP ${response.status}`;
-  throw new ApiError(message, response.status);
+  if (body?.error?.message) throw new ApiError(body.error.message, body.error);
+  if (body?.reason) throw new ApiError(body.reason, { code: body.status }); // as /health has it
+  throw new ApiError(`The request did not reach the gateway (HTTP ${response.status})`);
 }
 
 export async function get(path) {
@@ -49,7 +43,7 @@ export async function* streamChat(body, signal) {
   const response = await request("v1/chat/completions", {
     method: "POST",
     headers: { "Content-Type": "application/json" },
-    body: JSON.stringify({ ...body, stream: true, return_stats: true }),
+    body: JSON.stringify({ ...body, stream: true, return_stats: true, return_progress: true }),
     signal,
   });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -63,7 +57,7 @@ export async function* streamChat(body, signal) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new ApiError(chunk.error.message);
+      if (chunk.error) throw new ApiError(chunk.error.message, chunk.error);
       yield chunk;
     }
   }

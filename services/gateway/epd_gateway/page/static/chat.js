@@ -1,125 +1,138 @@
 // The conversation: sends each turn with those before it, and streams in the answer.
 
 import { streamChat } from "./api.js";
-import { preview, restoreDraft, takeDraft } from "./composer.js";
-import { byId, duration, element, plural } from "./dom.js";
+import { discardDraft, restoreDraft, takeDraft } from "./composer.js";
+import { byId } from "./dom.js";
+import { partOf } from "./files.js";
+import { explain } from "./problems.js";
+import { forgetFiles, recall, remember } from "./storage.js";
 import { showNoTimeline, showTimeline } from "./timeline.js";
+import { isKept, TurnView } from "./turn.js";
 
-const turns = byId("turns");
-let history = [];
+const log = byId("turns");
+let turns = recall("turns") ?? [];
 let running = null;
 
-function userMessage({ text, pictures, detail }) {
-  const content = pictures.map(({ url }) => ({ type: "image_url", image_url: { url, detail } }));
+const save = () => remember("turns", turns);
+
+async function userMessage({ text, files, detail }) {
+  const content = await Promise.all(files.map((file) => partOf(file, detail)));
   if (text.trim()) content.push({ type: "text", text });
   return { role: "user", content };
 }
 
+async function messagesOf(earlier, draft) {
+  const messages = [];
+  for (const { draft, answer, thought } of earlier) {
+    const reply = { role: "assistant", content: answer, reasoning_content: thought || undefined };
+    messages.push(await userMessage(draft), reply);
+  }
+  return [...messages, await userMessage(draft)];
+}
+
+const scrollToEnd = () => (log.scrollTop = log.scrollHeight);
+
 /** Keeps the end in view, unless the reader has scrolled away from it. */
 function following(change) {
-  const atEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 48;
+  const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 48;
   change();
-  if (atEnd) turns.scrollTop = turns.scrollHeight;
+  if (atEnd) scrollToEnd();
 }
 
 function setRunning(controller) {
   running = controller;
   if ([byId("send"), byId("stop")].includes(document.activeElement)) byId("message").focus();
-  byId("send").hidden = controller !== null;
-  byId("stop").hidden = controller === null;
-  turns.setAttribute("aria-busy", controller !== null);
+  byId("send").disabled = controller !== null;
+  byId("stop").disabled = controller === null;
+  log.setAttribute("aria-busy", controller !== null);
 }
 
-/** A model's thinking. It shows from its first word, and folds away when the answer begins. */
-function thinkingBefore(answer) {
-  const text = element("p");
-  const summary = element("summary", {}, "Thinking");
-  const box = element("details", { className: "thinking", open: true }, summary, text);
-  return {
-    text,
-    add(words) {
-      if (!box.parentNode) answer.before(box);
-      text.append(words);
-    },
-    fold: () => (box.open = false),
-  };
+/** Shows a result's timeline and marks its receipt, or without them shows none. */
+function select(result, receipt) {
+  for (const each of log.querySelectorAll(".receipt")) each.ariaPressed = each === receipt;
+  if (result) showTimeline(result);
+  else showNoTimeline();
 }
 
-async function stream(messages, answer, thinking, signal) {
+async function stream(messages, turn, view, signal) {
   const body = { messages, temperature: 0, max_tokens: byId("max-tokens").valueAsNumber || null };
   const started = performance.now();
   const result = {};
-  for await (const { id, choices, usage, stats } of streamChat(body, signal)) {
+  for await (const { id, choices, usage, stats, progress } of streamChat(body, signal)) {
+    if (progress) following(() => view.showProgress(progress));
     if (stats) Object.assign(result, { id, usage, stats });
     for (const { delta, finish_reason } of choices) {
       result.lastTokenS = (performance.now() - started) / 1000;
       result.firstTokenS ??= result.lastTokenS;
       result.finishReason = finish_reason;
-      if (delta.reasoning_content) following(() => thinking.add(delta.reasoning_content));
-      if (delta.content && !answer.hasChildNodes()) thinking.fold();
-      if (delta.content) following(() => answer.append(delta.content));
+      turn.thought += delta.reasoning_content ?? "";
+      turn.answer += delta.content ?? "";
+      following(() => view.write(delta.reasoning_content, delta.content));
     }
   }
   return result;
 }
 
-/** The line under an answer. It selects that request's timeline. */
-function receipt(result) {
-  const facts = [
-    `first token ${duration(result.firstTokenS)}`,
-    plural(result.usage.completion_tokens, "token"),
-    result.finishReason === "length" && "cut at the token limit",
-  ];
-  const button = element("button", { type: "button", className: "receipt" });
-  button.append(facts.filter(Boolean).join(" · "));
-  button.title = "Show this request's timeline";
-  button.onclick = () => {
-    for (const other of turns.querySelectorAll(".receipt")) other.ariaPressed = "false";
-    button.ariaPressed = "true";
-    showTimeline(result);
-  };
-  return button;
+function end(turn, view, ending) {
+  turn.ending = ending;
+  if (!isKept(turn)) restoreDraft(turn.draft); // first, since that takes room from the log
+  save();
+  following(() => select(ending.result, view.end(select)));
+  if (ending.problem || !isKept(turn)) {
+    scrollToEnd();
+    view.node.lastChild.scrollIntoView({ block: "nearest" }); // on a phone the whole page scrolls
+  }
 }
 
 async function ask(draft) {
-  const question = element("div", { className: "question" }, ...draft.pictures.map(preview));
-  if (draft.text.trim()) question.append(element("p", {}, draft.text));
-  const answer = element("p", { className: "answer pending" });
-  const turn = element("article", {}, question, answer);
-  const thinking = thinkingBefore(answer);
-  turns.append(turn);
-  turns.scrollTop = turns.scrollHeight;
+  const earlier = turns.filter(isKept);
+  const turn = { draft, thought: "", answer: "" };
+  const view = new TurnView(turn);
+  turns.push(turn);
+  save();
+  log.append(view.node);
+  scrollToEnd();
+  select();
 
-  const messages = [...history, userMessage(draft)];
   const controller = new AbortController();
-  let failed = false;
   let ending;
   let waitedS = 0;
-  const clock = setInterval(() => (answer.dataset.waited = `${++waitedS} s `), 1000);
+  const clock = setInterval(() => view.showWait(++waitedS), 1000);
   setRunning(controller);
   try {
-    ending = receipt(await stream(messages, answer, thinking, controller.signal));
+    const messages = await messagesOf(earlier, draft);
+    ending = { result: await stream(messages, turn, view, controller.signal) };
   } catch (error) {
-    failed = !controller.signal.aborted || answer.textContent === "";
-    ending = controller.signal.aborted
-      ? element("p", { className: "muted" }, "Stopped")
-      : element("p", { className: "error", role: "alert" }, error.message);
+    const filesByMessage = [...earlier, turn].flatMap((each) => [each.draft.files, []]);
+    const stopped = controller.signal.aborted;
+    ending = stopped ? { stopped } : { problem: explain(error, filesByMessage) };
   }
   clearInterval(clock);
   setRunning(null);
-  if (!turn.isConnected) return; // a new chat was started
-  answer.classList.remove("pending");
-  following(() => turn.append(ending));
-  ending.click();
-  if (failed) {
-    // Left in the history, a bad picture would fail every later turn too.
-    turn.classList.add("dropped");
-    restoreDraft(draft);
-  } else {
-    const reply = { role: "assistant", content: answer.textContent };
-    if (thinking.text.textContent) reply.reasoning_content = thinking.text.textContent;
-    history = [...messages, reply];
+  if (turns.includes(turn)) end(turn, view, ending); // or else a new chat was started
+}
+
+function startNewChat() {
+  running?.abort();
+  turns = [];
+  save();
+  log.replaceChildren();
+  discardDraft();
+  forgetFiles();
+  select();
+  byId("message").focus();
+}
+
+/** A turn that was running at the reload has been stopped by it. */
+function showSavedTurns() {
+  select();
+  for (const turn of turns) {
+    const view = new TurnView(turn);
+    log.append(view.node);
+    if (turn.ending) select(turn.ending.result, view.end(select));
+    else end(turn, view, { stopped: true });
   }
+  scrollToEnd();
 }
 
 export function startChat() {
@@ -132,12 +145,7 @@ export function startChat() {
   addEventListener("keydown", (event) => {
     if (event.key === "Escape" && !event.isComposing) running?.abort();
   });
-  byId("clear").onclick = () => {
-    running?.abort();
-    history = [];
-    turns.replaceChildren();
-    showNoTimeline();
-    byId("message").focus();
-  };
-  showNoTimeline();
+  byId("clear").onclick = startNewChat;
+  addEventListener("pagehide", save); // with as much of an answer as has come
+  showSavedTurns();
 }

@@ -1,76 +1,87 @@
-// The message being written: its text, and the pictures dropped, pasted or picked for it.
+// The message being written: its text, its settings, and the files dropped, pasted or picked for it.
 
 import { byId, element, span } from "./dom.js";
+import { preview, readFile } from "./files.js";
+import { forgetFiles, recall, remember } from "./storage.js";
 
 const message = byId("message");
-let pictures = [];
+const FIELDS = ["message", "detail", "max-tokens"];
+let files = [];
 let reading = Promise.resolve();
+let chatNumber = 0;
 
-/** A browser cannot show every format that the gateway reads, such as HEIC. The name remains. */
-export function preview(picture) {
-  const image = element("img", { src: picture.url, alt: "", onerror: () => image.remove() });
-  const caption = element("figcaption", { title: picture.name }, picture.name);
-  return element("figure", {}, image, caption);
+function save() {
+  const values = Object.fromEntries(FIELDS.map((id) => [id, byId(id).value]));
+  remember("composer", { values, files });
 }
 
-function draw() {
-  const items = pictures.map((picture) => {
-    const remove = () => {
-      pictures = pictures.filter((other) => other !== picture);
-      draw();
-      message.focus();
-    };
-    const button = element("button", { type: "button", onclick: remove }, span("", "×"));
-    button.setAttribute("aria-label", `Remove ${picture.name}`);
-    return element("li", {}, preview(picture), button);
-  });
-  byId("attachments").replaceChildren(...items);
+function attachment(file) {
+  const remove = () => {
+    setFiles(files.filter((other) => other !== file));
+    forgetFiles([file.id]);
+    message.focus();
+  };
+  const button = element("button", { type: "button", onclick: remove }, span("", "×"));
+  button.setAttribute("aria-label", `Remove ${file.name}`);
+  return element("li", {}, preview(file), button);
 }
 
-function dataUrl(file) {
-  return new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
+function setFiles(attached) {
+  files = attached;
+  byId("attachments").replaceChildren(...files.map(attachment));
+  save();
 }
 
-/** Files go as they are: the gateway knows a picture by its bytes, and says what is wrong. */
-function attach(files) {
+function attach(chosen) {
+  const chat = chatNumber;
   byId("composer-error").textContent = "";
-  for (const file of files) {
+  for (const each of chosen) {
     reading = reading.then(async () => {
-      try {
-        const url = await dataUrl(file);
-        pictures.push({ name: file.name, url });
-        draw();
-      } catch {
-        byId("composer-error").textContent = `${file.name} cannot be read.`;
+      const file = await readFile(each).catch(() => null);
+      if (chat !== chatNumber) {
+        if (file) forgetFiles([file.id]);
+      } else if (file) {
+        setFiles([...files, file]);
+      } else {
+        byId("composer-error").append(`${each.name} cannot be read, or is too large. `);
       }
     });
   }
   message.focus();
 }
 
+function empty() {
+  message.value = byId("composer-error").textContent = "";
+  setFiles([]);
+}
+
+/** For a new chat. Files that are still being read belong to the old one. */
+export function discardDraft() {
+  chatNumber++;
+  empty();
+}
+
 /** Empties the composer, and returns what it held, or null. */
 export async function takeDraft() {
   await reading;
-  if (!message.value.trim() && pictures.length === 0) return null;
-  const draft = { text: message.value, pictures, detail: byId("detail").value };
-  message.value = byId("composer-error").textContent = "";
-  pictures = [];
-  draw();
+  if (!message.value.trim() && files.length === 0) return null;
+  const draft = { text: message.value, files, detail: byId("detail").value };
+  empty();
   return draft;
 }
 
-/** Hands back a message that got no answer, unless another has been begun. */
+/** Hands back a message that got no answer: always its files, and its text unless more is typed. */
 export function restoreDraft(draft) {
-  if (message.value || pictures.length > 0) return;
-  message.value = draft.text;
-  pictures = [...draft.pictures];
-  draw();
+  message.value ||= draft.text;
+  setFiles([...draft.files, ...files]);
 }
+
+const saved = recall("composer");
+if (saved) {
+  for (const id of FIELDS) byId(id).value = saved.values[id];
+  setFiles(saved.files);
+}
+byId("composer").oninput = save;
 
 byId("pick").onclick = () => byId("files").click();
 byId("files").onchange = ({ target }) => {
@@ -78,10 +89,14 @@ byId("files").onchange = ({ target }) => {
   target.value = "";
 };
 
+// A message that is refused at once comes back, and the rest of one gesture must not send it again.
+byId("send").onclick = (event) => {
+  if (event.detail > 1) event.preventDefault();
+};
 message.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
-  byId("composer").requestSubmit();
+  if (!event.repeat) byId("composer").requestSubmit();
 };
 
 addEventListener("paste", (event) => {

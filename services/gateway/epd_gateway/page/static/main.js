@@ -4,19 +4,24 @@ import { get, hasKey, useKey } from "./api.js";
 import { startChat } from "./chat.js";
 import { byId, count, setText } from "./dom.js";
 import { showFleet, showNoFleet } from "./fleet.js";
+import { explain } from "./problems.js";
+import { syncFiles } from "./storage.js";
 
 const signIn = byId("sign-in");
 let timer;
 let latestPoll = 0;
 
-function showHealth(className, text) {
-  byId("health").className = className;
+function showHealth(className, { text, details = "" }) {
+  Object.assign(byId("health"), { className, title: details });
   setText(byId("health"), text);
 }
 
 function askForKey() {
-  showHealth("warning", "Needs a key");
-  setText(byId("key-note"), hasKey() ? "That key is wrong." : "It is kept in this tab only.");
+  showHealth("warning", { text: "Needs a key" });
+  const note = hasKey()
+    ? "The gateway refused that key. It takes the one given to --api-key."
+    : "This gateway needs an API key, which is kept in this tab only.";
+  setText(byId("key-note"), note);
   signIn.hidden = false;
   byId("key").focus();
 }
@@ -29,21 +34,21 @@ async function poll() {
     const [cluster, models, problem] = await Promise.all([
       get("cluster"),
       get("v1/models"),
-      get("health").then(() => null, (error) => error.message),
+      get("health").then(() => null, explain),
     ]);
     if (number !== latestPoll) return;
     const { id, max_model_len: longest } = models.data[0];
     setText(byId("model"), longest ? `${id} · ${count(longest)} tokens of context` : id);
     showFleet(cluster);
-    showHealth(problem ? "warning" : "ready", problem ?? "Ready");
+    showHealth(problem ? "warning" : "ready", problem ?? { text: "Ready" });
     if (signIn.contains(document.activeElement)) byId("message").focus();
     signIn.hidden = true;
     waitMs = Math.max(waitMs, 20 * cluster.workers.length); // a poll asks every worker
   } catch (error) {
     if (number !== latestPoll) return;
     showNoFleet();
-    if (error.status === 401) return askForKey();
-    showHealth("error", error.message);
+    if (error.code === "invalid_api_key") return askForKey();
+    showHealth("error", explain(error));
   }
   if (!document.hidden) timer = setTimeout(poll, waitMs);
 }
@@ -57,4 +62,5 @@ signIn.onsubmit = (event) => {
 document.addEventListener("visibilitychange", () => document.hidden || poll());
 
 startChat();
+syncFiles(); // only now are this tab's own files known
 poll();
