@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from epd_cli.terminal import batch_items
+from epd_cli.terminal.batch.requests import read_requests
 from epd_cli.terminal.gateway import CHAT, CommandError
-from epd_cli.terminal.settings import Asking
 
 BODY = {"messages": [{"role": "user", "content": "é\u2028\x85"}]}
 
@@ -27,7 +26,7 @@ def outcomes(path, *lines):
             return str(error)
 
     path.write_bytes(b"\n".join(lines))
-    items = batch_items.read(path, None, Asking())
+    items = read_requests(path).items
     assert len({item.custom_id for item in items}) == len(items)
     return {item.custom_id: outcome(item) for item in items}
 

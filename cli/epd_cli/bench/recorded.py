@@ -5,9 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from epd.errors import StartupError
-from epd_cli.terminal import batch_items
+from epd_cli.terminal.batch.requests import read_requests
 from epd_cli.terminal.gateway import CommandError
-from epd_cli.terminal.settings import Asking
 
 
 @dataclass(frozen=True)
@@ -25,7 +24,7 @@ def read_recorded(path: Path) -> list[Recorded]:
     if path.is_dir():
         raise StartupError(f"--requests: {path} is a folder, and not a JSONL file")
     try:
-        loaded = [(item.custom_id, *item.load()) for item in batch_items.read(path, None, Asking())]
+        loaded = [(item.custom_id, *item.load()) for item in read_requests(path).items]
     except (CommandError, OSError) as error:
         raise StartupError(f"--requests: {error}") from None
     return [Recorded(name, route.removeprefix("/v1/"), body) for name, route, body in loaded]

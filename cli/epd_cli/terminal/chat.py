@@ -3,7 +3,8 @@
 import contextlib
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import httpx
 from rich.console import Console
@@ -17,17 +18,30 @@ from epd_cli.terminal.gateway import (
     chat_body,
     client_options,
     error_message,
+    file_part,
     image_part,
     printable,
     user_message,
+    video_part,
 )
 from epd_cli.terminal.settings import Asking, Connection
 
-_HELP = "Type a question. /image FILE attaches a picture, /clear starts afresh, /quit ends."
+_HELP = (
+    "Type a question. /image, /video or /file with a name attaches a file, /clear starts afresh, "
+    "/quit ends."
+)
 
 
-def converse(connection: Connection, asking: Asking, prompt: str | None, images: list[str]) -> None:
-    attached = [image_part(image, asking) for image in images]
+def converse(
+    connection: Connection, asking: Asking, prompt: str | None, files: Mapping[str, list[str]]
+) -> None:
+    """`files` has the files or URLs of each kind: image, video and file."""
+    attach: dict[str, Callable[[str], Json]] = {
+        "/image": partial(image_part, asking=asking),
+        "/video": video_part,
+        "/file": partial(file_part, asking=asking),
+    }
+    attached = [attach[f"/{kind}"](source) for kind in files for source in files[kind]]
     with httpx.Client(**client_options(connection)) as http:
         if prompt is not None:
             _answer(http, chat_body([user_message(attached, prompt)], asking))
@@ -41,8 +55,8 @@ def converse(connection: Connection, asking: Asking, prompt: str | None, images:
             try:
                 if command == "/clear":
                     history, attached = [], []
-                elif command == "/image":
-                    attached.append(image_part(argument.strip().strip("'\""), asking))
+                elif command in attach:
+                    attached.append(attach[command](argument.strip().strip("'\"")))
                 else:
                     question, attached = user_message(attached, line), []
                     history += [question, _answer(http, chat_body([*history, question], asking))]

@@ -7,7 +7,7 @@ import typer
 
 from epd_cli.flags import with_settings
 from epd_cli.help import GroupedHelp
-from epd_cli.terminal.settings import Asking, Connection
+from epd_cli.terminal.settings import Asking, Connection, Extraction
 
 app = typer.Typer()
 
@@ -19,9 +19,13 @@ def _flag(variable: str, help: str, **limits: Any) -> Any:
 
 
 _Source = Annotated[
-    Path, typer.Argument(exists=True, help="A folder of pictures, or an OpenAI batch JSONL file.")
+    Path,
+    typer.Argument(
+        exists=True,
+        help="A picture, document or video, a folder of them, or an OpenAI batch JSONL file.",
+    ),
 ]
-_Prompt = Annotated[str | None, _flag("EPD_PROMPT", "The question for each picture in a folder.")]
+_Prompt = Annotated[str | None, _flag("EPD_PROMPT", "The question about each file or page.")]
 _Concurrency = Annotated[int, _flag("EPD_CONCURRENCY", "Requests at a time.", min=1)]
 _Priority = Annotated[int, _flag("EPD_PRIORITY", "Lower goes first, and live requests have 0.")]
 
@@ -36,15 +40,23 @@ def chat(
     image: Annotated[
         list[str] | None, _flag("EPD_IMAGE", "A picture's file or URL. May be repeated.")
     ] = None,
+    video: Annotated[
+        list[str] | None, _flag("EPD_VIDEO", "A video's file or URL. May be repeated.")
+    ] = None,
+    file: Annotated[
+        list[str] | None,
+        _flag("EPD_FILE", "A PDF, TIFF or text file, or its URL. May be repeated."),
+    ] = None,
     asking: Asking,
     connection: Connection,
 ) -> None:
-    """Ask a running gateway about pictures, and stream its answer."""
+    """Ask a running gateway about pictures, videos or documents, and stream its answer."""
     from epd_cli.terminal.chat import converse
     from epd_cli.terminal.gateway import reporting
 
     with reporting("chat", connection):
-        converse(connection, asking, prompt, image or [])
+        files = {"image": image or [], "video": video or [], "file": file or []}
+        converse(connection, asking, prompt, files)
 
 
 @app.command(cls=GroupedHelp, epilog=_ENVIRONMENT)
@@ -55,25 +67,28 @@ def batch(
     prompt: _Prompt = None,
     output: Annotated[
         Path | None,
-        _flag("EPD_OUTPUT", "The JSONL file of results. Default: SOURCE's name + .results.jsonl."),
+        _flag(
+            "EPD_OUTPUT", "The results, as JSONL or as a .csv file. Default: SOURCE.results.jsonl."
+        ),
     ] = None,
     concurrency: _Concurrency = 16,
     priority: _Priority = 10,
+    extraction: Extraction,
     asking: Asking,
     connection: Connection,
 ) -> None:
-    """Answer a folder of pictures, or a batch file.
+    """Ask about many pictures, documents or videos, or run a batch file.
 
-    Run again, it does only the requests that are missing or failed.
+    Run again, it does only the requests that are missing or failed. Exits with 1 if any fails.
     """
-    from epd_cli.terminal import batch_items
-    from epd_cli.terminal.batch import run_batch
+    from epd_cli.terminal.batch.run import run_batch
+    from epd_cli.terminal.batch.source import read_batch
     from epd_cli.terminal.gateway import reporting
 
     with reporting("batch", connection):
-        items = batch_items.read(source, prompt, asking)
+        work = read_batch(source, prompt, asking, extraction)
         output = output or Path(f"{source.resolve().name.removesuffix('.jsonl')}.results.jsonl")
-        if run_batch(connection, items, output, concurrency, priority):
+        if run_batch(connection, work, output, concurrency, priority):
             raise typer.Exit(1)
 
 
@@ -89,6 +104,7 @@ def replay(
     pin: Annotated[bool, _flag("EPD_PIN", "Ask for each result's own system_fingerprint.")] = False,
     concurrency: _Concurrency = 16,
     priority: _Priority = 10,
+    extraction: Extraction,
     asking: Asking,
     connection: Connection,
 ) -> None:
@@ -96,12 +112,12 @@ def replay(
 
     Exits with 1 unless all are the same.
     """
-    from epd_cli.terminal import batch_items
+    from epd_cli.terminal.batch.source import read_batch
     from epd_cli.terminal.gateway import reporting
     from epd_cli.terminal.replay import run_replay
 
     with reporting("replay", connection):
-        items = batch_items.read(requests, prompt, asking)
+        items = read_batch(requests, prompt, asking, extraction).items
         if not run_replay(
             connection, items, results, concurrency=concurrency, priority=priority, pin=pin
         ):

@@ -88,17 +88,34 @@ def error_message(response: httpx.Response) -> str:
     return f"{message} (--api-key)" if response.status_code == 401 else message
 
 
-def image_part(source: str | Path, asking: Asking) -> Json:
-    """`source` is a file or a URL. The gateway tells a file's format by its content."""
-    url = str(source)
-    if isinstance(source, Path) or not url.startswith(("http://", "https://", "data:")):
-        data = Path(source).expanduser().read_bytes()
-        url = f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url, "detail": asking.detail}}
+def data_url(data: bytes) -> str:
+    """The gateway tells a file's format by its content."""
+    return f"data:application/octet-stream;base64,{base64.b64encode(data).decode()}"
 
 
-def user_message(images: list[Json], text: str) -> Json:
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
+def _url(source: str) -> str:
+    """`source` is a file or a URL, here and in the parts below."""
+    is_url = source.startswith(("http://", "https://", "data:"))
+    return source if is_url else data_url(Path(source).expanduser().read_bytes())
+
+
+def image_part(source: str, asking: Asking) -> Json:
+    return {"type": "image_url", "image_url": {"url": _url(source), "detail": asking.detail}}
+
+
+def video_part(source: str) -> Json:
+    return {"type": "video_url", "video_url": {"url": _url(source)}}
+
+
+def file_part(source: str, asking: Asking) -> Json:
+    url = _url(source)
+    file = {"file_data" if url.startswith("data:") else "file_url": url}
+    name = {} if url == source else {"filename": Path(source).name}
+    return {"type": "file", "file": file | name, "detail": asking.detail}
+
+
+def user_message(attached: list[Json], text: str) -> Json:
+    return {"role": "user", "content": [*attached, {"type": "text", "text": text}]}
 
 
 def chat_body(messages: list[Json], asking: Asking) -> Json:
@@ -106,4 +123,5 @@ def chat_body(messages: list[Json], asking: Asking) -> Json:
     limits = {"max_tokens": asking.max_tokens, "temperature": asking.temperature}
     effort = {"reasoning_effort": asking.reasoning_effort} if asking.reasoning_effort else {}
     model = {"model": asking.adapter} if asking.adapter else {}
-    return {"messages": [*system, *messages], **limits, **effort, **model}
+    special = {"skip_special_tokens": False} if asking.keep_special_tokens else {}
+    return {"messages": [*system, *messages], **limits, **effort, **model, **special}

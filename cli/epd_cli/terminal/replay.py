@@ -10,8 +10,9 @@ import httpx
 
 from epd.tasks import task_group
 from epd_cli.terminal import differences
-from epd_cli.terminal.batch_items import Item
-from epd_cli.terminal.batch_results import REPLAY_VERSION, Asker
+from epd_cli.terminal.batch.asker import REPLAY_VERSION, Asker
+from epd_cli.terminal.batch.items import Item
+from epd_cli.terminal.batch.results import is_csv
 from epd_cli.terminal.differences import OtherToken, reply_of
 from epd_cli.terminal.gateway import CommandError, Json, client_options, printable
 from epd_cli.terminal.settings import Connection
@@ -129,6 +130,8 @@ def run_replay(
     pin: bool,
 ) -> bool:
     """Returns whether every answer is the same."""
+    if is_csv(path):
+        raise CommandError(f"{path} has no tokens or seeds to compare: replay needs JSONL results")
     results = _Results(path)
     answered = results.answered(items)
 

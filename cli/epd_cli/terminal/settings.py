@@ -42,3 +42,14 @@ class Asking:
         None, "How much a model that thinks may do so: none, minimal, low, medium or high."
     )
     adapter: str | None = option(None, "The LoRA adapter to ask. Default: the base model.")
+    keep_special_tokens: bool = option(
+        False, "Leave special tokens in the answer, for a model whose markup consists of them."
+    )
+
+
+@dataclass(frozen=True)
+class Extraction:
+    """Extraction"""
+
+    per_page: bool = option(False, "Ask about each page of a PDF or a TIFF on its own.")
+    schema: Path | None = option(None, "A file with the JSON schema that every answer must fit.")

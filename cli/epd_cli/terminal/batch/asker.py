@@ -12,7 +12,7 @@ from collections.abc import Callable
 import httpx
 from blake3 import blake3
 
-from epd_cli.terminal.batch_items import Item
+from epd_cli.terminal.batch.items import Item
 from epd_cli.terminal.gateway import CommandError, Json, error_message
 
 REPLAY_VERSION = 1
@@ -72,6 +72,17 @@ class Asker:
                 offers = response.json().get("offers", []) if response.is_success else []
                 self._parts |= {offer["system_fingerprint"]: offer["parts"] for offer in offers}
         return self._parts.get(fingerprint)
+
+
+def answer_of(result: Json) -> str:
+    """The text of the first choice, of a chat or of a completion."""
+    choice = result["response"]["body"]["choices"][0]
+    return str((choice["message"]["content"] if "message" in choice else choice["text"]) or "")
+
+
+def is_cut_off(result: Json) -> bool:
+    reply = (result.get("response") or {}).get("body", {})
+    return any(choice.get("finish_reason") == "length" for choice in reply.get("choices", []))
 
 
 def _take_tokens(reply: Json, *, leave: bool) -> Json:

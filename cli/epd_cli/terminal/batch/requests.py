@@ -1,73 +1,34 @@
-"""The requests of a batch. Each is held in memory only during its turn."""
+"""The items of a JSONL file in the format of OpenAI's batches."""
 
 import codecs
 import contextlib
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from blake3 import blake3
+from epd_cli.terminal.batch.items import Batch, Item, refuse, request_id
+from epd_cli.terminal.batch.schema import response_format
+from epd_cli.terminal.gateway import CHAT, CommandError, Json
 
-from epd_cli.terminal.gateway import CHAT, CommandError, Json, chat_body, image_part, user_message
-from epd_cli.terminal.settings import Asking
-
-_PICTURES = "avif bmp gif heic heif jfif jpeg jpg png tif tiff webp"
 _ROUTES = (CHAT, "/v1/completions")
 
 
-@dataclass(frozen=True)
-class Item:
-    custom_id: str
-    id: str  # a digest of what is asked, by which a later run knows its own results
-    load: Callable[[], tuple[str, Json]]  # the route and the body; raises CommandError or OSError
+def read_requests(path: Path, schema: Json | None = None) -> Batch:
+    question = json.dumps(schema).encode() if schema else b""
+    if not (items := list(_lines(path, schema, question))):
+        raise CommandError(f"{path} has no requests")
+    return Batch(items, request_id(question), schema)
 
 
-def read(source: Path, prompt: str | None, asking: Asking) -> list[Item]:
-    if source.is_dir() != (prompt is not None):
-        raise CommandError("a folder needs --prompt, and a JSONL file takes none")
-    items = list(_lines(source) if prompt is None else _pictures(source, prompt, asking))
-    if not items:
-        raise CommandError(f"{source} has no {'pictures' if source.is_dir() else 'requests'}")
-    return items
-
-
-def _id(data: bytes) -> str:
-    return f"batch_req_{blake3(data).hexdigest(12)}"
-
-
-def _content_digest(path: Path) -> str:
-    try:
-        return blake3().update_mmap(path).hexdigest()
-    except OSError:  # reported when the item's turn comes
-        return ""
-
-
-def _pictures(folder: Path, prompt: str, asking: Asking) -> Iterator[Item]:
-    def load(path: Path) -> tuple[str, Json]:
-        return CHAT, chat_body([user_message([image_part(path, asking)], prompt)], asking)
-
-    settings = dict(vars(asking))
-    for later in ("reasoning_effort", "adapter"):
-        if settings[later] is None:  # so that results from before that flag keep their ids
-            del settings[later]
-    for path in sorted(folder.rglob("*")):
-        name = path.relative_to(folder)
-        is_hidden = any(part.startswith(".") for part in name.parts)
-        if path.suffix[1:].lower() in _PICTURES.split() and not (is_hidden or path.is_dir()):
-            asked = json.dumps([str(name), _content_digest(path), prompt, settings])
-            yield Item(str(name), _id(asked.encode()), partial(load, path))
-
-
-def _lines(path: Path) -> Iterator[Item]:
+def _lines(path: Path, schema: Json | None, question: bytes) -> Iterator[Item]:
     def load(number: int, offset: int) -> tuple[str, Json]:
         with path.open("rb") as file:
             file.seek(offset)
-            return _route_and_body(_request(file.readline(), number), number)
-
-    def refuse(reason: str) -> tuple[str, Json]:
-        raise CommandError(reason)
+            route, body = _route_and_body(_request(file.readline(), number), number)
+        if schema and body.get("response_format"):
+            raise CommandError(f"line {number} has a `response_format` of its own beside --schema")
+        return route, body | response_format(schema)
 
     seen: dict[str, int] = {}  # the line that has each custom_id
     offset = 0
@@ -88,7 +49,7 @@ def _lines(path: Path) -> Iterator[Item]:
             while name in seen:  # as someone's custom_id
                 name += "+"
             seen[name] = number
-            yield Item(name, _id(content), loader)
+            yield Item(name, request_id(content + question), loader)
 
 
 def _request(line: bytes, number: int) -> Json:
