@@ -5,9 +5,6 @@
 #include "attention_piece.h"
 #include "pages.h"
 
-// A sequence with no more rows than this has a task for every piece, to spread a long context.
-#define SPLIT_UP_TO_ROWS 16
-
 typedef struct {
     int64_t first, end;
 } range;
@@ -16,7 +13,7 @@ typedef struct {
 // token, and are computed together.
 typedef struct {
     int64_t sequence, kv_head, first_row, rows;
-    range pieces;
+    range visible, pieces;  // the positions that any of the rows sees, and the task's pieces
     int64_t partial_offset;  // where a split sequence's piece leaves its result, or else -1
 } attention_task;
 
@@ -57,10 +54,8 @@ static range visible_positions(const attention_job *job, int64_t sequence, int64
     return (range){window_start(a, position), last + 1};
 }
 
-static range visible_pieces(const attention_job *job, int64_t sequence, int64_t first_row,
-                            int64_t rows) {
-    return (range){visible_positions(job, sequence, first_row).first / PIECE,
-                   ceil_div(visible_positions(job, sequence, first_row + rows - 1).end, PIECE)};
+static range pieces_of(range positions) {
+    return (range){positions.first / PIECE, ceil_div(positions.end, PIECE)};
 }
 
 static void load_queries(const attention_job *job, const attention_task *t, float *queries) {
@@ -82,22 +77,44 @@ static void write_rows(const attention_job *job, const attention_task *t, partia
     }
 }
 
-static void locate_piece(const attention_job *job, const attention_task *t, const range *visible,
-                         int64_t index, piece *p) {
+// Finds the keys of a piece's runs, and returns which of those runs the task's rows see.
+static range locate_runs(const attention_job *job, const attention_task *t, int64_t index,
+                         const float **runs) {
     const kv_pool *pool = &job->a.pool;
     const int32_t *table = job->a.tables + t->sequence * job->a.table_stride;
     const int64_t start = index * PIECE;
     const int shift = __builtin_ctzll((uint64_t)pool->block_size);
+    const int64_t first = max64(start, t->visible.first), end = min64(start + PIECE, t->visible.end);
+    for (int run = 0; run < PIECE_RUNS; run++) {
+        const int64_t position = max64(first, min64(start + run * LANES, end - 1));
+        const int64_t row = position & (pool->block_size - 1);
+        runs[run] = key_run(pool, table[position >> shift], t->kv_head, row);
+    }
+    return (range){(first - start) / LANES, ceil_div(end - start, LANES)};
+}
+
+static void look_ahead(lookahead *a, const float *const *runs, range seen, int64_t offset) {
+    for (int64_t run = seen.first; run < seen.end; run++) {
+        a->runs[a->count++] = runs[run] + offset;
+        prefetch((uintptr_t)(runs[run] + offset));  // so that the pages are looked up side by side
+    }
+}
+
+static void locate_piece(const attention_job *job, const attention_task *t, const range *visible,
+                         int64_t index, piece *p) {
     for (int64_t i = 0; i < t->rows; i++) {
-        p->from[i] = (int)max64(0, min64(PIECE, visible[i].first - start));
-        p->to[i] = (int)max64(0, min64(PIECE, visible[i].end - start));
+        p->from[i] = (int)max64(0, min64(PIECE, visible[i].first - index * PIECE));
+        p->to[i] = (int)max64(0, min64(PIECE, visible[i].end - index * PIECE));
     }
-    for (int run = 0; run < PIECE_RUNS + TILE_VECS; run++) {
-        int64_t position = min64(start + run * LANES, visible[t->rows - 1].end - 1);
-        position = max64(position, visible[0].first);
-        int64_t row = position & (pool->block_size - 1);
-        p->runs[run] = key_run(pool, table[position >> shift], t->kv_head, row);
+    p->ahead.count = p->ahead.run = p->ahead.line = 0;
+    look_ahead(&p->ahead, p->runs, locate_runs(job, t, index, p->runs), p->value_offset);
+    // After a task's last piece, its thread tends to get the next task.
+    if (++index == t->pieces.end) {
+        if (++t == job->tasks + job->task_count) return;
+        index = t->pieces.first;
     }
+    const float *next[PIECE_RUNS];
+    look_ahead(&p->ahead, next, locate_runs(job, t, index, next), 0);
 }
 
 static void attend_task(const void *context, int64_t index, void *memory) {
@@ -111,7 +128,7 @@ static void attend_task(const void *context, int64_t index, void *memory) {
         .value_offset = job->a.pool.value_offset,
         .queries = scratch->queries,
         .scores = scratch->scores,
-        .cold = t->first_row == 0,
+        .ahead.share = ceil_div(LANES, ceil_div(t->rows, TILE_ROWS)),
     };
     range visible[MAX_ROWS];
     for (int64_t i = 0; i < t->rows; i++) {
@@ -132,7 +149,7 @@ static void attend_task(const void *context, int64_t index, void *memory) {
 static void merge_task(const void *context, int64_t index, void *scratch) {
     const attention_job *job = context;
     const attention_task *t = &job->tasks[job->splits[index]];
-    const range pieces = visible_pieces(job, t->sequence, 0, t->rows);
+    const range pieces = pieces_of(t->visible);
     partial merged = partial_at(job->partials + t->partial_offset, t->rows);
     for (int64_t i = 1; i < pieces.end - pieces.first; i++) {
         partial next = partial_at(job->partials + t[i].partial_offset, t->rows);
@@ -147,20 +164,23 @@ static void add_task(attention_job *job, attention_task task) {
     job->task_count++;
 }
 
+// A head whose rows fit in one task has a task for every piece, to spread a long context.
 static void plan_head(attention_job *job, int64_t sequence, int64_t head, bool may_split) {
     const int64_t rows = query_count(&job->a, sequence) * job->group;
     for (int64_t row = 0; row < rows; row += MAX_ROWS) {
         const int64_t count = min64(MAX_ROWS, rows - row);
-        const range pieces = visible_pieces(job, sequence, row, count);
-        if (!may_split || rows > SPLIT_UP_TO_ROWS || pieces.end - pieces.first == 1) {
-            add_task(job, (attention_task){sequence, head, row, count, pieces, -1});
+        const range visible = {visible_positions(job, sequence, row).first,
+                               visible_positions(job, sequence, row + count - 1).end};
+        const range pieces = pieces_of(visible);
+        if (!may_split || rows > MAX_ROWS || pieces.end - pieces.first == 1) {
+            add_task(job, (attention_task){sequence, head, row, count, visible, pieces, -1});
             continue;
         }
         if (job->splits) job->splits[job->split_count] = job->task_count;
         job->split_count++;
         for (int64_t i = pieces.first; i < pieces.end; i++) {
             const int64_t offset = job->partial_floats;
-            add_task(job, (attention_task){sequence, head, 0, rows, {i, i + 1}, offset});
+            add_task(job, (attention_task){sequence, head, 0, rows, visible, {i, i + 1}, offset});
             job->partial_floats += partial_floats(rows, job->a.pool.dim);
         }
     }

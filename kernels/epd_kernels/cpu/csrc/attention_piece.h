@@ -30,32 +30,33 @@ INLINE partial partial_at(float *memory, int64_t rows) {
     return (partial){memory, memory + padded, memory + 2 * padded};
 }
 
+// The runs that will be read next: a piece's values while its keys are read, and then the next
+// piece's keys. Every tile prefetches its share, so that memory and arithmetic overlap.
+typedef struct {
+    const float *runs[2 * PIECE_RUNS];
+    int64_t count, share;  // the lines to prefetch for every 16 that a tile reads
+    int64_t run, line;     // the next to prefetch
+} lookahead;
+
 typedef struct {
     int64_t rows, dim, value_offset;
     const float *queries;  // [rows][dim], scaled
     float *scores;         // [rows][SCORE_STRIDE]
     int from[MAX_ROWS], to[MAX_ROWS];  // the positions that each row sees; neither descends
-    // Each run's keys, and the start of the next piece. A run that no row sees repeats the nearest
-    // that one does, since its block may not exist.
-    const float *runs[PIECE_RUNS + TILE_VECS];
-    // Where the pages come from memory, the first tile prefetches as it reads: for each run of
-    // keys and of values, the run that will be read a few runs later.
-    bool cold;
-    const float *after_keys[PIECE_RUNS], *after_values[PIECE_RUNS];
+    // Each run's keys. A run that no row sees repeats the nearest that one does, since its block
+    // may not exist.
+    const float *runs[PIECE_RUNS];
+    lookahead ahead;
 } piece;
 
-// A piece reads its keys, then its values, and the next piece's keys follow.
-static void plan_prefetches(piece *p) {
-    const float *order[2 * PIECE_RUNS + TILE_VECS];
-    const int64_t runs = ceil_div(p->to[p->rows - 1], LANES);
-    for (int64_t i = 0; i < runs; i++) {
-        order[i] = p->runs[i];
-        order[runs + i] = p->runs[i] + p->value_offset;
-    }
-    for (int64_t i = 0; i < TILE_VECS; i++) order[2 * runs + i] = p->runs[runs + i];
-    for (int64_t i = 0; i < PIECE_RUNS; i++) {
-        p->after_keys[i] = order[min64(i, runs) + TILE_VECS];
-        p->after_values[i] = order[runs + min64(i, runs - 1) + TILE_VECS];
+// A tile calls this before it reads 16 lines for each of its vectors. A run has `dim` lines.
+INLINE void prefetch_share(lookahead *a, int vecs, int64_t dim) {
+    for (int64_t lines = vecs * a->share; lines > 0 && a->run < a->count;) {
+        const int64_t first = a->line, end = min64(dim, first + lines);
+        prefetch_floats(a->runs[a->run] + first * LANES, (end - first) * LANES);
+        lines -= end - first;
+        a->run += end == dim;
+        a->line = end == dim ? 0 : end;
     }
 }
 
@@ -65,7 +66,7 @@ INLINE int64_t vector_column(int64_t index, int64_t dim) {
     return min64(index * LANES, dim - LANES);
 }
 
-INLINE void score_tile(int rows, bool cold, const piece *p, int64_t row, int run) {
+INLINE void score_tile(int rows, piece *p, int64_t row, int run) {
     const int vecs = tile_vecs(rows);
     const int64_t dim = p->dim;
     const float *queries = p->queries + row * dim;
@@ -73,30 +74,41 @@ INLINE void score_tile(int rows, bool cold, const piece *p, int64_t row, int run
     tile t;
     vec b[TILE_VECS];
     tile_begin(&t, rows, vecs, NULL, 0, false);
-    for (int64_t d = 0; d < dim; d++) {
-        if (cold) EACH_VEC prefetch((uintptr_t)(p->after_keys[run + v] + d * LANES));
-        EACH_VEC b[v] = vec_load(keys[v] + d * LANES);
-        tile_step(&t, rows, vecs, queries + d, dim, b);
+    for (int64_t d = 0; d < dim;) {
+        prefetch_share(&p->ahead, vecs, dim);
+        for (const int64_t end = min64(dim, d + LANES); d < end; d++) {
+            EACH_VEC b[v] = vec_load(keys[v] + d * LANES);
+            tile_step(&t, rows, vecs, queries + d, dim, b);
+        }
     }
     tile_store(&t, rows, vecs, p->scores + row * SCORE_STRIDE + run * LANES, SCORE_STRIDE);
 }
 
-INLINE void score_tiles(int rows, const piece *p, int64_t row, int first_run) {
+INLINE void score_tiles(int rows, piece *p, int64_t row, int first_run) {
     if ((first_run + TILE_VECS) * LANES <= p->from[row]) return;
     int end = (int)min64(first_run + TILE_VECS, ceil_div(p->to[row + rows - 1], LANES));
-    for (int run = first_run; run < end; run += tile_vecs(rows)) {
-        if (p->cold && row == 0) score_tile(rows, true, p, row, run);
-        else score_tile(rows, false, p, row, run);
-    }
+    for (int run = first_run; run < end; run += tile_vecs(rows)) score_tile(rows, p, row, run);
 }
 
-static __attribute__((noinline)) void score(const piece *p) {
+static __attribute__((noinline)) void score(piece *p) {
     for (int run = 0; run * LANES < p->to[p->rows - 1]; run += TILE_VECS) {
         for (int64_t row = 0, height; row < p->rows; row += height) {
             height = tile_rows(p->rows - row);
             WITH_CONSTANT_ROWS(height, score_tiles(ROWS, p, row, run));
         }
     }
+}
+
+// Overwrites `vecs` vectors of scores with their weights, and adds those to `total` in order.
+INLINE vec weights_of(int vecs, float *scores, vec largest, vec total) {
+    vec x[EXP_VECS];
+    EACH_VEC x[v] = vec_sub(vec_load(scores + v * LANES), largest);
+    vec_exp_each(x, vecs);
+    EACH_VEC {
+        vec_store(scores + v * LANES, x[v]);
+        total = vec_add(total, x[v]);
+    }
+    return total;
 }
 
 // Turns scores into weights. Scores that a row must not see are overwritten, never multiplied.
@@ -114,19 +126,20 @@ static void exponentiate(const piece *p, partial out) {
     for (int64_t row = 0; row < p->rows; row++) {
         float *scores = p->scores + row * SCORE_STRIDE;
         vec largest = vec_splat(out.largest[row]), total = vec_splat(0);
-        for (int i = p->from[row] & -LANES, to = p->to[row]; i < to; i += LANES) {
-            vec weights = vec_exp(vec_sub(vec_load(scores + i), largest));
-            vec_store(scores + i, weights);
-            total = vec_add(total, weights);
+        const int to = p->to[row];
+        int i = p->from[row] & -LANES;
+        for (; i + (EXP_VECS - 1) * LANES < to; i += EXP_VECS * LANES) {
+            total = weights_of(EXP_VECS, scores + i, largest, total);
         }
+        for (; i < to; i += LANES) total = weights_of(1, scores + i, largest, total);
         out.total[row] = vec_sum(total);
     }
     for (int64_t row = p->rows; row % LANES; row++) out.largest[row] = out.total[row] = 0;
 }
 
 // Adds positions `from` to `to`, for `vecs` vectors of columns from vector `index` on.
-INLINE void weigh_tile(int rows, int vecs, bool cold, const piece *p, int64_t row, int64_t index,
-                       int from, int to, float *values) {
+INLINE void weigh_tile(int rows, int vecs, piece *p, int64_t row, int64_t index, int from, int to,
+                       float *values) {
     const int64_t dim = p->dim, stride = round_up(dim, LANES);
     const int64_t column = p->value_offset + vector_column(index, dim);
     const float *weights = p->scores + row * SCORE_STRIDE;
@@ -136,10 +149,8 @@ INLINE void weigh_tile(int rows, int vecs, bool cold, const piece *p, int64_t ro
     tile_begin(&t, rows, vecs, sums, stride, from > 0);
     for (int64_t i = from; i < to;) {
         const float *value = p->runs[i / LANES] + column + i % LANES * dim;
-        uintptr_t ahead = cold ? (uintptr_t)(p->after_values[i / LANES] + index * LANES) : 0;
+        prefetch_share(&p->ahead, vecs, dim);
         for (int64_t end = min64(to, (i | (LANES - 1)) + 1); i < end; i++, value += dim) {
-            if (cold) EACH_VEC prefetch(ahead + v * sizeof(vec));
-            ahead += dim * sizeof(float);
             EACH_VEC b[v] = vec_load(value + v * LANES);
             tile_step(&t, rows, vecs, weights + i, SCORE_STRIDE, b);
         }
@@ -147,29 +158,24 @@ INLINE void weigh_tile(int rows, int vecs, bool cold, const piece *p, int64_t ro
     tile_store(&t, rows, vecs, sums, stride);
 }
 
-INLINE void weigh_tiles(int rows, bool cold, const piece *p, int64_t row, int from, int to,
-                        float *values) {
+INLINE void weigh_tiles(int rows, piece *p, int64_t row, int from, int to, float *values) {
     const int vecs = tile_vecs(rows);
     int64_t index = 0;
     for (; vecs > 1 && (index + vecs) * LANES <= p->dim; index += vecs) {
-        weigh_tile(rows, vecs, cold, p, row, index, from, to, values);
+        weigh_tile(rows, vecs, p, row, index, from, to, values);
     }
     for (; index * LANES < p->dim; index++) {
-        weigh_tile(rows, 1, cold, p, row, index, from, to, values);
+        weigh_tile(rows, 1, p, row, index, from, to, values);
     }
 }
 
-static __attribute__((noinline)) void weigh_rows(int64_t rows, const piece *p, int64_t row,
-                                                 int from, int to, float *values) {
-    if (p->cold && row == 0) {
-        WITH_CONSTANT_ROWS(rows, weigh_tiles(ROWS, true, p, row, from, to, values));
-    } else {
-        WITH_CONSTANT_ROWS(rows, weigh_tiles(ROWS, false, p, row, from, to, values));
-    }
+static __attribute__((noinline)) void weigh_rows(int64_t rows, piece *p, int64_t row, int from,
+                                                 int to, float *values) {
+    WITH_CONSTANT_ROWS(rows, weigh_tiles(ROWS, p, row, from, to, values));
 }
 
 // Each stretch of positions is added to just those rows of a tile that see it, `low` to `high`.
-static void weigh(const piece *p, float *values) {
+static void weigh(piece *p, float *values) {
     const int64_t stride = round_up(p->dim, LANES);
     for (int64_t first = 0, end; first < p->rows; first = end) {
         end = first + tile_rows(p->rows - first);
@@ -187,7 +193,6 @@ static void weigh(const piece *p, float *values) {
 }
 
 static void attend_piece(piece *p, partial out) {
-    if (p->cold) plan_prefetches(p);
     score(p);
     exponentiate(p, out);
     weigh(p, out.values);

@@ -16,22 +16,24 @@ INLINE vec affine(const linear_args *a, const float *sums, int64_t first, int64_
     return a->bias ? vec_add(y, vec_load_first(a->bias + first, count, 0)) : y;
 }
 
-// Computes one group of columns for at most BLOCK_ROWS rows. Row i of the result goes to row
-// `places[i]` of `out`, unless `places` is null.
-static void compute_group(const linear_args *args, int64_t group, const int64_t *places,
-                          product_scratch *scratch) {
-    const linear_args a = *args;
-    if (has_spans(a.weight.format)) {
-        PER_ISA(multiply_spans)(&args->weight, group, a.x, a.rows, scratch);
-    } else {
-        PER_ISA(multiply_dense)(&args->weight, group, a.x, a.rows, scratch);
-    }
+// One group of columns for at most BLOCK_ROWS rows. Row i of the result goes to row `places[i]` of
+// `out`, unless `places` is null.
+typedef struct {
+    const linear_args *args;
+    int64_t group;
+    const int64_t *places;
+    product_scratch *scratch;
+} group_block;
+
+static void finish_rows(const void *context, int64_t first_row, int64_t rows) {
+    const group_block b = *(const group_block *)context;
+    const linear_args a = *b.args;
     const int64_t outputs = a.weight.outputs, panels = a.weight.gated ? 2 : 1;
-    const int64_t first = group * GROUP_COLUMNS / panels;
+    const int64_t first = b.group * GROUP_COLUMNS / panels;
     const int64_t end = min64(outputs, first + GROUP_COLUMNS / panels);
-    for (int64_t row = 0; row < a.rows; row++) {
-        const float *sums = scratch->sums[row];
-        float *out = a.out + (places ? places[row] : row) * outputs;
+    for (int64_t row = first_row; row < first_row + rows; row++) {
+        const float *sums = b.scratch->sums[row];
+        float *out = a.out + (b.places ? b.places[row] : row) * outputs;
         for (int64_t column = first; column < end; column += LANES, sums += panels * LANES) {
             int64_t count = end - column;
             vec y = vec_activate(affine(&a, sums, column, count), a.activation);
@@ -42,6 +44,17 @@ static void compute_group(const linear_args *args, int64_t group, const int64_t 
             }
             vec_store_first(out + column, count, y);
         }
+    }
+}
+
+static void compute_group(const linear_args *a, int64_t group, const int64_t *places,
+                          product_scratch *scratch) {
+    const group_block block = {a, group, places, scratch};
+    if (has_spans(a->weight.format)) {
+        PER_ISA(multiply_spans)(&a->weight, group, a->x, a->rows, scratch);
+        finish_rows(&block, 0, a->rows);
+    } else {
+        PER_ISA(multiply_dense)(&a->weight, group, a->x, a->rows, scratch, finish_rows, &block);
     }
 }
 

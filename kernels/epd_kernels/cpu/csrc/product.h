@@ -20,7 +20,10 @@ typedef struct {
     float widened[LONG_SLICE / 2][GROUP_PANELS][2][LANES];
 } product_scratch;
 
+// Takes the sums of some rows, while the next rows' arithmetic hides its waits for memory.
+typedef void finish_fn(const void *context, int64_t first_row, int64_t rows);
+
 void PER_ISA(multiply_dense)(const packed_weight *, int64_t group, matrix x, int64_t rows,
-                             product_scratch *);
+                             product_scratch *, finish_fn *, const void *context);
 void PER_ISA(multiply_spans)(const packed_weight *, int64_t group, matrix x, int64_t rows,
                              product_scratch *);

@@ -31,7 +31,7 @@ INLINE void multiply_tile(int rows, int format, slice *s, int panel, matrix x, f
     const int64_t stride = pair_bytes(format), ahead_step = s->ahead_step;
     const char *pair = s->data + panel * stride;
     uintptr_t ahead = s->ahead;
-    const bool read_once = rows == 1 && can_prefetch_once();
+    const bool read_once = rows == 1 && is_amd();
     const float *a = x.data;
     tile t;
     vec b[TILE_VECS];
@@ -44,7 +44,8 @@ INLINE void multiply_tile(int rows, int format, slice *s, int panel, matrix x, f
         EACH_VEC b[v] = load_input(pair + v * stride, format, 0);
         tile_step(&t, rows, vecs, a, x.stride, b);
         // Makes the compiler load the pair again: holding it would push sums out of registers.
-        __asm__("" : "+r"(pair));
+        // Likewise it would keep a second set of the rows' offsets.
+        __asm__("" : "+r"(pair), "+r"(a));
         EACH_VEC b[v] = load_input(pair + v * stride, format, 1);
         tile_step(&t, rows, vecs, a + 1, x.stride, b);
         pair += GROUP_PANELS * stride;
@@ -86,7 +87,7 @@ static void widen(slice *s, product_scratch *scratch) {
 }
 
 void PER_ISA(multiply_dense)(const packed_weight *w, int64_t group, matrix x, int64_t rows,
-                             product_scratch *scratch) {
+                             product_scratch *scratch, finish_fn *finish, const void *context) {
     const int64_t tiles = ceil_div(rows, TILE_ROWS), bytes = pair_bytes(w->format);
     const bool one_pass = tiles == 1 && tile_vecs((int)rows) == GROUP_PANELS;
     const int64_t step = !one_pass && rows <= MEMORY_BOUND_ROWS ? SHORT_SLICE : LONG_SLICE;
@@ -108,6 +109,7 @@ void PER_ISA(multiply_dense)(const packed_weight *w, int64_t group, matrix x, in
             height = tile_rows(rows - row);
             matrix a = {x.data + row * x.stride + k, x.stride};
             multiply_rows((int)height, &s, a, scratch->sums[row]);
+            if (k + inputs == w->inputs) finish(context, row, height);
         }
     }
 }

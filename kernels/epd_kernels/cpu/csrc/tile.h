@@ -2,13 +2,13 @@
 // chain of fused multiply-adds, and a tile's shape cannot change its bits.
 #pragma once
 
+#include "prefetch.h"
 #include "vec.h"
 
 #define TILE_ROWS 6
 #define TILE_VECS 4
 
 #define EACH_ROW UNROLL for (int r = 0; r < rows; r++)
-#define EACH_VEC UNROLL for (int v = 0; v < vecs; v++)
 
 typedef struct {
     vec sum[TILE_ROWS][TILE_VECS];
@@ -53,19 +53,4 @@ INLINE void tile_step(tile *t, int rows, int vecs, const float *a, int64_t strid
 
 INLINE void tile_store(const tile *t, int rows, int vecs, float *c, int64_t stride) {
     EACH_ROW EACH_VEC vec_store(c + r * stride + v * LANES, t->sum[r][v]);
-}
-
-// Takes an integer, because the address may lie past the end of an array.
-INLINE void prefetch(uintptr_t address) { __builtin_prefetch((const void *)address); }
-
-// For data that should not push the rest, such as Python's, out of the caches.
-INLINE void prefetch_once(uintptr_t address) { __builtin_prefetch((const void *)address, 0, 0); }
-
-// It has been measured only on AMD's cores, and others may read more slowly that way.
-INLINE bool can_prefetch_once(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_is("amd");
-#else
-    return false;
-#endif
 }

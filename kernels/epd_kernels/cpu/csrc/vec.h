@@ -6,6 +6,7 @@
 
 #define PARTS (LANES / PART_LANES)
 #define EACH_PART UNROLL for (int i = 0; i < PARTS; i++)
+#define EACH_VEC UNROLL for (int v = 0; v < vecs; v++)
 
 typedef struct {
     part p[PARTS];

@@ -14,16 +14,29 @@ INLINE vec vec_polynomial(vec x, const float *coefficients, int count) {
     return y;
 }
 
+// How many exponentials the registers can hold at once.
+#define EXP_VECS (4 / PARTS)
+
 // For x up to 88. Gives exactly 1 at 0, and 0 below -86, which keeps slow subnormals out of sums.
-INLINE vec vec_exp(vec x) {
+// Each step waits for the one before, so several vectors take theirs side by side.
+INLINE void vec_exp_each(vec *x, int vecs) {
     static const float taylor[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
     // Adding this rounds to an integer, and leaves its biased exponent in the low bits.
     const vec rounder = vec_splat(0x1.8p23f + 127);
-    vec rounded = vec_fma(x, vec_splat(1.44269504f), rounder);
-    vec n = vec_sub(rounded, rounder);
-    vec r = vec_fma(n, vec_splat(-LN2_LOW), vec_fma(n, vec_splat(-LN2_HIGH), x));
-    vec y = vec_mul(vec_polynomial(r, taylor, 7), vec_bits_left(rounded, 23));
-    return vec_select(vec_lt(x, vec_splat(-86)), vec_splat(0), y);
+    vec rounded[EXP_VECS], n[EXP_VECS], r[EXP_VECS], y[EXP_VECS];
+    EACH_VEC rounded[v] = vec_fma(x[v], vec_splat(1.44269504f), rounder);
+    EACH_VEC n[v] = vec_sub(rounded[v], rounder);
+    EACH_VEC r[v] = vec_fma(n[v], vec_splat(-LN2_HIGH), x[v]);
+    EACH_VEC r[v] = vec_fma(n[v], vec_splat(-LN2_LOW), r[v]);
+    EACH_VEC y[v] = vec_splat(taylor[0]);
+    UNROLL for (int i = 1; i < 7; i++) EACH_VEC y[v] = vec_fma(y[v], r[v], vec_splat(taylor[i]));
+    EACH_VEC y[v] = vec_mul(y[v], vec_bits_left(rounded[v], 23));
+    EACH_VEC x[v] = vec_select(vec_lt(x[v], vec_splat(-86)), vec_splat(0), y[v]);
+}
+
+INLINE vec vec_exp(vec x) {
+    vec_exp_each(&x, 1);
+    return x;
 }
 
 // For positive, normal x. With x = m * 2^n and m near 1, log m = 2 atanh((m - 1) / (m + 1)).
