@@ -35,7 +35,8 @@ def export(checkpoint: str, exports: Path, tiles: np.ndarray) -> None:
             x = x + embed.position_embedding.weight
             for layer in self.vision.encoder.layers:
                 x = layer(x, None)
-            return self.connector(self.vision.post_layernorm(x))
+            embedding: torch.Tensor = self.connector(self.vision.post_layernorm(x))
+            return embedding
 
     with torch.no_grad():
         example = torch.from_numpy(tiles[:1])

@@ -40,7 +40,7 @@ SETTLE_S = 0.1  # for the last engine's threads to stop spinning
 def sample_tiles(side: int) -> Tensor:
     """Each sample photo, and its mirror image: uint8 [tiles, side, side, 3]."""
     paths = sorted(SAMPLE_PICTURE.parent.glob("*.jpg"))
-    photos = torch.from_numpy(np.stack([Image.open(path).resize((side, side)) for path in paths]))
+    photos = torch.from_numpy(np.array([Image.open(path).resize((side, side)) for path in paths]))
     return torch.cat([photos, photos.flip(2)])
 
 

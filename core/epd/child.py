@@ -17,6 +17,7 @@ Watch = Callable[[int], None]
 _WATCH_INTERVAL_S = 0.01
 _TIMEOUT_S = 300.0  # only against a program that is stuck: each limits its own CPU time
 _OUTSIDE_SIGNALS = (signal.SIGKILL, signal.SIGTERM, signal.SIGINT)
+"""No fault of the file's: they come from an operator, or from a machine that lacks memory."""
 
 
 class ChildFailed(Exception):
@@ -52,9 +53,7 @@ def run_child(
             output = _output(child, watch)
         finally:
             child.kill()
-    if (
-        -child.returncode in _OUTSIDE_SIGNALS
-    ):  # as for lack of memory, which is not the file's fault
+    if -child.returncode in _OUTSIDE_SIGNALS:
         raise Overloaded("the process that reads a file was killed")
     if child.returncode:
         raise ChildTimedOut if child.returncode == -signal.SIGXCPU else ChildFailed

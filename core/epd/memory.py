@@ -125,7 +125,7 @@ class Footprint:
             card_steps=_card_steps(model, compute, value_bytes, adapters) if on_gpu else None,
             table_bytes=math.ceil(tables),
             language=language,
-            draft=draft and Footprint.estimate(draft.model, draft.compute, on_gpu=on_gpu),
+            draft=Footprint.estimate(draft.model, draft.compute, on_gpu=on_gpu) if draft else None,
         )
 
     def device_bytes(self, roles: Roles, max_model_len: int, ranks: int) -> int:

@@ -40,7 +40,7 @@ def rotate(rows: Tensor) -> Tensor:
     its row rounds to almost nothing. Twice over, it multiplies by `ROTATION`. Each stage takes sums
     and differences of pairs: first of neighbours, then of columns 2 apart, 4 apart and so on.
     """
-    x = F.pad(rows.float(), (0, -rows.shape[1] % ROTATION)).unflatten(1, (-1, ROTATION))
+    x: Tensor = F.pad(rows.float(), (0, -rows.shape[1] % ROTATION)).unflatten(1, (-1, ROTATION))
     for _ in range(ROTATION.bit_length() - 1):
         first, second = x[..., 0::2], x[..., 1::2]
         x = torch.cat([first + second, first - second], dim=2)

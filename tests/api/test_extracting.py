@@ -55,7 +55,9 @@ def test_pages_are_asked_one_by_one_and_replayed(api, epd):
     alone = {
         "a.pdf#page=1": image_part(pdf_file([text_page("One", font_size=200)])),
         "a.pdf#page=2": image_part(pdf_file([text_page("Two", font_size=200)])),
-        "b.TIF#page=1": picture(2), "b.TIF#page=2": picture(3), "c": picture(1),
+        "b.TIF#page=1": picture(2),
+        "b.TIF#page=2": picture(3),
+        "c": picture(1),
     }
     assert texts("in/out.jsonl") == {n: answer(api, user(p, "What?")) for n, p in alone.items()}
 

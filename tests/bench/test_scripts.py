@@ -37,6 +37,9 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
         ),
         ("weights_read.py --model", r"int8, [\d.]+ MB"),
         ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
+        ("int8_drift.py --tiny --tower --model", r"24 requests, .* by 0\.\d*[1-9](?s:.*)2 codes"),
+        ("tower_speed.py --rounds 1 --model", r"epd float32 .* 0\.0%\nepd int8 .* [\d.]*[1-9]"),
+        ("document_memory.py --tiny --model", r"8 pages take [\d.]+ times"),
     ],
     ids=lambda value: value.split()[0],
 )

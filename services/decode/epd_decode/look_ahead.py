@@ -63,7 +63,7 @@ class LookingAhead(ABC):
 
 
 def _is_narrow(mask: Mask | None) -> bool:
-    return mask is not None and np.count_nonzero(mask) <= _NARROW_BYTES
+    return mask is not None and int(np.count_nonzero(mask)) <= _NARROW_BYTES
 
 
 def _allows(mask: Mask | None, token: int) -> bool:

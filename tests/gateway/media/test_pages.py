@@ -10,6 +10,7 @@ from pathlib import Path
 import matplotlib
 import psutil
 import pytest
+from matplotlib.figure import Figure
 from PIL import Image, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
@@ -172,14 +173,8 @@ def test_a_letter_that_has_no_font_is_never_left_out():
 
 
 def test_invisible_and_drawn_letters_need_no_font():
-    assert ink(shown(small(SQUARE + " " + writing("日", mode=3), font=JAPANESE))) == (
-        0,
-        0,
-        200,
-        200,
-    )
-    from matplotlib.figure import Figure
-
+    recognised = small(SQUARE + " " + writing("日", mode=3), font=JAPANESE)
+    assert ink(shown(recognised)) == (0, 0, 200, 200)
     (figure := Figure((1, 1))).text(0.2, 0.2, "Ж")
     with matplotlib.rc_context({"pdf.fonttype": 3}):
         figure.savefig(file := io.BytesIO(), format="pdf")

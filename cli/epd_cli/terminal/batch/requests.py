@@ -3,7 +3,7 @@
 import codecs
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +31,7 @@ def _lines(path: Path, schema: Json | None, question: bytes) -> Iterator[Item]:
         return route, body | response_format(schema)
 
     seen: dict[str, int] = {}  # the line that has each custom_id
+    loader: Callable[[], tuple[str, Json]]
     offset = 0
     with path.open("rb") as file:
         for number, line in enumerate(file, start=1):

@@ -41,13 +41,13 @@ class Selection:
     def parse(cls, value: object, param: str) -> "Selection":
         text = str(value) if type(value) in (str, int) else ""
         matches = list(map(_RANGE.fullmatch, text[:_MAX_SELECTION_CHARS].split(",")))
-        ranges = tuple((int(m[1]), m[3] and int(m[3]) if m[2] else int(m[1])) for m in matches if m)
+        ranges = tuple(_range(*match.groups()) for match in matches if match)
         ascend = all(first > 0 and (last is None or first <= last) for first, last in ranges)
         if not (all(matches) and ascend and len(text) <= _MAX_SELECTION_CHARS):
             raise InvalidRequest(
                 f'{param} must be page numbers from 1 and rising ranges, like "1-3,7,10-"', param
             )
-        return cls(ranges)  # type: ignore[arg-type]
+        return cls(ranges)
 
     def indexes(self, pages: int) -> list[range]:
         """From 0, in the document's order, and with no page twice."""
@@ -58,6 +58,12 @@ class Selection:
             runs.append(range(max(first - 1, end), last))
             end = max(end, last)
         return runs
+
+
+def _range(first: str, dash: str | None, last: str | None) -> tuple[int, int | None]:
+    if not dash:
+        return int(first), int(first)
+    return int(first), int(last) if last else None
 
 
 @dataclass(frozen=True)
