@@ -27,6 +27,7 @@ _LOCKS = {
 # PDFium writes a dictionary's keys in the order of the alphabet.
 _PORTFOLIO = re.compile(rb"/Collection[ <](?:(?!endobj).)*?/Type/Catalog\b", re.DOTALL)
 _HIDDEN = c.FPDF_ANNOT_FLAG_HIDDEN | c.FPDF_ANNOT_FLAG_NOVIEW
+_INVISIBLE = c.FPDF_TEXTRENDERMODE_INVISIBLE  # as a scan's recognised text is
 
 
 class Refusal(Exception):
@@ -124,6 +125,7 @@ def _check_blank(page: pdfium.PdfPage) -> None:
 
 def _letters_without_font(page: pdfium.PdfPage) -> Iterator[tuple[Any, str]]:
     """Each with the font that stands in, and each such pair once."""
+    _outline_empty_runs(page)
     text, seen = page.get_textpage(), set()
     for index in range(text.count_chars()):
         letter = chr(min(c.FPDFText_GetUnicode(text, index), sys.maxunicode))
@@ -131,12 +133,21 @@ def _letters_without_font(page: pdfium.PdfPage) -> Iterator[tuple[Any, str]]:
             continue
         run = c.FPDFText_GetTextObject(text, index)
         font = c.FPDFTextObj_GetFont(run)
-        # A scan's recognised text is invisible.
-        is_visible = c.FPDFTextObj_GetTextRenderMode(run) != c.FPDF_TEXTRENDERMODE_INVISIBLE
+        is_visible = c.FPDFTextObj_GetTextRenderMode(run) != _INVISIBLE
         if font and is_visible and (pair := (ctypes.addressof(font.contents), letter)) not in seen:
             seen.add(pair)
             if _is_stand_in(font):
                 yield font, letter
+
+
+def _outline_empty_runs(page: pdfium.PdfPage) -> None:
+    """A page's text leaves out a run without width, such as one letter that has no glyph."""
+    for run in page.get_objects([c.FPDF_PAGEOBJ_TEXT]):
+        left, _, right, _ = run.get_bounds()
+        if left == right and c.FPDFTextObj_GetTextRenderMode(run) != _INVISIBLE:
+            c.FPDFTextObj_SetTextRenderMode(run, c.FPDF_TEXTRENDERMODE_STROKE)
+            c.FPDFPageObj_SetStrokeWidth(run, 1)
+            run.transform(pdfium.PdfMatrix())  # which measures it again
 
 
 def _is_stand_in(font: Any) -> bool:

@@ -49,7 +49,7 @@ FIELD = "/Subtype/Widget/FT/Tx/T(name)/DA(/Helv 20 Tf 0 g)/Rect[0 50 100 100]"
 NOTE = "/Subtype/FreeText/Contents(Paid)/DA(/Helv 20 Tf 0 g)/Rect[0 0 100 50]"
 ATTACHMENT = "/Names<</EmbeddedFiles<</Names[(a)<</Type/Filespec/F(a.xml)>>]>>>>"
 ONE = pdf_file([text_page("One")])
-LARGE = Page("100 0 0 100 0 0 cm /I Do", (100, 100), image=Image.new("1", (6000, 6000)))
+LARGE = Page("0 0 m 1 1 l S " * 300_000, (100, 100))  # whose lines take about 100 MB
 ENDLESS = Page("0 0 m 612 792 l 0 792 l 612 0 l B " * 500_000)
 
 
@@ -170,6 +170,7 @@ def test_a_letter_that_has_no_font_is_never_left_out():
     with pytest.raises(InvalidRequest, match=r"U\+65E5.* lacks it \(--pdf-fallback-font"):
         shown(japanese, pdf_fallback_font=DEJAVU)
     assert shown(ONE, pdf_fallback_font=DEJAVU) == shown(ONE)
+    assert ink(shown(small(writing(" "), font=JAPANESE))) is None
 
 
 def test_invisible_and_drawn_letters_need_no_font():
@@ -182,11 +183,14 @@ def test_invisible_and_drawn_letters_need_no_font():
 
 
 @pytest.mark.parametrize(
-    ("annotations", "letter"),
-    [([(f"{FIELD}/V<FEFF04160061>", None)], "0416"), ([(FIELD, None), (NOTE, None)], "0050")],
+    ("annotations", "cause"),
+    [
+        ([(f"{FIELD}/V<FEFF04160061>", None)], r"no font for its letter U\+0416"),
+        ([(FIELD, None), (NOTE, None)], r"field or a note has the letter U\+0050"),
+    ],
 )
-def test_typed_text_that_cannot_be_drawn_is_never_left_out(annotations, letter):
-    with pytest.raises(InvalidRequest, match=rf"field or a note has the letter U\+{letter}"):
+def test_typed_text_that_cannot_be_drawn_is_never_left_out(annotations, cause):
+    with pytest.raises(InvalidRequest, match=cause):
         shown(small(annotations=annotations))
 
 
