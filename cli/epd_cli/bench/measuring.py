@@ -16,7 +16,7 @@ from epd_cli.bench.recorded import Recorded
 from epd_cli.bench.results import Figure, Run, medians
 from epd_cli.bench.round import Round
 from epd_cli.bench.settings import LoadSettings, TargetSettings
-from epd_cli.bench.stack import serving
+from epd_cli.bench.stack import Stack, serving
 from epd_cli.bench.workloads import WORKLOADS
 from epd_cli.console import say
 from epd_cli.settings import Topology
@@ -38,6 +38,11 @@ class Target:
 class _Server:
     run: Run
     client: Client
+    stack: Stack | None
+
+    async def settle(self) -> None:
+        """So that what it does after its turn does not slow the next server."""
+        await (self.stack.settle() if self.stack else asyncio.sleep(_SETTLE_S))
 
 
 async def measure(
@@ -83,7 +88,7 @@ async def _open(
         with contextlib.suppress(Unsupported):
             await warm_up.first_token_s(warm_up.question(warm_up.content.photo()))
         run.figures += await stack.figures(settings.idle_s)
-    return _Server(run, client)
+    return _Server(run, client, stack)
 
 
 async def _take_turns(
@@ -92,8 +97,6 @@ async def _take_turns(
     rounds: dict[_Server, list[list[Figure]]] = {server: [] for server in servers}
     for repeat in range(load.repeats):
         for server in list(rounds):
-            if len(servers) > 1:
-                await asyncio.sleep(_SETTLE_S)
             try:
                 round = _round(server.client, load, workload, repeat, recorded)
                 rounds[server].append(await WORKLOADS[workload](round))
@@ -102,6 +105,8 @@ async def _take_turns(
                 reasons = run.unsupported if isinstance(failure, Unsupported) else run.failures
                 reasons[workload] = str(failure)
                 del rounds[server]
+            if len(servers) > 1:
+                await server.settle()
     for server, figures_by_round in rounds.items():
         server.run.figures += medians(figures_by_round)
 

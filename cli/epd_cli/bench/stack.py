@@ -19,8 +19,7 @@ from epd_cli.bench.settings import TargetSettings
 from epd_cli.flags import environment
 
 _WITHOUT_TLS = {"EPD_SSL_CERTFILE": "", "EPD_SSL_KEYFILE": ""}
-_TIDYING_S = 1.0
-"""After a request, workers write to the index and ready their next blocks. That is not idling."""
+_QUIET_S, _QUIET_SHARE, _LONGEST_TIDYING_S = 0.3, 0.1, 10.0
 
 
 @dataclass(frozen=True)
@@ -29,11 +28,25 @@ class Stack:
     ready_s: float
     supervisor: psutil.Process
 
+    async def settle(self) -> None:
+        """After a request, workers write to the index and ready their next blocks."""
+        with contextlib.suppress(psutil.Error, TimeoutError):
+            processes = self._processes()
+            async with asyncio.timeout(_LONGEST_TIDYING_S):
+                while True:
+                    before_s = sum(map(_cpu_s, processes))
+                    await asyncio.sleep(_QUIET_S)
+                    if sum(map(_cpu_s, processes)) - before_s < _QUIET_S * _QUIET_SHARE:
+                        return
+
+    def _processes(self) -> list[psutil.Process]:
+        return [self.supervisor, *self.supervisor.children(recursive=True)]
+
     async def figures(self, idle_s: float) -> list[Figure]:
         """Call this after few requests: a host's KV pool takes memory only as it is written."""
-        await asyncio.sleep(_TIDYING_S)
+        await self.settle()
         try:
-            processes = [self.supervisor, *self.supervisor.children(recursive=True)]
+            processes = self._processes()
             names = [_name(process) for process in processes]
             memory = [process.memory_full_info() for process in processes]
             before, started = [_cpu_s(process) for process in processes], time.perf_counter()

@@ -34,7 +34,7 @@ class Tuning:
     max_num_batched_tokens: int
     max_batched_patches: int
     prefault_tokens: int
-    """How much of the unused KV pool an idle decode worker has the system back with memory."""
+    """How much of the unused KV pool an idle worker has the system back with memory."""
     async_scheduling: bool
     """The default of that flag."""
     profiles_steps: bool

@@ -28,7 +28,7 @@ class CpuDevice(Device):
         max_num_seqs=32,
         max_num_batched_tokens=HOST_STEP_TOKENS,
         max_batched_patches=1024,  # a batch of tiles gains nothing, and the first would be later
-        prefault_tokens=1536,  # a virtual machine can take 4 ms to back one MB
+        prefault_tokens=4096,  # a virtual machine can take 4 ms to back one MB
         async_scheduling=False,  # the host's work would only take a core from the step
         profiles_steps=False,
         computes_on_host=True,

@@ -79,7 +79,7 @@ def build_engine(
         stores,
         executor,
         counters,
-        prefault_blocks=device.tuning.prefault_tokens // block_size if decodes else 0,
+        prefault_blocks=device.tuning.prefault_tokens // block_size,
         steps_in_flight=2 if looks_ahead else 1,
         mask_timeout_s=settings.mask_timeout_s,
         adapters=adapters.digests if adapters else None,

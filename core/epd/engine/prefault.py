@@ -1,4 +1,4 @@
-"""Has the system back the next unused KV blocks with memory, so that no stream waits for a page."""
+"""Has the system back the next unused KV blocks with memory, so that no step waits for a page."""
 
 import asyncio
 import contextlib
