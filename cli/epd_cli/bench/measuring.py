@@ -1,6 +1,5 @@
 """Runs the workloads on servers that are up together, and take turns round by round."""
 
-import asyncio
 import contextlib
 import platform
 import re
@@ -12,19 +11,17 @@ from typing import get_args
 from epd import host
 from epd_cli.bench.client import Client, Failure, Unsupported, connect
 from epd_cli.bench.content import Content
+from epd_cli.bench.quiet import until_quiet
 from epd_cli.bench.recorded import Recorded
 from epd_cli.bench.results import Figure, Run, medians
 from epd_cli.bench.round import Round
 from epd_cli.bench.settings import LoadSettings, TargetSettings
-from epd_cli.bench.stack import Stack, serving
+from epd_cli.bench.stack import serving
 from epd_cli.bench.workloads import WORKLOADS
 from epd_cli.console import say
 from epd_cli.settings import Topology
 
 TOPOLOGIES = get_args(Topology)
-
-_SETTLE_S = 0.3
-"""A server's threads may spin for a while after its turn."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +35,6 @@ class Target:
 class _Server:
     run: Run
     client: Client
-    stack: Stack | None
-
-    async def settle(self) -> None:
-        """So that what it does after its turn does not slow the next server."""
-        await (self.stack.settle() if self.stack else asyncio.sleep(_SETTLE_S))
 
 
 async def measure(
@@ -88,7 +80,7 @@ async def _open(
         with contextlib.suppress(Unsupported):
             await warm_up.first_token_s(warm_up.question(warm_up.content.photo()))
         run.figures += await stack.figures(settings.idle_s)
-    return _Server(run, client, stack)
+    return _Server(run, client)
 
 
 async def _take_turns(
@@ -97,6 +89,8 @@ async def _take_turns(
     rounds: dict[_Server, list[list[Figure]]] = {server: [] for server in servers}
     for repeat in range(load.repeats):
         for server in list(rounds):
+            if len(servers) > 1:
+                await until_quiet()
             try:
                 round = _round(server.client, load, workload, repeat, recorded)
                 rounds[server].append(await WORKLOADS[workload](round))
@@ -105,8 +99,6 @@ async def _take_turns(
                 reasons = run.unsupported if isinstance(failure, Unsupported) else run.failures
                 reasons[workload] = str(failure)
                 del rounds[server]
-            if len(servers) > 1:
-                await server.settle()
     for server, figures_by_round in rounds.items():
         server.run.figures += medians(figures_by_round)
 

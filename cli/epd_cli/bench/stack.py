@@ -14,12 +14,12 @@ import psutil
 
 from epd.roles import Roles
 from epd_cli.bench.client import Failure
+from epd_cli.bench.quiet import until_quiet
 from epd_cli.bench.results import Figure, figure
 from epd_cli.bench.settings import TargetSettings
 from epd_cli.flags import environment
 
 _WITHOUT_TLS = {"EPD_SSL_CERTFILE": "", "EPD_SSL_KEYFILE": ""}
-_QUIET_S, _QUIET_SHARE, _LONGEST_TIDYING_S = 0.3, 0.1, 10.0
 
 
 @dataclass(frozen=True)
@@ -28,25 +28,11 @@ class Stack:
     ready_s: float
     supervisor: psutil.Process
 
-    async def settle(self) -> None:
-        """After a request, workers write to the index and ready their next blocks."""
-        with contextlib.suppress(psutil.Error, TimeoutError):
-            processes = self._processes()
-            async with asyncio.timeout(_LONGEST_TIDYING_S):
-                while True:
-                    before_s = sum(map(_cpu_s, processes))
-                    await asyncio.sleep(_QUIET_S)
-                    if sum(map(_cpu_s, processes)) - before_s < _QUIET_S * _QUIET_SHARE:
-                        return
-
-    def _processes(self) -> list[psutil.Process]:
-        return [self.supervisor, *self.supervisor.children(recursive=True)]
-
     async def figures(self, idle_s: float) -> list[Figure]:
         """Call this after few requests: a host's KV pool takes memory only as it is written."""
-        await self.settle()
+        await until_quiet()
         try:
-            processes = self._processes()
+            processes = [self.supervisor, *self.supervisor.children(recursive=True)]
             names = [_name(process) for process in processes]
             memory = [process.memory_full_info() for process in processes]
             before, started = [_cpu_s(process) for process in processes], time.perf_counter()
