@@ -44,7 +44,7 @@ SLOW = (
     *("models/test_families.py", "models/test_media_requests.py", "models/test_verify.py"),
     *("dry_run/test_ranks.py", "models/test_ranks.py"),
     *("release/test_bits.py", "release/test_stored.py", "test_gpu_check.py"),
-    "gateway/media/test_memory.py",
+    *("gateway/media/test_memory.py", "gateway/media/test_pages.py"),
 )
 
 # These files start first, so that none is left to run alone at the end.

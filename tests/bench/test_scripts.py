@@ -35,7 +35,7 @@ SCRIPTS = Path(__file__).parents[2] / "benchmarks"
             "role_switching.py --jobs 1 --utilization 0.8 --splits 1 --tiny",
             r"1/1/2 .*\nall in each .*\nautomatic +[1-9].*\nIts splits: .*\nAutomatic roles reach",
         ),
-        ("weights_read.py --model", r"int8, [\d.]+ MB"),
+        ("weights_read.py --rounds 1 --model", r"Reading [\d.]+ MB.*\nA token: .* reads"),
         ("int8_drift.py --tiny --model", r"32 requests, .* moves by 0\.\d*[1-9]"),
         ("int8_drift.py --tiny --tower --model", r"24 requests, .* by 0\.\d*[1-9](?s:.*)2 codes"),
         ("tower_speed.py --rounds 1 --model", r"epd float32 .* 0\.0%\nepd int8 .* [\d.]*[1-9]"),
