@@ -3,6 +3,7 @@
 import base64
 import io
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -32,15 +33,23 @@ def video_file(
             stream.options = {"crf": "0", "preset": "ultrafast"}
         if prepare:
             prepare(stream)
-        packets = []
-        for frame, start in zip(frames, durations, strict=True):
-            frame = av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")
-            frame.pts = start
-            packets += stream.encode(frame)
-        for packet in packets + stream.encode():
+        # Under root, SVT-AV1 gives the thread that opens it real-time priority for good. Every
+        # process that later tests start from there would inherit it, and starve the others.
+        with ThreadPoolExecutor(1) as thread:
+            packets = thread.submit(_encoded, stream, frames, durations).result()
+        for packet in packets:
             packet.duration = durations[packet.pts]
             file.mux(packet)
     return buffer.getvalue()
+
+
+def _encoded(stream, frames, starts):
+    packets = []
+    for frame, start in zip(frames, starts, strict=True):
+        frame = av.VideoFrame.from_ndarray(np.asarray(frame), "rgb24")
+        frame.pts = start
+        packets += stream.encode(frame)
+    return packets + stream.encode()
 
 
 def recording(frames, durations_s, container="mp4", codec="libx264rgb", rate=5, prepare=None):
