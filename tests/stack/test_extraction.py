@@ -5,6 +5,7 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 
 from typer.testing import CliRunner
 
@@ -38,7 +39,9 @@ def test_twenty_pages_survive_a_killed_worker_an_interrupt_and_a_kill(
         command = [sys.executable, "-m", "epd_cli", "batch", "long.pdf", "--prompt", "Read it."]
         command += ["--per-page", "--schema", "schema.json", "--concurrency", "2"]
         command += ["--detail", "low", "--url", fleet.url, "--output", output]
-        return subprocess.Popen(command, cwd=tmp_path)
+        # A suite that a shell runs in the background ignores SIGINT, and its children would too.
+        interruptible = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        return subprocess.Popen(command, cwd=tmp_path, preexec_fn=interruptible)
 
     def rows(output):
         if not (tmp_path / output).exists():
