@@ -61,6 +61,7 @@ LONGEST = (
     *("test_exactness.py", "test_media_requests.py", "test_smolvlm2.py"),
     *("test_nixl.py", "test_fan_out.py", "test_membership.py", "test_reuse.py"),
     *("test_tensor_parallel.py", "test_roles.py", "test_upgrade.py", "test_scored_bits.py"),
+    *("test_docling.py", "test_extraction.py"),
 )
 
 

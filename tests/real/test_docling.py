@@ -25,8 +25,9 @@ LINES = ["The bridge opened in 1932.", "It is 503 metres long."]
 
 @pytest.fixture(scope="module")
 def fleet(weights):
-    one_tile = '{"size": {"longest_edge": 512}}'  # in place of up to 17, for speed
-    with Fleet(weights).with_workers("epd", mm_processor_kwargs=one_tile) as fleet:
+    # In place of up to 17 tiles, for speed. With only one, the model makes up the text.
+    five_tiles = '{"size": {"longest_edge": 1024}}'
+    with Fleet(weights).with_workers("epd", mm_processor_kwargs=five_tiles) as fleet:
         yield fleet
 
 
@@ -50,9 +51,11 @@ def pdf(tmp_path):
 def test_it_agrees_with_transformers(fleet, weights):
     page = Image.new("RGB", (512, 512), "white")
     ImageDraw.Draw(page).text((50, 50), LINES[0], "black", font_size=20)
-    reply = fleet.ask(chat(image_part(page), PROMPT, max_tokens=16, skip_special_tokens=False))
+    one_tile = {"size": {"longest_edge": 512}}
+    options = {"max_tokens": 16, "skip_special_tokens": False, "mm_processor_kwargs": one_tile}
+    reply = fleet.ask(chat(image_part(page), PROMPT, **options))
     assert reply.text.startswith("<doctag>")
-    Oracle(weights).assert_agrees(reply, [page, PROMPT], size={"longest_edge": 512})
+    Oracle(weights).assert_agrees(reply, [page, PROMPT], **one_tile)
 
 
 def test_the_example_writes_the_pages_text_in_order(fleet, packages, pdf):
