@@ -48,6 +48,7 @@ def fleet(tmp_path_factory, _encoding):
     model = tmp_path_factory.mktemp("video")
     families.smolvlm(model)
     flags = {"api_key": "open sesame", "max_body_bytes": MAX_BODY_BYTES}
+    flags["max_batched_patches"] = 1  # so that the gate lets through one tile at a time
     with Fleet(model).with_workers("e/p/d", {"e": _encoding}, **flags) as fleet:
         yield fleet
 
