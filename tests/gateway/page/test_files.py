@@ -4,6 +4,7 @@ import pytest
 
 from tests.gateway.page.actions import ask, attached, bring, expect, figure, pick, send
 from tests.support.clips import footage, video_file, video_part
+from tests.support.documents import file_part, pdf_file, scanned_page
 from tests.support.requests import chat as body_of
 from tests.support.requests import file_of, picture
 
@@ -27,6 +28,18 @@ def test_a_clip_is_answered_as_a_video(chat, fleet, way, name):
     assert chat.locator(".answer").text_content() == same.text
     expect(figure(chat, "Prompt cached")).to_contain_text(f"of {same.usage['prompt_tokens']:,}")
     expect(chat.locator(".question video" if "." in name else ".question .card")).to_be_visible()
+
+
+@pytest.mark.parametrize("way", ["pick", "drop"])
+def test_a_document_is_answered_from_all_its_pages(chat, fleet, way):
+    pdf = pdf_file([scanned_page(picture(seed, 48, 48)) for seed in (22, 23)])
+    give(chat, way, "report.pdf", pdf)
+    ask(chat, "Who signed?")
+    same = fleet.ask(body_of(file_part(pdf), "Who signed?", max_tokens=6, ignore_eos=False))
+    assert len(same.stats["media_sizes"]) == 2
+    assert chat.locator(".answer").text_content() == same.text
+    expect(figure(chat, "Prompt cached")).to_contain_text(f"of {same.usage['prompt_tokens']:,}")
+    expect(chat.locator(".question .card")).to_have_text("pdf")
 
 
 def test_progress_counts_the_tiles_that_no_cache_has(chat, encoding):
